@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace sluice {
+
+using Token = int32_t;
+
+// How to run a model. The plan chooses whatever is left unset, and says why.
+struct EngineOptions {
+  std::string device = "auto";
+  std::optional<int> threads;
+  std::string quantize = "none";  // "none" runs the weights as stored; "w8a8" converts on loading
+  std::optional<std::string> cache_memory;  // for KV pages and state slots, such as "8GiB"
+  std::optional<int> max_model_len;         // prompt plus output, in tokens
+  std::optional<int> max_num_seqs;          // sequences that run at once; more wait their turn
+  std::optional<int> max_num_batched_tokens;
+};
+
+// How to choose tokens. Unset fields take the checkpoint's defaults.
+struct SamplingParams {
+  std::optional<float> temperature;  // 0 is greedy
+  std::optional<int> top_k;          // 0 or -1 keeps every token
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;  // on the tokens of the prompt and the output
+  std::optional<float> presence_penalty;    // on the tokens of the output
+  std::optional<float> frequency_penalty;   // on the tokens of the output
+  std::optional<uint64_t> seed;             // unset: random
+  std::optional<int> max_tokens;            // unset: until the context is full
+  std::vector<Token> stop_token_ids;        // besides the checkpoint's end-of-sequence tokens
+  bool ignore_eos = false;
+};
+
+}  // namespace sluice
