@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.22)
+project(sluice_example LANGUAGES CXX)
+
+find_package(sluice REQUIRED)
+add_executable(generate generate.cc)
+target_link_libraries(generate PRIVATE sluice::sluice)

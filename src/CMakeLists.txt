@@ -1,0 +1,76 @@
+add_library(sluice_headers INTERFACE)
+target_include_directories(sluice_headers INTERFACE ${PROJECT_SOURCE_DIR}/include .)
+target_include_directories(sluice_headers SYSTEM INTERFACE ${SLUICE_JSON_INCLUDE_DIR})
+# Fusing is left to the code: the compiler would fuse a loop's body and its tail differently.
+target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+
+# A folder uses only those above it.
+add_library(sluice_objects OBJECT
+  base/dtype.cc
+  base/host.cc
+  base/text.cc
+  base/thread_pool.cc
+  spec/device.cc
+  spec/model_spec.cc
+  checkpoint/checkpoint.cc
+  checkpoint/json_file.cc
+  checkpoint/model_config.cc
+  checkpoint/model_weights.cc
+  checkpoint/quantization.cc
+  checkpoint/random_tensors.cc
+  checkpoint/rope_config.cc
+  checkpoint/safetensors.cc
+  checkpoint/stored_tensors.cc
+  checkpoint/weight.cc
+  plan/plan.cc
+  plan/precision.cc
+  plan/sizing.cc
+  backend/cpu/attention.cc
+  backend/cpu/cpu_backend.cc
+  backend/cpu/experts.cc
+  backend/cpu/gated_delta.cc
+  backend/cpu/isa.cc
+  backend/cpu/linear.cc
+  backend/cpu/memory.cc
+  backend/cpu/packing.cc
+  backend/cpu/rates.cc
+  backend/cpu/router.cc
+  backend/cpu/sampler.cc
+  backend/devices.cc
+  backend/reference/math.cc
+  backend/reference/mixers.cc
+  backend/reference/moe.cc
+  backend/reference/reference_backend.cc
+  backend/reference/sampler.cc
+  model/decoder.cc
+  engine/engine.cc
+  engine/requests.cc
+  engine/runner.cc
+  engine/scheduler.cc
+  engine/step_loop.cc
+  diagnostics/benchmark.cc
+  diagnostics/op_cases.cc
+  diagnostics/roofline.cc
+  diagnostics/selftest.cc
+  diagnostics/shapes.cc
+)
+target_link_libraries(sluice_objects PRIVATE sluice_headers sluice_warnings)
+
+sluice_add_cpu_kernels(portable 4)
+set(object_libraries sluice_objects sluice_kernels_portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  sluice_add_cpu_kernels(avx2 8 ${avx2_flags})
+  sluice_add_cpu_kernels(avx512 16 ${avx2_flags}
+    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16)
+  list(APPEND object_libraries sluice_kernels_avx2 sluice_kernels_avx512)
+endif()
+
+# The whole engine, for the shared library, the Python module and the tests. The order matters:
+# of an inline function that several objects hold, the linker keeps the first copy, and that must
+# be the one that needs the fewest instructions.
+add_library(sluice_core INTERFACE)
+target_link_libraries(sluice_core INTERFACE sluice_headers Threads::Threads)
+foreach(library IN LISTS object_libraries)
+  target_sources(sluice_core INTERFACE $<TARGET_OBJECTS:${library}>)
+endforeach()

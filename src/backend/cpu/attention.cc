@@ -1,0 +1,166 @@
+#include "backend/cpu/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace sluice::cpu {
+
+CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
+                           const AttentionWeights& weights)
+    : context_(context),
+      spec_(spec),
+      q_norm_(weights.q_norm.read_floats()),
+      k_norm_(weights.k_norm.read_floats()),
+      key_bytes_(sizeof(uint16_t) * kPageTokens * round_up(spec.head_dim, 2)),
+      head_bytes_(key_bytes_ + sizeof(uint16_t) * kPageTokens *
+                                   round_up(spec.head_dim, context.kernels.panel_width)),
+      pages_(head_bytes_ * spec.kv_heads * context.limits.kv_pages) {
+  const Limits& limits = context.limits;
+  context.reserve_scratch(context.kernels.attention_scratch_bytes(spec.head_dim));
+  new_pages_.reserve(limits.max_sequences + limits.max_batched_tokens / kPageTokens);
+  const size_t query_rows = static_cast<size_t>(limits.max_batched_tokens) * spec.heads;
+  tiles_.reserve(static_cast<size_t>(limits.max_sequences) * spec.kv_heads +
+                 query_rows / kMaxAttentionRows + context.pool.size());
+}
+
+void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out) {
+  out.cols = spec_.output_width();
+  clear_new_pages(step);
+  context_.for_each_row(step.rows(), [&](int row, int thread) {
+    const auto after = std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row);
+    norm_and_rotate(projected.row(row), step.positions[row], context_.scratch<float>(thread));
+    append(projected.row(row), *(after - 1), step.positions[row]);
+  });
+  cut_into_tiles(step);
+  // From the back, since a sequence's last tiles are its longest.
+  context_.pool.run(static_cast<int>(tiles_.size()), [&](int task, int thread) {
+    attend(step, tiles_[tiles_.size() - 1 - task], projected, out, thread);
+  });
+}
+
+KvHead CpuAttention::kv_head(int head) const {
+  return {.first_page = pages_.data() + head * head_bytes_,
+          .page_stride = spec_.kv_heads * head_bytes_,
+          .value_offset = key_bytes_,
+          .head_dim = spec_.head_dim};
+}
+
+// Masked values are multiplied by zero, so a NaN that the page's last owner left would get through.
+void CpuAttention::clear_new_pages(const Step& step) {
+  new_pages_.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    const int first = step.positions[sequence.first_row];
+    for (int page = ceil_div(first, kPageTokens); page * kPageTokens < first + sequence.rows;
+         ++page) {
+      new_pages_.push_back(sequence.pages[page]);
+    }
+  }
+  const KvHead kv = kv_head(0);
+  context_.pool.run(static_cast<int>(new_pages_.size()), [&](int task, int) {
+    std::memset(kv.first_page + new_pages_[task] * kv.page_stride, 0, kv.page_stride);
+  });
+}
+
+void CpuAttention::norm_and_rotate(float* row, int position, float* scratch) const {
+  const auto norm = [&](float* values, const std::vector<float>& weight) {
+    context_.kernels.rms_norm(values, weight.data(), static_cast<int>(weight.size()),
+                              spec_.norm_eps, values);
+  };
+  const auto for_each_head = [&](auto use) {
+    for (int head = 0; head < spec_.heads; ++head) use(row + head * spec_.query_stride(), q_norm_);
+    for (int head = 0; head < spec_.kv_heads; ++head)
+      use(row + spec_.key_offset() + head * spec_.head_dim, k_norm_);
+  };
+  if (spec_.qk_norm == QkNorm::kPerHead) for_each_head(norm);
+  if (spec_.qk_norm == QkNorm::kWholeProjection) {
+    norm(row, q_norm_);
+    norm(row + spec_.key_offset(), k_norm_);
+  }
+  if (const float clip = spec_.clip; clip > 0) {
+    for (int i = 0; i < spec_.projected_width(); ++i) row[i] = std::clamp(row[i], -clip, clip);
+  }
+
+  const size_t pairs = spec_.rope_frequencies.size();
+  float* cosines = scratch;
+  float* sines = scratch + pairs;
+  for (size_t j = 0; j < pairs; ++j) {
+    const float angle = static_cast<float>(position) * spec_.rope_frequencies[j];
+    cosines[j] = std::cos(angle) * spec_.rope_scale;
+    sines[j] = std::sin(angle) * spec_.rope_scale;
+  }
+  for_each_head([&](float* head, const auto&) {
+    for (size_t j = 0; j < pairs; ++j) {
+      const float low = head[j];
+      const float high = head[j + pairs];
+      head[j] = low * cosines[j] - high * sines[j];
+      head[j + pairs] = high * cosines[j] + low * sines[j];
+    }
+  });
+}
+
+void CpuAttention::append(const float* row, const StepSequence& sequence, int position) {
+  const int width = context_.kernels.panel_width;
+  const int dim = spec_.head_dim;
+  const int token = position % kPageTokens;
+  for (int head = 0; head < spec_.kv_heads; ++head) {
+    const KvHead kv = kv_head(head);
+    std::byte* page = kv.first_page + sequence.pages[position / kPageTokens] * kv.page_stride;
+
+    // Keys are [token panels, pairs of dimensions, tokens, 2].
+    const float* key = row + spec_.key_offset() + head * dim;
+    uint16_t* keys = reinterpret_cast<uint16_t*>(page) + token / width * width * round_up(dim, 2) +
+                     token % width * 2;
+    for (int i = 0; i < dim; ++i) keys[i / 2 * 2 * width + i % 2] = float_to_bf16(key[i]);
+
+    // Values are [dimension panels, pairs of tokens, dimensions, 2].
+    const float* value = row + spec_.value_offset() + head * dim;
+    uint16_t* values =
+        reinterpret_cast<uint16_t*>(page + kv.value_offset) + token / 2 * 2 * width + token % 2;
+    for (int first = 0; first < dim; first += width, values += width * kPageTokens) {
+      for (int i = 0; i < std::min(width, dim - first); ++i)
+        values[2 * i] = float_to_bf16(value[first + i]);
+    }
+  }
+}
+
+void CpuAttention::cut_into_tiles(const Step& step) {
+  // Tall tiles share the most keys, but every thread should have one.
+  const int tallest =
+      std::min(kMaxAttentionRows, ceil_div(step.rows() * spec_.heads, context_.pool.size()));
+  tiles_.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    const int rows = sequence.rows * (spec_.heads / spec_.kv_heads);
+    for (int head = 0; head < spec_.kv_heads; ++head) {
+      for (int first = 0; first < rows; first += tallest) {
+        tiles_.push_back({&sequence, head, first, std::min(tallest, rows - first)});
+      }
+    }
+  }
+}
+
+void CpuAttention::attend(const Step& step, const Tile& tile, const CpuBuffer& projected,
+                          CpuBuffer& out, int thread) const {
+  const int group = spec_.heads / spec_.kv_heads;
+  const float* queries[kMaxAttentionRows];
+  float* outputs[kMaxAttentionRows];
+  int32_t positions[kMaxAttentionRows];
+  for (int i = 0; i < tile.rows; ++i) {
+    const int row = tile.sequence->first_row + (tile.first + i) / group;
+    const int head = tile.kv_head * group + (tile.first + i) % group;
+    queries[i] = projected.row(row) + head * spec_.query_stride();
+    outputs[i] = out.row(row) + head * spec_.head_dim;
+    positions[i] = step.positions[row];
+  }
+  context_.kernels.attend({.kv = kv_head(tile.kv_head),
+                           .pages = tile.sequence->pages.data(),
+                           .rows = tile.rows,
+                           .queries = queries,
+                           .positions = positions,
+                           .outputs = outputs,
+                           .score_scale = spec_.score_scale,
+                           .gated = spec_.output_gate,
+                           .scratch = context_.scratch(thread)});
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/context.h"
+
+namespace sluice::cpu {
+
+class CpuAttention : public Attention {
+ public:
+  CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
+
+  void apply(const Step& step, CpuBuffer& projected, CpuBuffer& out);
+
+ private:
+  // Query rows of one sequence and KV head, numbered token * heads per KV head + head.
+  struct Tile {
+    const StepSequence* sequence;
+    int kv_head;
+    int first;
+    int rows;
+  };
+
+  KvHead kv_head(int head) const;
+  void clear_new_pages(const Step& step);
+  void norm_and_rotate(float* row, int position, float* scratch) const;
+  void append(const float* row, const StepSequence& sequence, int position);
+  void cut_into_tiles(const Step& step);
+  void attend(const Step& step, const Tile& tile, const CpuBuffer& projected, CpuBuffer& out,
+              int thread) const;
+
+  Context& context_;
+  AttentionSpec spec_;
+  std::vector<float> q_norm_;
+  std::vector<float> k_norm_;
+  size_t key_bytes_;   // of one head in one page
+  size_t head_bytes_;  // its keys and values
+  Block pages_;        // [pages, kv_heads, head_bytes_]
+  std::vector<int32_t> new_pages_;
+  std::vector<Tile> tiles_;
+};
+
+}  // namespace sluice::cpu

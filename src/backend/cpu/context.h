@@ -1,0 +1,76 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/memory.h"
+#include "base/numbers.h"
+#include "base/thread_pool.h"
+#include "plan/plan.h"
+
+namespace sluice::cpu {
+
+// What all the ops of one CPU back end share.
+class Context {
+ public:
+  Context(const Kernels& chosen, int threads, const Limits& planned)
+      : kernels(chosen), limits(planned), pool(threads), scratch_(threads) {}
+
+  // Each thread's own memory, for the length of one task. Ops reserve theirs while loading.
+  void reserve_scratch(size_t bytes) {
+    for (Block& block : scratch_) block.reserve(bytes);
+  }
+  template <typename T = std::byte>
+  T* scratch(int thread) const {
+    return scratch_[thread].data<T>();
+  }
+
+  // Enough tasks that threads finish together, though some run slower than others.
+  int balanced_tasks() const { return pool.size() == 1 ? 1 : 8 * pool.size(); }
+
+  // Calls work(row, thread) for each row. A few rows are not worth waking other threads for.
+  template <typename Work>
+  void for_each_row(int rows, Work work) {
+    constexpr int kLeastRows = 4;
+    const int per_task = std::max(kLeastRows, ceil_div(rows, balanced_tasks()));
+    pool.run(ceil_div(rows, per_task), [&](int task, int thread) {
+      const int end = std::min(rows, (task + 1) * per_task);
+      for (int row = task * per_task; row < end; ++row) work(row, thread);
+    });
+  }
+
+  const Kernels& kernels;
+  const Limits limits;
+  ThreadPool pool;
+  Arena weights;
+  Block encoded_inputs;  // of the matrix op that is running
+
+ private:
+  std::vector<Block> scratch_;
+};
+
+// Part `index` of `parts` near-equal parts of 0 to `total`.
+struct Span {
+  Span(int total, int parts, int index)
+      : begin(static_cast<int>(int64_t{total} * index / parts)),
+        end(static_cast<int>(int64_t{total} * (index + 1) / parts)) {}
+
+  int size() const { return end - begin; }
+
+  int begin;
+  int end;
+};
+
+// FP32 rows, with no gap between them.
+struct CpuBuffer : Buffer {
+  float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * cols; }
+
+  BufferKind kind = BufferKind::kResidual;
+  int cols = 0;
+  Block memory;
+};
+
+}  // namespace sluice::cpu

@@ -1,0 +1,191 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "backend/cpu/attention.h"
+#include "backend/cpu/experts.h"
+#include "backend/cpu/gated_delta.h"
+#include "backend/cpu/isa.h"
+#include "backend/cpu/linear.h"
+#include "backend/cpu/packing.h"
+#include "backend/cpu/rates.h"
+#include "backend/cpu/router.h"
+#include "backend/cpu/sampler.h"
+#include "base/host.h"
+
+namespace sluice::cpu {
+namespace {
+
+struct CpuNorm : Norm {
+  std::vector<float> weight;
+  float eps = 0;
+};
+
+CpuBuffer& own(Buffer& buffer) { return static_cast<CpuBuffer&>(buffer); }
+const CpuBuffer& own(const Buffer& buffer) { return static_cast<const CpuBuffer&>(buffer); }
+const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&>(linear); }
+
+class CpuBackend : public Backend {
+ public:
+  CpuBackend(const Plan& plan, const Kernels& kernels)
+      : context_(kernels, plan.threads, plan.limits) {}
+
+  Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
+    const Limits& limits = context_.limits;
+    const int rows = has_row_per_output(kind) ? limits.max_outputs : limits.max_batched_tokens;
+    auto buffer = std::make_unique<CpuBuffer>();
+    buffer->kind = kind;
+    buffer->memory = Block(sizeof(float) * rows * max_cols);
+    if (kind == BufferKind::kLogits) context_.reserve_scratch(sampler_scratch_bytes(max_cols));
+    return buffer;
+  }
+
+  Owned<Routing> make_routing(const MoeSpec& spec) override {
+    return std::make_unique<CpuRouting>(spec, context_.limits.max_batched_tokens);
+  }
+
+  Owned<Norm> load_norm(const Weight& weight, float eps) override {
+    auto norm = std::make_unique<CpuNorm>();
+    norm->weight = weight.read_floats();
+    norm->eps = eps;
+    return norm;
+  }
+
+  Owned<Linear> load_linear(std::span<const Weight> parts) override {
+    return std::make_unique<CpuLinear>(context_, parts);
+  }
+
+  Owned<Attention> load_attention(const AttentionSpec& spec,
+                                  const AttentionWeights& weights) override {
+    return std::make_unique<CpuAttention>(context_, spec, weights);
+  }
+
+  Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights) override {
+    return std::make_unique<CpuGatedDelta>(context_, spec, weights);
+  }
+
+  Owned<Router> load_router(const MoeSpec& spec, const MoeWeights& weights) override {
+    return std::make_unique<CpuRouter>(context_, spec, weights, router_scores_);
+  }
+
+  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights) override {
+    return std::make_unique<CpuExperts>(context_, spec, weights, moe_workspace_);
+  }
+
+  void run(const Step& step, const void* /*program*/, FunctionRef<void()> forward) override {
+    step_ = &step;
+    forward();
+  }
+
+  void embed(const Linear& table, float scale, Buffer& residual) override {
+    const PackedMatrix& matrix = own(table).first_part();
+    own(residual).cols = matrix.cols;
+    context_.for_each_row(step_->rows(), [&](int row, int) {
+      unpack_row(context_.kernels, matrix, step_->tokens[row], scale, own(residual).row(row));
+    });
+  }
+
+  void norm(const Norm& norm, const Buffer& residual, Buffer& out) override {
+    const auto& layer = static_cast<const CpuNorm&>(norm);
+    const int cols = own(out).cols = own(residual).cols;
+    const bool gathers = has_row_per_output(own(out).kind);
+    context_.for_each_row(rows_of(out), [&](int row, int) {
+      const float* source = own(residual).row(gathers ? step_->output_rows[row] : row);
+      context_.kernels.rms_norm(source, layer.weight.data(), cols, layer.eps, own(out).row(row));
+    });
+  }
+
+  void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
+    own(out).cols = own(linear).outputs();
+    own(linear).apply(own(in), rows_of(in), Epilogue::kStore, scale, own(out).row(0));
+  }
+
+  void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
+    own(linear).apply(own(in), rows_of(in), Epilogue::kAdd, scale, own(residual).row(0));
+  }
+
+  void swiglu(Buffer& projected, Buffer& out) override {
+    const int cols = own(out).cols = own(projected).cols / 2;
+    context_.for_each_row(step_->rows(), [&](int row, int) {
+      const float* gate = own(projected).row(row);
+      context_.kernels.swiglu(gate, gate + cols, cols, own(out).row(row));
+    });
+  }
+
+  void attention(Attention& layer, Buffer& projected, Buffer& out) override {
+    static_cast<CpuAttention&>(layer).apply(*step_, own(projected), own(out));
+  }
+
+  void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
+    static_cast<CpuGatedDelta&>(layer).apply(*step_, own(projected), own(out));
+  }
+
+  void route(Router& router, const Buffer& in, Routing& routing) override {
+    static_cast<CpuRouter&>(router).route(own(in), step_->rows(),
+                                          static_cast<CpuRouting&>(routing));
+  }
+
+  void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
+                            float scale, Buffer& residual) override {
+    static_cast<const CpuExperts&>(experts).dispatch_ffn_combine(
+        own(in), step_->rows(), static_cast<const CpuRouting&>(routing), scale, own(residual));
+  }
+
+  void sample(Buffer& logits, std::span<const SampleRequest> requests,
+              std::span<Token> tokens) override {
+    context_.pool.run(static_cast<int>(requests.size()), [&](int row, int thread) {
+      const std::span<float> values(own(logits).row(row), own(logits).cols);
+      tokens[row] = cpu::sample(context_.kernels, requests[row], values, context_.scratch(thread));
+    });
+  }
+
+  void read(const Buffer& buffer, int first_row, std::span<float> values) override {
+    std::copy_n(own(buffer).row(first_row), values.size(), values.data());
+  }
+
+  void write(Buffer& buffer, int cols, std::span<const float> values) override {
+    own(buffer).cols = cols;
+    std::ranges::copy(values, own(buffer).row(0));
+  }
+
+  std::vector<int64_t> expert_load(const Router& router) override {
+    return static_cast<const CpuRouter&>(router).load();
+  }
+
+  DeviceRates measure_rates() override { return cpu::measure_rates(context_); }
+
+ private:
+  int rows_of(const Buffer& buffer) const {
+    return has_row_per_output(own(buffer).kind) ? step_->outputs() : step_->rows();
+  }
+
+  Context context_;
+  Block router_scores_;
+  MoeWorkspace moe_workspace_;
+  const Step* step_ = nullptr;
+};
+
+}  // namespace
+
+Device find_device() {
+  const char* forced = std::getenv("SLUICE_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+  const bool is_forced = forced != nullptr && *forced != '\0';
+  const std::vector<Isa> isas = known_isas();
+  const Isa isa = is_forced ? isa_named(forced) : *std::ranges::find_if(isas, &Isa::supported);
+  return {.capabilities = cpu_capabilities(),
+          .isa = std::string(isa.name),
+          .reason = is_forced ? "SLUICE_CPU_ISA asks for it" : "the best set that this CPU can run",
+          .host_cpus = usable_cpus(),
+          .available_bytes = available_memory()};
+}
+
+std::unique_ptr<Backend> make_backend(const Plan& plan) {
+  return make_backend(plan, *isa_named(plan.device.isa).kernels);
+}
+
+std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels) {
+  return std::make_unique<CpuBackend>(plan, kernels);
+}
+
+}  // namespace sluice::cpu

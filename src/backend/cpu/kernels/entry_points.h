@@ -1,0 +1,34 @@
+#pragma once
+
+// This instruction set's functions for the `Kernels` table, which describes them.
+
+#include "backend/cpu/kernels/kernels.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+size_t encoded_bytes(DType format, int cols);
+void encode(DType format, const float* row, int cols, std::byte* encoded);
+void gemm(const Gemm& gemm);
+void find_output_terms(const PackedMatrix& matrix, int panel);
+
+void rms_norm(const float* row, const float* weight, int cols, float eps, float* out);
+void swiglu(const float* gate, const float* up, int cols, float* out);
+void round_row_to_bf16(const float* row, int cols, float* out);
+void combine(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
+             float* residual);
+float finite_max(const float* row, int cols);
+float exponentiate(float* row, int cols, float peak, float scale);
+
+size_t attention_scratch_bytes(int head_dim);
+void attend(const AttentionTile& tile);
+
+size_t delta_state_floats(const DeltaSpec& spec);
+size_t delta_scratch_floats(const DeltaSpec& spec);
+void gated_delta(const DeltaRun& run);
+
+int32_t read_memory(const std::byte* data, size_t bytes);
+double spin_arithmetic(DType format, int rounds);
+
+extern const Kernels kKernels;
+
+}  // namespace sluice::cpu::SLUICE_ISA

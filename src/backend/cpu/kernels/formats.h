@@ -1,0 +1,243 @@
+#pragma once
+
+// The innermost step of a matrix product, for each weight format and instruction set: one group of
+// inputs from R rows times V vectors of a panel. A format says:
+//   Sum            the accumulator vector
+//   kGroup         inputs per step
+//   kInputBytes    bytes of an encoded row per step
+//   kWeightBytes   bytes of one vector of weights per step
+//   kMaxRows       the tallest tile whose sums stay in registers
+//   kWideRows      the tallest tile that can span a whole panel; taller ones span half
+
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/simd.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+inline constexpr int kPanelVectors = 4;
+inline constexpr int kPanelWidth = kPanelVectors * kLanes;
+static_assert(kPanelWidth <= kMaxPanelWidth);
+
+inline constexpr int kFloatTileRows = kLanes >= 8 ? 6 : 4;
+inline constexpr int kFloatWideRows = kLanes == 16 ? 6 : 2;
+
+template <int R>
+using RowPointers = const std::byte* [R];
+
+// Hides a pointer's value, so that the compiler loads through it again rather than keep the first
+// load in a register that the tile needs.
+SLUICE_INLINE const std::byte* opaque(const std::byte* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+template <int R, int V, typename LoadWeights>
+SLUICE_INLINE void add_outer_product(Floats (&sums)[R][V], const RowPointers<R>& inputs, size_t at,
+                                     LoadWeights load_weights) {
+  Floats weights[V];
+  SLUICE_UNROLL
+  for (int v = 0; v < V; ++v) weights[v] = load_weights(v);
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const Floats input = splat(load<float>(inputs[r] + at));
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) sums[r][v] = mul_add(weights[v], input, sums[r][v]);
+  }
+}
+
+template <DType kDType>
+struct PlainFloatFormat {
+  using Sum = Floats;
+  static constexpr int kGroup = 1;
+  static constexpr int kInputBytes = 4;
+  static constexpr int kWeightBytes = kLanes * dtype_bytes(kDType);
+  static constexpr int kMaxRows = kFloatTileRows;
+  static constexpr int kWideRows = kFloatWideRows;
+
+  template <int R, int V>
+  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
+                                 const RowPointers<R>& inputs, size_t at) {
+    add_outer_product(sums, inputs, at, [&](int v) {
+      const std::byte* vector = weights + v * kWeightBytes;
+      return kDType == DType::kF16 ? from_f16(load<Halves>(vector)) : load(vector);
+    });
+  }
+};
+
+using F32Format = PlainFloatFormat<DType::kF32>;
+using F16Format = PlainFloatFormat<DType::kF16>;
+
+// With a BF16 dot-product instruction, inputs are rounded to BF16; without, they stay FP32.
+inline constexpr bool kHasBf16Dot = kLanes == 16;
+
+// The two AVX-512 dot products. Without the instructions, they are spelled out lane by lane, which
+// lets any machine test the 16-lane kernels.
+SLUICE_INLINE Floats dot_bf16_pairs(Floats sums, Words a, Words b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+#else
+  sums = mul_add(bits_as<Floats>(a & 0xFFFF0000), bits_as<Floats>(b & 0xFFFF0000), sums);
+  return mul_add(bits_as<Floats>(a << 16), bits_as<Floats>(b << 16), sums);
+#endif
+}
+
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+
+SLUICE_INLINE Words dot_byte_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
+#if defined(__AVX512VNNI__)
+  return bits_as<Words>(_mm512_dpbusd_epi32(
+      bits_as<__m512i>(sums), bits_as<__m512i>(unsigned_bytes), bits_as<__m512i>(signed_bytes)));
+#else
+  const auto a = bits_as<UnsignedShorts>(unsigned_bytes);
+  const auto b = bits_as<UnsignedShorts>(signed_bytes);
+  const Shorts even = bits_as<Shorts>(a & 0xFF) * (bits_as<Shorts>(b << 8) >> 8);
+  const Shorts odd = bits_as<Shorts>(a >> 8) * (bits_as<Shorts>(b) >> 8);
+  const auto add_halves = [](Shorts products) {
+    const auto low = bits_as<Ints>(bits_as<Words>(products) << 16) >> 16;
+    return bits_as<Words>(low + (bits_as<Ints>(products) >> 16));
+  };
+  return sums + add_halves(even) + add_halves(odd);
+#endif
+}
+
+template <typename Sum, int R, int V, typename Dot>
+SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const std::byte* weights,
+                                    const RowPointers<R>& inputs, size_t at, Dot dot) {
+  Words vectors[V];
+  SLUICE_UNROLL
+  for (int v = 0; v < V; ++v) vectors[v] = load<Words>(weights + v * kVectorBytes);
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const Words input = splat_word(inputs[r] + at);
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) sums[r][v] = dot(sums[r][v], vectors[v], input);
+  }
+}
+
+struct Bf16Format {
+  using Sum = Floats;
+  static constexpr int kGroup = 2;
+  static constexpr int kInputBytes = kHasBf16Dot ? 4 : 8;
+  static constexpr int kWeightBytes = kVectorBytes;
+  static constexpr int kMaxRows = kFloatTileRows;
+  static constexpr int kWideRows = kFloatWideRows;
+
+  // Writes a vector of inputs, the first of which is number `index` of its row.
+  static SLUICE_INLINE void store_inputs(Floats inputs, std::byte* row, int index) {
+    if constexpr (kHasBf16Dot) {
+      store(to_bf16(inputs), row + index * sizeof(uint16_t));
+    } else {
+      store(inputs, row + index * sizeof(float));
+    }
+  }
+
+  template <int R, int V>
+  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
+                                 const RowPointers<R>& inputs, size_t at) {
+    if constexpr (kHasBf16Dot) {
+      add_dot_products(sums, weights, inputs, at, dot_bf16_pairs);
+    } else {
+      add_outer_product(sums, inputs, at, [&](int v) {
+        return bits_as<Floats>(load<Words>(weights + v * kVectorBytes) << 16);
+      });
+      const std::byte* again = opaque(weights);
+      add_outer_product(sums, inputs, at + 4, [&](int v) {
+        return bits_as<Floats>(load<Words>(again + v * kVectorBytes) & 0xFFFF0000);
+      });
+    }
+  }
+};
+
+// INT8 sums wrap round in 32 bits. They include terms that depend on the row alone or on the output
+// alone; taking those off leaves the exact dot product.
+#if defined(__AVX2__) && SLUICE_LANES == 8
+
+// AVX2's byte product saturates, so this works in 16 bits, with Winograd's identity
+//   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
+// It trades half the multiplies for adds, which run on more of the core's ports.
+template <bool kWidened>
+struct WinogradFormat {
+  using Sum = Words;
+  using Input = int16_t;  // a group is stored x1, x3, x0, x2
+  static constexpr int kGroup = 4;
+  static constexpr int kInputBytes = 8;
+  static constexpr int kWeightBytes = kWidened ? 2 * kVectorBytes : kVectorBytes;
+  static constexpr int kMaxRows = 4;
+  static constexpr int kWideRows = 1;
+
+  // Many rows share the cost of splitting the weights' bytes, done once into a buffer.
+  using Widened = WinogradFormat<true>;
+  static SLUICE_INLINE void widen(const std::byte* vector, std::byte* out) {
+    store(even_weights(vector), out);
+    store(odd_weights(vector), out + kVectorBytes);
+  }
+
+  static SLUICE_INLINE UnsignedShorts even_weights(const std::byte* vector) {
+    return kWidened ? load<UnsignedShorts>(vector) : load<UnsignedShorts>(vector) & 0xFF;
+  }
+  static SLUICE_INLINE UnsignedShorts odd_weights(const std::byte* vector) {
+    return kWidened ? load<UnsignedShorts>(vector + kVectorBytes)
+                    : load<UnsignedShorts>(vector) >> 8;
+  }
+
+  // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
+  static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
+    const Ints ordered = __builtin_shufflevector(codes, codes, 1, 3, 0, 2, 5, 7, 4, 6);
+    store(__builtin_convertvector(ordered, Halves), out);
+    return codes * __builtin_shufflevector(codes, Ints{}, 1, 8, 3, 8, 5, 8, 7, 8) + codes * 128;
+  }
+
+  template <int R, int V>
+  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
+                                 const RowPointers<R>& inputs, size_t at) {
+    UnsignedShorts even[V];
+    UnsignedShorts odd[V];
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) {
+      even[v] = even_weights(weights + v * kWeightBytes);
+      odd[v] = odd_weights(weights + v * kWeightBytes);
+    }
+    SLUICE_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const auto odd_inputs = bits_as<UnsignedShorts>(splat_word(inputs[r] + at));
+      const auto even_inputs = bits_as<UnsignedShorts>(splat_word(inputs[r] + at + 4));
+      SLUICE_UNROLL
+      for (int v = 0; v < V; ++v) {
+        sums[r][v] += bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(even[v] + odd_inputs),
+                                                       bits_as<__m256i>(odd[v] + even_inputs)));
+        asm("" : "+x"(sums[r][v]));  // keeps the compiler from reordering the step into spills
+      }
+    }
+  }
+};
+
+using Int8Format = WinogradFormat<false>;
+
+#else
+
+struct Int8Format {
+  using Sum = Words;
+  using Input = int8_t;
+  static constexpr int kGroup = 4;
+  static constexpr int kInputBytes = 4;
+  static constexpr int kWeightBytes = kVectorBytes;
+  static constexpr int kMaxRows = kLanes == 16 ? 6 : 4;
+  static constexpr int kWideRows = kLanes == 16 ? 6 : 1;
+
+  // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
+  static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
+    store(__builtin_convertvector(codes, Bytes), out);
+    return codes * 128;
+  }
+
+  template <int R, int V>
+  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
+                                 const RowPointers<R>& inputs, size_t at) {
+    add_dot_products(sums, weights, inputs, at, dot_byte_quads);
+  }
+};
+
+#endif
+
+}  // namespace sluice::cpu::SLUICE_ISA

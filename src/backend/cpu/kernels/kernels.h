@@ -1,0 +1,135 @@
+#pragma once
+
+// The CPU kernels: single-threaded pieces of work on raw memory. The sources in this folder are
+// compiled once per instruction set, and each build fills one `Kernels` table.
+//
+// Every kernel gives a row the same bits whatever other rows come with it: lanes run across
+// outputs, sums run along the input in one order, and tails use the full vectors' arithmetic.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/dtype.h"
+#include "spec/model_spec.h"
+
+namespace sluice::cpu {
+
+// Consecutive inputs whose weights stand together in a panel.
+constexpr int group_size(DType format) {
+  return format == DType::kInt8 ? 4 : format == DType::kBf16 ? 2 : 1;
+}
+
+// A matrix cut into panels of `Kernels::panel_width` outputs. A panel is [groups, outputs, group],
+// padded with zeros. INT8 weights have 128 added, which makes them unsigned.
+struct PackedMatrix {
+  DType format = DType::kBf16;
+  int rows = 0;  // outputs
+  int cols = 0;  // inputs
+  int panels = 0;
+  size_t panel_bytes = 0;
+  std::byte* data = nullptr;
+  // Per output, padded to whole panels.
+  float* scales = nullptr;           // INT8 only
+  uint32_t* output_terms = nullptr;  // INT8 only; from `Kernels::find_output_terms`
+  float* bias = nullptr;
+};
+
+// What becomes of y = scale * (W x + bias).
+enum class Epilogue {
+  kStore,      // float out = y
+  kAdd,        // float out += y
+  kSwiglu,     // float out = silu(out) * y
+  kStoreBf16,  // BF16 out = y
+};
+
+inline constexpr int kMaxGemmRows = 192;
+inline constexpr int kMaxPanelWidth = 64;
+
+struct Gemm {
+  const PackedMatrix* matrix = nullptr;
+  int first_panel = 0;
+  int end_panel = 0;
+  int rows = 0;                              // at most kMaxGemmRows
+  const std::byte* const* inputs = nullptr;  // [rows], each from `Kernels::encode`
+  void* const* outputs = nullptr;            // [rows], each the place of the matrix's output 0
+  Epilogue epilogue = Epilogue::kStore;
+  float scale = 1;
+};
+
+inline constexpr int kMaxAttentionRows = 96;
+
+// One KV head of one layer. A page's keys, then its values, are packed as BF16 matrices:
+// keys with a token per output, values with a token per input.
+struct KvHead {
+  std::byte* first_page = nullptr;
+  size_t page_stride = 0;
+  size_t value_offset = 0;
+  int head_dim = 0;
+};
+
+// Query rows of one sequence that read one KV head.
+struct AttentionTile {
+  KvHead kv;
+  const int32_t* pages = nullptr;
+  int rows = 0;                           // at most kMaxAttentionRows
+  const float* const* queries = nullptr;  // [rows], each followed by its gate if `gated`
+  const int32_t* positions = nullptr;     // [rows], ascending
+  float* const* outputs = nullptr;        // [rows]
+  float score_scale = 1;
+  bool gated = false;
+  std::byte* scratch = nullptr;  // `Kernels::attention_scratch_bytes`
+};
+
+struct DeltaLayer {
+  DeltaSpec spec;
+  const float* conv = nullptr;   // [width, channels]
+  const float* rates = nullptr;  // [value_heads]: -exp(A_log)
+  const float* dt_bias = nullptr;
+  const float* norm = nullptr;
+};
+
+// Consecutive tokens of one sequence through one key head and its value heads.
+struct DeltaRun {
+  const DeltaLayer* layer = nullptr;
+  int key_head = 0;
+  int tokens = 0;
+  const float* projected = nullptr;  // [tokens, projected_width]
+  float* out = nullptr;              // [tokens, output_width]
+  float* state = nullptr;            // `Kernels::delta_state_floats`; all zero at the start
+  float* scratch = nullptr;          // `Kernels::delta_scratch_floats`
+};
+
+struct Kernels {
+  int panel_width;
+
+  // A row of activations, in the form that `gemm` takes for weights of `format`.
+  size_t (*encoded_bytes)(DType format, int cols);
+  void (*encode)(DType format, const float* row, int cols, std::byte* encoded);
+  void (*gemm)(const Gemm& gemm);
+  // Completes a panel of an INT8 matrix: what each output's sum holds for an input of zeros.
+  void (*find_output_terms)(const PackedMatrix& matrix, int panel);
+
+  void (*rms_norm)(const float* row, const float* weight, int cols, float eps, float* out);
+  void (*swiglu)(const float* gate, const float* up, int cols, float* out);
+  void (*round_to_bf16)(const float* row, int cols, float* out);
+  // residual += scale * the sum of weights[slot] * rows[slot], rows being BF16 [slots, cols].
+  void (*combine)(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
+                  float* residual);
+  // The largest value, or NaN if any is not finite.
+  float (*finite_max)(const float* row, int cols);
+  // row = exp((row - peak) * scale); returns the sum.
+  float (*exponentiate)(float* row, int cols, float peak, float scale);
+
+  size_t (*attention_scratch_bytes)(int head_dim);
+  void (*attend)(const AttentionTile& tile);
+
+  size_t (*delta_state_floats)(const DeltaSpec& spec);
+  size_t (*delta_scratch_floats)(const DeltaSpec& spec);
+  void (*gated_delta)(const DeltaRun& run);
+
+  // Probes of the machine's limits. The first returns a checksum; the second, the ops that it did.
+  int32_t (*read_memory)(const std::byte* data, size_t bytes);
+  double (*spin_arithmetic)(DType format, int rounds);
+};
+
+}  // namespace sluice::cpu

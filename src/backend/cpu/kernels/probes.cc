@@ -1,0 +1,75 @@
+#include "backend/cpu/kernels/entry_points.h"
+#include "backend/cpu/kernels/formats.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+namespace {
+
+constexpr int kChains = 12;  // independent sums: enough to hide any multiplier's latency
+
+// Makes the compiler forget what a vector holds, at no cost where it fits a register.
+template <typename Vector>
+SLUICE_INLINE void forget(Vector& vector) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && SLUICE_LANES == 8) || \
+    (defined(__SSE2__) && SLUICE_LANES == 4)
+  asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__) && SLUICE_LANES == 4
+  asm volatile("" : "+w"(vector));
+#else
+  asm volatile("" : "+m"(vector));
+#endif
+}
+
+template <typename Sum, typename Multiply>
+double spin(int rounds, int products_per_lane, Multiply multiply) {
+  Sum sums[kChains] = {};
+  Words operand = 0x3C003C00 + Words{};
+  for (int round = 0; round < rounds; ++round) {
+    SLUICE_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      forget(operand);
+      sums[chain] = multiply(sums[chain], operand);
+      forget(sums[chain]);
+    }
+  }
+  return 2.0 * rounds * kChains * kLanes * products_per_lane;
+}
+
+}  // namespace
+
+int32_t read_memory(const std::byte* data, size_t bytes) {
+  // Several streams with a prefetch ahead of each keep the most misses in flight.
+  constexpr int kStreams = 4;
+  constexpr size_t kAhead = 2048;
+  const size_t stream_bytes = bytes / kStreams;
+  Ints checksum{};
+  for (size_t at = 0; at < stream_bytes; at += 64) {
+    SLUICE_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const std::byte* line = data + stream * stream_bytes + at;
+      __builtin_prefetch(line + kAhead, 0, 2);
+      checksum ^= load<Ints>(line);
+    }
+  }
+  return max_lane(checksum);
+}
+
+double spin_arithmetic(DType format, int rounds) {
+  if (format == DType::kInt8) {
+#if defined(__AVX2__) && SLUICE_LANES == 8
+    // The 16-bit multiplier alone: the adds that must follow it are taken to be free.
+    return spin<Words>(rounds, 2, [](Words, Words x) {
+      return bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(x), bits_as<__m256i>(x)));
+    });
+#else
+    return spin<Words>(rounds, 4, [](Words sum, Words x) { return dot_byte_quads(sum, x, x); });
+#endif
+  }
+  if constexpr (kHasBf16Dot) {
+    return spin<Floats>(rounds, 2, [](Floats sum, Words x) { return dot_bf16_pairs(sum, x, x); });
+  }
+  return spin<Floats>(rounds, 1, [](Floats sum, Words x) {
+    return mul_add(bits_as<Floats>(x), bits_as<Floats>(x), sum);
+  });
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

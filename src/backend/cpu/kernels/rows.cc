@@ -1,0 +1,68 @@
+#include <cmath>
+#include <limits>
+
+#include "backend/cpu/kernels/entry_points.h"
+#include "backend/cpu/kernels/simd.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+void rms_norm(const float* row, const float* weight, int cols, float eps, float* out) {
+  const float factor = 1 / std::sqrt(sum_of_squares(row, cols) / static_cast<float>(cols) + eps);
+  for (int i = 0; i < cols; i += kLanes) {
+    store(load(row + i, cols - i) * factor * load(weight + i, cols - i), out + i, cols - i);
+  }
+}
+
+void swiglu(const float* gate, const float* up, int cols, float* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    store(silu(load(gate + i, cols - i)) * load(up + i, cols - i), out + i, cols - i);
+  }
+}
+
+void round_row_to_bf16(const float* row, int cols, float* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    store(rounded_to_bf16(load(row + i, cols - i)), out + i, cols - i);
+  }
+}
+
+void combine(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
+             float* residual) {
+  for (int i = 0; i < cols; i += kLanes) {
+    const int count = cols - i;
+    Floats sum{};
+    for (int slot = 0; slot < slots; ++slot) {
+      const Floats row =
+          from_bf16(load<Halves>(rows + static_cast<size_t>(slot) * cols + i, count));
+      sum = mul_add(row, splat(weights[slot]), sum);
+    }
+    store(load(residual + i, count) + sum * scale, residual + i, count);
+  }
+}
+
+float finite_max(const float* row, int cols) {
+  Floats peak = splat(row[0]);
+  Floats poison{};  // x * 0 is NaN unless x is finite
+  for (int i = 0; i < cols; i += kLanes) {
+    const Floats values = load(row + i, cols - i);
+    peak = max(peak, first_lanes(cols - i) ? values : splat(row[0]));
+    poison += values * 0.0F;
+  }
+  return sum_lanes(poison) == 0 ? max_lane(peak) : std::numeric_limits<float>::quiet_NaN();
+}
+
+float exponentiate(float* row, int cols, float peak, float scale) {
+  constexpr int kBlock = 1024;  // float sums stay short; a double adds them up
+  double total = 0;
+  for (int block = 0; block < cols; block += kBlock) {
+    Floats sum{};
+    for (int i = block; i < cols && i < block + kBlock; i += kLanes) {
+      const Floats values = exp((load(row + i, cols - i) - peak) * scale);
+      store(values, row + i, cols - i);
+      sum += first_lanes(cols - i) ? values : Floats{};
+    }
+    total += sum_lanes(sum);
+  }
+  return static_cast<float>(total);
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

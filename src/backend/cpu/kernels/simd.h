@@ -1,0 +1,177 @@
+#pragma once
+
+// A small vector layer over the compiler's vector extensions. The build defines SLUICE_ISA, the
+// namespace of this copy of the kernels, and SLUICE_LANES, its floats per vector.
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "base/numbers.h"
+
+#define SLUICE_INLINE inline __attribute__((always_inline))
+#define SLUICE_UNROLL _Pragma("GCC unroll 16")
+
+namespace sluice::cpu::SLUICE_ISA {
+
+inline constexpr int kLanes = SLUICE_LANES;
+inline constexpr int kVectorBytes = 4 * kLanes;
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+template <typename To, typename From>
+SLUICE_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <typename Vector = Floats>
+SLUICE_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+template <typename Vector>
+SLUICE_INLINE void store(Vector vector, void* to) {
+  std::memcpy(to, &vector, sizeof(vector));
+}
+
+// The first `count` lanes, or all of them if it is more; the others are zero.
+template <typename Vector = Floats>
+SLUICE_INLINE Vector load(const void* from, int count) {
+  if (count >= kLanes) [[likely]]
+    return load<Vector>(from);
+  Vector vector{};
+  if (count > 0) std::memcpy(&vector, from, count * sizeof(vector[0]));
+  return vector;
+}
+
+template <typename Vector>
+SLUICE_INLINE void store(Vector vector, void* to, int count) {
+  if (count >= kLanes) [[likely]]
+    return store(vector, to);
+  const Vector tail = vector;  // only this copy has to be in memory
+  if (count > 0) std::memcpy(to, &tail, count * sizeof(vector[0]));
+}
+
+SLUICE_INLINE Floats splat(float value) { return value - Floats{}; }
+SLUICE_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
+
+// True in the first `count` lanes.
+SLUICE_INLINE Ints first_lanes(int count) {
+  constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kIndices) < count;
+}
+
+// The kernels are built without contraction, so this is the only place that fuses.
+SLUICE_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// A NaN in `b` survives.
+template <typename Vector>
+SLUICE_INLINE Vector max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+// Folds the upper half of the lanes onto the lower half until one is left.
+template <typename Vector, typename Fold>
+SLUICE_INLINE auto fold_lanes(Vector vector, Fold fold) {
+  decltype(+vector[0]) lanes[kLanes];
+  store(vector, lanes);
+  SLUICE_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    SLUICE_UNROLL
+    for (int i = 0; i < half; ++i) lanes[i] = fold(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+template <typename Vector>
+SLUICE_INLINE auto sum_lanes(Vector vector) {
+  return fold_lanes(vector, [](auto a, auto b) { return a + b; });
+}
+
+template <typename Vector>
+SLUICE_INLINE auto max_lane(Vector vector) {
+  return fold_lanes(vector, [](auto a, auto b) { return max(a, b); });
+}
+
+// Within two units in the last place. Zero below -87, so never subnormal; e^88 above 88.
+SLUICE_INLINE Floats exp(Floats x) {
+  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLn2High = 0.693359375F;
+  constexpr float kLn2Low = -2.12194440e-4F;
+  const Floats capped = x > 88.0F ? splat(88) : x;
+  const Floats shifted = mul_add(capped, splat(kLog2E), splat(kRoundingShift));
+  const Floats power = shifted - kRoundingShift;
+  const Floats r = mul_add(power, splat(-kLn2Low), mul_add(power, splat(-kLn2High), capped));
+
+  Floats series = splat(1.0F / 5040);
+  SLUICE_UNROLL
+  for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = mul_add(series, r, splat(coefficient));
+  }
+  const auto two_to_power = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
+  return x < -87.0F ? Floats{} : series * two_to_power;
+}
+
+SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+SLUICE_INLINE Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
+
+// To nearest even. A NaN stays a NaN.
+SLUICE_INLINE Floats rounded_to_bf16(Floats x) {
+  const auto bits = bits_as<Words>(x);
+  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
+  const Ints is_nan = bits_as<Ints>(bits & 0x7FFFFFFF) > 0x7F800000;
+  return bits_as<Floats>(is_nan ? 0x7FC00000 + Words{} : rounded);
+}
+
+SLUICE_INLINE Halves to_bf16(Floats x) {
+  return __builtin_convertvector(bits_as<Words>(rounded_to_bf16(x)) >> 16, Halves);
+}
+
+SLUICE_INLINE Floats from_bf16(Halves x) {
+  return bits_as<Floats>(__builtin_convertvector(x, Words) << 16);
+}
+
+SLUICE_INLINE Floats from_f16(Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, bits_as<__m256i>(x));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(bits_as<__m128i>(x));
+#else
+  Floats floats{};
+  for (int i = 0; i < kLanes; ++i) floats[i] = f16_to_float(x[i]);
+  return floats;
+#endif
+}
+
+SLUICE_INLINE float sum_of_squares(const float* row, int cols) {
+  Floats even{};
+  Floats odd{};
+  for (int i = 0; i < cols; i += 2 * kLanes) {
+    const Floats first = load(row + i, cols - i);
+    const Floats second = load(row + i + kLanes, cols - i - kLanes);
+    even = mul_add(first, first, even);
+    odd = mul_add(second, second, odd);
+  }
+  return sum_lanes(even + odd);
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

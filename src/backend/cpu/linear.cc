@@ -1,0 +1,71 @@
+#include "backend/cpu/linear.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "backend/cpu/packing.h"
+
+namespace sluice::cpu {
+
+int gemm_block_rows(const Kernels& kernels, const PackedMatrix& matrix) {
+  constexpr int kTileMultiple = 12;  // whole tiles, whether they hold 4 rows or 6
+  constexpr int kLeastRows = 48;     // fewer would be bound by reading the weights again
+  static const int64_t l2_bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10);
+  const auto fitting =
+      static_cast<int>(l2_bytes / 2 / kernels.encoded_bytes(matrix.format, matrix.cols));
+  return std::clamp(fitting / kTileMultiple * kTileMultiple, kLeastRows, kMaxGemmRows);
+}
+
+CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
+    : context_(context),
+      parts_(pack(context, parts)),
+      inputs_(context.kernels, parts.front().cols, context.limits.max_batched_tokens) {
+  for (const PackedMatrix& part : parts_) {
+    inputs_.add_format(part.format);
+    outputs_ += part.rows;
+    panels_ += part.panels;
+  }
+  block_rows_ = gemm_block_rows(context.kernels, parts_.front());
+  context.encoded_inputs.reserve(inputs_.bytes());
+}
+
+void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale,
+                      float* out) const {
+  if (rows == 0) return;
+  std::byte* encoded = context_.encoded_inputs.data();
+  context_.for_each_row(rows, [&](int row, int) { inputs_.encode(in.row(row), encoded, row); });
+
+  // A task is a block of rows times a strip of panels. Neighbouring tasks share the strip, so it
+  // comes from memory once and from the shared cache after that.
+  const int blocks = ceil_div(rows, block_rows_);
+  const int strips = std::min(panels_, context_.balanced_tasks());
+  context_.pool.run(blocks * strips, [&](int task, int) {
+    const Span block(rows, blocks, task % blocks);
+    Span strip(panels_, strips, task / blocks);
+    const std::byte* inputs[kMaxGemmRows];
+    void* outputs[kMaxGemmRows];
+    float* part_out = out;
+    for (const PackedMatrix& part : parts_) {
+      if (strip.begin < part.panels && strip.end > 0) {
+        for (int row = block.begin; row < block.end; ++row) {
+          inputs[row - block.begin] = inputs_.row(encoded, part.format, row);
+          outputs[row - block.begin] = part_out + static_cast<size_t>(row) * outputs_;
+        }
+        context_.kernels.gemm({.matrix = &part,
+                               .first_panel = std::max(strip.begin, 0),
+                               .end_panel = std::min(strip.end, part.panels),
+                               .rows = block.size(),
+                               .inputs = inputs,
+                               .outputs = outputs,
+                               .epilogue = epilogue,
+                               .scale = scale});
+      }
+      strip.begin -= part.panels;
+      strip.end -= part.panels;
+      part_out += part.rows;
+    }
+  });
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/context.h"
+#include "backend/cpu/encoded_rows.h"
+
+namespace sluice::cpu {
+
+// The most rows that should pass over a matrix together: they must stay in L2 while it streams by.
+int gemm_block_rows(const Kernels& kernels, const PackedMatrix& matrix);
+
+class CpuLinear : public Linear {
+ public:
+  CpuLinear(Context& context, std::span<const Weight> parts);
+
+  int outputs() const { return outputs_; }
+  const PackedMatrix& first_part() const { return parts_.front(); }
+
+  // `out` is [rows, outputs()].
+  void apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out) const;
+
+ private:
+  Context& context_;
+  std::vector<PackedMatrix> parts_;
+  EncodedRows inputs_;
+  int outputs_ = 0;
+  int panels_ = 0;
+  int block_rows_ = kMaxGemmRows;
+};
+
+}  // namespace sluice::cpu

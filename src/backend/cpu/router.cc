@@ -1,0 +1,65 @@
+#include "backend/cpu/router.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace sluice::cpu {
+namespace {
+
+std::vector<Weight> gate_weights(const MoeWeights& weights) {
+  if (!weights.shared_gate.present()) return {weights.router};
+  return {weights.router, weights.shared_gate};
+}
+
+}  // namespace
+
+CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& weights,
+                     Block& scores)
+    : context_(context),
+      spec_(spec),
+      gates_(context, gate_weights(weights)),
+      scores_(scores),
+      load_(spec.experts) {
+  scores.reserve(sizeof(float) * context.limits.max_batched_tokens * gates_.outputs());
+}
+
+void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
+  gates_.apply(in, rows, Epilogue::kStore, 1, scores_.data<float>());
+  const size_t slots = spec_.slots();
+  context_.for_each_row(rows, [&](size_t row, int) {
+    choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[row * slots],
+           &routing.weights[row * slots]);
+  });
+  for (size_t pair = 0; pair < rows * slots; ++pair) {
+    const int32_t expert = routing.experts[pair];
+    if (expert >= 0 && expert < spec_.experts) ++load_[expert];
+  }
+}
+
+void CpuRouter::choose(float* scores, int32_t* experts, float* weights) const {
+  if (std::isnan(context_.kernels.finite_max(scores, gates_.outputs()))) {
+    std::fill_n(experts, spec_.slots(), -1);
+    return;
+  }
+  // An insertion sort of the best so far; most scores are turned away by one comparison.
+  const int top_k = spec_.top_k;
+  for (int expert = 0; expert < spec_.experts; ++expert) {
+    const float score = scores[expert];
+    if (expert >= top_k && score <= scores[experts[top_k - 1]]) continue;
+    int slot = std::min(expert, top_k - 1);
+    for (; slot > 0 && score > scores[experts[slot - 1]]; --slot) experts[slot] = experts[slot - 1];
+    experts[slot] = expert;
+  }
+
+  float total = context_.kernels.exponentiate(scores, spec_.experts, scores[experts[0]], 1);
+  for (int slot = 0; slot < top_k; ++slot) weights[slot] = scores[experts[slot]];
+  if (spec_.renormalize) total = std::accumulate(weights, weights + top_k, 0.0F);
+  for (int slot = 0; slot < top_k; ++slot) weights[slot] /= total;
+  if (spec_.shared_width > 0) {
+    experts[top_k] = spec_.experts;
+    weights[top_k] = 1 / (1 + std::exp(-scores[spec_.experts]));
+  }
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,141 @@
+#include "backend/cpu/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace sluice::cpu {
+namespace {
+
+struct Candidate {
+  float value;
+  Token token;
+};
+
+constexpr auto kRanksBefore = [](const Candidate& a, const Candidate& b) {
+  return a.value > b.value || (a.value == b.value && a.token < b.token);
+};
+
+double total_of(std::span<const Candidate> candidates) {
+  double total = 0;
+  for (const Candidate& candidate : candidates) total += candidate.value;
+  return total;
+}
+
+void penalize(const SampleRequest& request, std::span<float> logits, int32_t* counts) {
+  constexpr int32_t kDone = -1;
+  for (const Token token : request.history) counts[token] = 0;
+  for (const Token token : request.history.subspan(request.prompt_length)) ++counts[token];
+  for (const Token token : request.history) {
+    if (counts[token] == kDone) continue;
+    float& logit = logits[token];
+    logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;
+    if (counts[token] > 0) {
+      logit -=
+          request.presence_penalty + request.frequency_penalty * static_cast<float>(counts[token]);
+    }
+    counts[token] = kDone;
+  }
+}
+
+// The k best logits, in no order. The buffer is cut back to k whenever it holds 2k.
+std::span<Candidate> best_of(std::span<const float> logits, size_t k, Candidate* buffer) {
+  size_t count = 0;
+  float bar = -std::numeric_limits<float>::infinity();
+  const auto cut = [&] {
+    std::nth_element(buffer, buffer + k - 1, buffer + count, kRanksBefore);
+    count = k;
+    bar = buffer[k - 1].value;
+  };
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (logits[token] <= bar) continue;
+    buffer[count++] = {logits[token], static_cast<Token>(token)};
+    if (count == 2 * k) cut();
+  }
+  cut();
+  return {buffer, k};
+}
+
+// The worst of the fewest best candidates whose weights reach `mass`. Reorders them.
+Candidate edge_of_nucleus(std::span<Candidate> candidates, double mass) {
+  while (candidates.size() > 1) {
+    const size_t half = candidates.size() / 2;
+    std::ranges::nth_element(candidates, candidates.begin() + static_cast<ptrdiff_t>(half),
+                             kRanksBefore);
+    const double better = total_of(candidates.first(half));
+    if (better >= mass) {
+      candidates = candidates.first(half);
+    } else {
+      mass -= better;
+      candidates = candidates.subspan(half);
+    }
+  }
+  return candidates.front();
+}
+
+// Draws from `count` weights in order, those that rank after `edge` counting as zero.
+template <typename CandidateAt>
+Token draw_from(size_t count, CandidateAt candidate_at, Candidate edge, float draw) {
+  const auto weight_at = [&](size_t i) {
+    const Candidate candidate = candidate_at(i);
+    return kRanksBefore(edge, candidate) ? 0 : candidate.value;
+  };
+  double total = 0;
+  for (size_t i = 0; i < count; ++i) total += weight_at(i);
+  const double target = total * draw;
+  size_t chosen = 0;
+  for (double covered = weight_at(0); covered <= target && chosen + 1 < count;)
+    covered += weight_at(++chosen);
+  return candidate_at(chosen).token;
+}
+
+}  // namespace
+
+size_t sampler_scratch_bytes(int vocab_size) { return sizeof(Candidate) * vocab_size; }
+
+Token sample(const Kernels& kernels, const SampleRequest& request, std::span<float> logits,
+             std::byte* scratch) {
+  const auto vocab_size = static_cast<int>(logits.size());
+  if (request.has_penalties()) penalize(request, logits, reinterpret_cast<int32_t*>(scratch));
+  const float peak = kernels.finite_max(logits.data(), vocab_size);
+  if (std::isnan(peak)) return kNoToken;
+  if (request.temperature == 0)
+    return static_cast<Token>(std::ranges::find(logits, peak) - logits.begin());
+
+  // A weight is a probability over the best token's, so min-p is a bar on the weights.
+  const float sharpness = 1 / request.temperature;
+  auto* buffer = reinterpret_cast<Candidate*>(scratch);
+  Candidate edge = {request.min_p, vocab_size};
+  const auto cut_to_nucleus = [&](std::span<Candidate> candidates, double total) {
+    edge = std::min(edge, edge_of_nucleus(candidates, total * request.top_p), kRanksBefore);
+  };
+
+  if (request.top_k > 0 && request.top_k < vocab_size) {
+    const std::span<Candidate> best = best_of(logits, request.top_k, buffer);
+    for (Candidate& candidate : best)
+      candidate.value = std::exp((candidate.value - peak) * sharpness);
+    if (request.top_p < 1) cut_to_nucleus(best, total_of(best));
+    std::ranges::sort(best, {}, &Candidate::token);
+    return draw_from(
+        best.size(), [&](size_t i) { return best[i]; }, edge, request.draw);
+  }
+
+  const float total = kernels.exponentiate(logits.data(), vocab_size, peak, sharpness);
+  if (request.top_p < 1) {
+    // All the tokens under this bar together weigh less than what top-p leaves out.
+    const float bar = std::min(1.0F, (1 - request.top_p) * total / static_cast<float>(vocab_size));
+    size_t count = 0;
+    for (Token token = 0; token < vocab_size; ++token) {
+      if (logits[token] >= bar) buffer[count++] = {logits[token], token};
+    }
+    cut_to_nucleus({buffer, count}, total);
+  }
+  return draw_from(
+      logits.size(),
+      [&](size_t i) {
+        return Candidate{logits[i], static_cast<Token>(i)};
+      },
+      edge, request.draw);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backend/reference/math.h"
+#include "spec/step.h"
+
+namespace sluice::reference {
+
+Token sample(const SampleRequest& request, Row logits);
+
+}  // namespace sluice::reference

@@ -1,0 +1,104 @@
+#include "base/host.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first word of a file; empty if the file is absent or says "max".
+std::optional<int64_t> first_number(const fs::path& file) {
+  int64_t value = 0;
+  return std::ifstream(file) >> value ? std::optional(value) : std::nullopt;
+}
+
+std::optional<int64_t> number_after(const fs::path& file, const std::string& key) {
+  std::ifstream stream(file);
+  int64_t value = 0;
+  for (std::string word; stream >> word;) {
+    if (word == key && stream >> value) return value;
+  }
+  return std::nullopt;
+}
+
+// This process's cgroups and their ancestors, in the v2 tree and in v1's tree for `controller`.
+std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream memberships(root / "proc/self/cgroup");
+  for (std::string line; std::getline(memberships, line);) {
+    std::istringstream fields(line);
+    std::string id;
+    std::string controllers;
+    std::string group;
+    std::getline(std::getline(std::getline(fields, id, ':'), controllers, ':'), group);
+
+    fs::path folder = root / "sys/fs/cgroup";
+    if (!controllers.empty()) {
+      if ((',' + controllers + ',').find(',' + controller + ',') == std::string::npos) continue;
+      folder /= controller;
+    }
+    folders.push_back(folder);
+    for (const fs::path& part : fs::path(group).relative_path()) folders.push_back(folder /= part);
+  }
+  return folders;
+}
+
+}  // namespace
+
+int usable_cpus(const fs::path& root) {
+  std::array<cpu_set_t, 8> mask{};  // 8192 CPUs, the kernel's own limit
+  sched_getaffinity(0, sizeof(mask), mask.data());
+  int64_t cpus = CPU_COUNT_S(sizeof(mask), mask.data());
+
+  for (const fs::path& folder : cgroup_folders(root, "cpu")) {
+    int64_t quota = first_number(folder / "cpu.cfs_quota_us").value_or(0);
+    int64_t period = first_number(folder / "cpu.cfs_period_us").value_or(0);
+    std::ifstream(folder / "cpu.max") >> quota >> period;
+    // Rounded down: a thread beyond the quota gets the whole group throttled.
+    if (quota > 0 && period > 0) cpus = std::min(cpus, quota / period);
+  }
+  return static_cast<int>(std::max<int64_t>(cpus, 1));
+}
+
+int64_t available_memory(const fs::path& root) {
+  struct Files {
+    const char* limit;
+    const char* usage;
+    const char* key_prefix;
+  };
+  constexpr std::array kVersions = {
+      Files{"memory.max", "memory.current", ""},
+      Files{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}};
+
+  const auto kibibytes = number_after(root / "proc/meminfo", "MemAvailable:");
+  int64_t available = kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max();
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    for (const Files& files : kVersions) {
+      const auto limit = first_number(folder / files.limit);
+      if (!limit) continue;
+      int64_t used = first_number(folder / files.usage).value_or(0);
+      for (const char* reclaimable : {"active_file", "inactive_file"}) {
+        const std::string key = std::string(files.key_prefix) + reclaimable;
+        used -= number_after(folder / "memory.stat", key).value_or(0);
+      }
+      available = std::min(available, *limit - std::clamp<int64_t>(used, 0, *limit));
+    }
+  }
+  return available;
+}
+
+int64_t peak_resident_bytes() {
+  return number_after("/proc/self/status", "VmHWM:").value_or(0) * 1024;
+}
+
+}  // namespace sluice

@@ -1,0 +1,136 @@
+#include "checkpoint/checkpoint.h"
+
+#include <limits>
+#include <system_error>
+
+#include "base/text.h"
+#include "checkpoint/model_config.h"
+#include "checkpoint/quantization.h"
+#include "checkpoint/random_tensors.h"
+#include "checkpoint/stored_tensors.h"
+#include "sluice/error.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void refuse_gguf(const fs::path& file) {
+  throw CheckpointError(concat(
+      file.string(),
+      " is a GGUF file, which sluice does not read. Download the safetensors release "
+      "that it was made from (for Qwen3.5-35B-A3B-GGUF, that is Qwen/Qwen3.5-35B-A3B), and add "
+      "--quantize w8a8 for 8-bit weights"));
+}
+
+void refuse_other_formats(const fs::path& folder) {
+  if (const auto gguf = find_files(folder, "", ".gguf"); !gguf.empty()) refuse_gguf(gguf.front());
+  if (const auto pickled = find_files(folder, "pytorch_model", ".bin"); !pickled.empty()) {
+    throw CheckpointError(concat(pickled.front().string(),
+                                 " is a PyTorch pickle; download the model as safetensors"));
+  }
+}
+
+void check_is_model_folder(const fs::path& folder) {
+  std::error_code error;
+  const fs::file_status status = fs::status(folder, error);
+  if (error) throw CheckpointError(concat("cannot open ", folder.string(), ": ", error.message()));
+  if (!fs::is_directory(status)) {
+    if (folder.extension() == ".gguf") refuse_gguf(folder);
+    throw CheckpointError(
+        concat(folder.string(), " is a file; give the folder that holds config.json"));
+  }
+  if (!fs::exists(folder / "config.json", error)) {
+    refuse_other_formats(folder);
+    throw CheckpointError(concat(folder.string(), " has no config.json"));
+  }
+}
+
+void add_end_tokens(const Fields& fields, SamplingParams& defaults) {
+  for (const int token : fields.indices("eos_token_id")) defaults.stop_token_ids.push_back(token);
+}
+
+void read_generation_config(const fs::path& file, SamplingParams& defaults) {
+  const Json json = read_json_object(file);
+  const Fields config(json, file.string() + ": ");
+  const auto read = [&](const char* key, double lowest, double highest) -> std::optional<float> {
+    if (!config.has(key)) return std::nullopt;
+    const double value = config.number(key);
+    if (value < lowest || value > highest) {
+      config.refuse(key, concat("expected a number from ", lowest, " to ", highest));
+    }
+    return static_cast<float>(value);
+  };
+  defaults.temperature = read("temperature", 0, 100);
+  defaults.top_p = read("top_p", 1e-9, 1);
+  defaults.min_p = read("min_p", 0, 1);
+  defaults.repetition_penalty = read("repetition_penalty", 0.01, 100);
+  defaults.presence_penalty = read("presence_penalty", -100, 100);
+  defaults.frequency_penalty = read("frequency_penalty", -100, 100);
+  defaults.top_k = config.integer("top_k", -1, std::numeric_limits<int>::max(), 0);
+  const bool samples = config.flag("do_sample", defaults.temperature.has_value());
+  defaults.temperature = samples ? defaults.temperature.value_or(1) : 0;
+  add_end_tokens(config, defaults);
+}
+
+// What the checkpoint would probably store, from its metadata alone.
+RandomTensors implied_tensors(const Fields& config, const DeclaredQuantization& declared) {
+  const Fields text = text_config(config);
+  const std::string name = text.text("dtype", text.text("torch_dtype", "bfloat16"));
+  const DType floats = name == "float32"   ? DType::kF32
+                       : name == "float16" ? DType::kF16
+                                           : DType::kBf16;
+  return RandomTensors([floats, &declared](const std::string& tensor, Role role) {
+    const bool linear = role != Role::kVector && role != Role::kEmbedding && role != Role::kHead &&
+                        role != Role::kRouter;
+    const std::string nested = concat("model.language_model", tensor.substr(tensor.find('.')));
+    const bool int8 = (linear && declared.int8_linears()) || declared.lists_as_int8(tensor) ||
+                      declared.lists_as_int8(nested);
+    return int8 && role != Role::kVector ? DType::kInt8 : floats;
+  });
+}
+
+}  // namespace
+
+Checkpoint open_checkpoint(const fs::path& folder, Weights weights) {
+  check_is_model_folder(folder);
+  const fs::path config_file = folder / "config.json";
+  const Json json = read_json_object(config_file);
+  const Fields config(json, config_file.string() + ": ");
+
+  Checkpoint checkpoint;
+  checkpoint.spec = read_model_spec(config);
+  add_end_tokens(config, checkpoint.sampling_defaults);
+  add_end_tokens(text_config(config), checkpoint.sampling_defaults);
+  for (const fs::path& file : find_files(folder, "generation_config.json", "config.json")) {
+    read_generation_config(file, checkpoint.sampling_defaults);
+  }
+
+  const DeclaredQuantization declared(folder, config);
+  TensorIndex index = read_tensor_index(folder);
+  if (index.empty()) {
+    refuse_other_formats(folder);
+    if (weights == Weights::kRequired) {
+      throw CheckpointError(concat(folder.string(), " has no .safetensors files"));
+    }
+    RandomTensors tensors = implied_tensors(config, declared);
+    checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+    checkpoint.estimate = true;
+  } else {
+    StoredTensors tensors(std::move(index), declared);
+    checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+    tensors.check_all_taken();
+  }
+  return checkpoint;
+}
+
+Checkpoint random_checkpoint(const std::string& config_json) {
+  const Json json = parse_json_object(config_json, "the config");
+  RandomTensors tensors([](const std::string&, Role) { return DType::kBf16; });
+  Checkpoint checkpoint;
+  checkpoint.spec = read_model_spec(Fields(json, ""));
+  checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+  return checkpoint;
+}
+
+}  // namespace sluice

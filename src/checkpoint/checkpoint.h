@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "checkpoint/model_weights.h"
+#include "sluice/options.h"
+#include "spec/model_spec.h"
+
+namespace sluice {
+
+// A described model: only configs and tensor headers have been read.
+struct Checkpoint {
+  ModelSpec spec;
+  ModelWeights weights;
+  SamplingParams sampling_defaults;  // its `stop_token_ids` are the end-of-sequence tokens
+  bool estimate = false;             // there are no tensors; `weights` is what the config implies
+};
+
+enum class Weights { kRequired, kMayBeAbsent };
+
+Checkpoint open_checkpoint(const std::filesystem::path& folder,
+                           Weights weights = Weights::kRequired);
+
+// The model that the text of a config.json describes, with random BF16 weights.
+Checkpoint random_checkpoint(const std::string& config_json);
+
+}  // namespace sluice

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "checkpoint/weight.h"
+#include "spec/model_spec.h"
+
+namespace sluice {
+
+struct AttentionWeights {
+  Weight q, k, v, out;
+  Weight q_norm, k_norm;
+};
+
+struct DeltaWeights {
+  Weight q, k, v, z, b, a, out;
+  Weight conv;  // [channels, width]; the last tap is the current token's
+  Weight a_log, dt_bias, norm;
+};
+
+struct FfnWeights {
+  Weight gate, up, down;
+};
+
+struct MoeWeights {
+  Weight router;
+  Weight shared_gate;  // [1, hidden]
+  std::vector<FfnWeights> experts;
+  FfnWeights shared;
+};
+
+// Holds one mixer and one feed-forward, as its LayerSpec says; the others are not present.
+struct LayerWeights {
+  Weight mixer_norm;
+  AttentionWeights attention;
+  DeltaWeights delta;
+  Weight feed_forward_norm;
+  FfnWeights dense;
+  MoeWeights moe;
+
+  void for_each(FunctionRef<void(const Weight&)> visit) const;
+};
+
+// A model's weights in one layout, whatever the family and however its files arrange them.
+struct ModelWeights {
+  Weight embedding;
+  std::vector<LayerWeights> layers;
+  Weight final_norm;
+  Weight head;  // not present if the embedding serves
+
+  void for_each(FunctionRef<void(const Weight&)> visit) const;
+  void update_each(FunctionRef<void(Weight&)> update);
+};
+
+using Shape = std::vector<int64_t>;
+
+// Where tensors come from: a checkpoint's files, or thin air.
+class TensorProvider {
+ public:
+  virtual ~TensorProvider() = default;
+  virtual bool has(const std::string& name) const = 0;
+  // The tensor as a matrix whose columns are its last axis. Throws unless it has this shape.
+  virtual Weight take(const std::string& name, const Shape& shape, Role role) = 0;
+};
+
+ModelWeights describe_weights(const ModelSpec& spec, TensorProvider& tensors);
+
+}  // namespace sluice

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace sluice {
+
+// An open file. Reads copy, rather than map, so that the file never adds to resident memory.
+class Shard {
+ public:
+  explicit Shard(std::filesystem::path path);
+  Shard(const Shard&) = delete;
+  Shard& operator=(const Shard&) = delete;
+  ~Shard();
+
+  std::string name() const { return path_.string(); }
+  int64_t size() const;
+  void read(int64_t offset, int64_t bytes, void* out) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+struct StoredTensor {
+  std::string name;
+  std::string dtype;  // as safetensors spells it
+  std::vector<int64_t> shape;
+  std::shared_ptr<const Shard> shard;
+  int64_t offset = 0;  // in the file
+  int64_t bytes = 0;
+};
+
+using TensorIndex = std::map<std::string, StoredTensor>;
+
+// The tensors of a model folder, with every header checked against its file. Empty if the folder
+// has no safetensors file and no index.
+TensorIndex read_tensor_index(const std::filesystem::path& folder);
+
+// The files of `folder` whose names start and end so, in order.
+std::vector<std::filesystem::path> find_files(const std::filesystem::path& folder,
+                                              std::string_view prefix, std::string_view suffix);
+
+}  // namespace sluice

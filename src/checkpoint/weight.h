@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace sluice {
+
+// What a weight is for. The plan chooses a precision for each role.
+enum class Role {
+  kEmbedding,
+  kAttention,
+  kDeltaNet,
+  kDeltaGates,
+  kDenseFfn,
+  kRouter,
+  kExperts,
+  kSharedExpert,
+  kHead,
+  kVector,  // norms, biases and the like, always used as floats
+};
+
+std::string_view role_name(Role role);
+
+// Rows of values as they are stored. Any thread may read.
+class RowSource {
+ public:
+  virtual ~RowSource() = default;
+  // Fills values [count, cols] and, for INT8 only, scales [count].
+  virtual void read(int64_t first_row, int count, void* values, float* scales) const = 0;
+};
+
+// A described matrix [rows, cols], one row per output. Nothing is read until it is asked for.
+struct Weight {
+  std::string name;
+  Role role = Role::kVector;
+  int rows = 0;
+  int cols = 0;
+  DType stored = DType::kBf16;
+  DType format = DType::kBf16;  // what the device computes with; the plan sets it
+  std::shared_ptr<const RowSource> source;
+  std::shared_ptr<const Weight> bias;  // [1, rows], or null
+  float offset = 0;                    // added by `read_floats`: 1 for a zero-centred norm
+
+  bool present() const { return rows > 0; }
+  int64_t size() const { return int64_t{rows} * cols; }
+  int64_t bytes(DType dtype) const;  // INT8's scales included
+
+  // Fills values [count, cols] in `format` and, if that is INT8, scales [count].
+  void read(int first_row, int count, void* values, float* scales) const;
+  // All of it, dequantised.
+  std::vector<float> read_floats() const;
+
+  // `run` rows from `first`, then as many from `first + stride`, and so on: `runs` times.
+  Weight strided_rows(int first, int run, int stride, int runs) const;
+  Weight slice_rows(int first, int count) const { return strided_rows(first, count, count, 1); }
+};
+
+}  // namespace sluice

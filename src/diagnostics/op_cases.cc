@@ -1,0 +1,394 @@
+#include "diagnostics/op_cases.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "checkpoint/random_tensors.h"
+
+namespace sluice {
+namespace {
+
+// One rounding to BF16 moves a value by at most 2^-8 of itself, and a row by under half that.
+constexpr double kBf16Rounding = 0x1p-8;
+// FP32 sums of some thousand terms, in another order.
+constexpr double kFp32Rounding = 2e-5;
+// A last-bit difference before a requantisation can move a few codes by one step of peak / 127.
+constexpr double kRequantization = 3 * kBf16Rounding;
+constexpr float kEps = 1e-6F;
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// BF16 values, so that a device with 16-bit activations starts from the same ones.
+std::vector<float> random_rows(const std::string& name, int rows, int cols, float deviation = 1) {
+  return random_weight(name, Role::kVector, rows, cols, DType::kBf16, deviation).read_floats();
+}
+
+Weight random_vector(const std::string& name, int size, float mean) {
+  return random_weight(name, Role::kVector, 1, size, DType::kF32, 0.3F, mean);
+}
+
+// INT8 matrices are converted from floats, which gives each row a scale of its own.
+Weight random_matrix(const std::string& name, int rows, int cols, DType format) {
+  const float deviation = 1 / std::sqrt(static_cast<float>(cols));
+  Weight weight = random_weight(name, Role::kDenseFfn, rows, cols,
+                                format == DType::kInt8 ? DType::kF32 : format, deviation);
+  weight.format = format;
+  return weight;
+}
+
+Owned<Buffer> filled(Backend& backend, BufferKind kind, int cols,
+                     const std::vector<float>& values) {
+  Owned<Buffer> buffer = backend.make_buffer(kind, cols);
+  backend.write(*buffer, cols, values);
+  return buffer;
+}
+
+void append_rows(Backend& backend, const Buffer& buffer, int rows, OpResult& result) {
+  const size_t count = static_cast<size_t>(rows) * result.cols;
+  result.values.resize(result.values.size() + count);
+  backend.read(buffer, 0, std::span(result.values).last(count));
+}
+
+OpResult rows_of(Backend& backend, const Buffer& buffer, int rows, int cols) {
+  OpResult result = {.cols = cols, .values = {}};
+  append_rows(backend, buffer, rows, result);
+  return result;
+}
+
+// A sequence's part in a step.
+struct Piece {
+  int first_position = 0;
+  int rows = 0;
+  std::vector<int32_t> pages;
+  int read_slot = 0;
+  std::vector<StateWrite> writes;
+};
+
+// Every ninth row wants logits.
+void run_step(Backend& backend, const std::vector<Piece>& pieces, FunctionRef<void()> ops) {
+  Step step;
+  for (const Piece& piece : pieces) {
+    step.sequences.push_back({step.rows(), piece.rows, piece.pages, piece.first_position > 0,
+                              piece.read_slot, piece.writes});
+    for (int i = 0; i < piece.rows; ++i) {
+      if (step.rows() % 9 == 0) step.output_rows.push_back(step.rows());
+      step.tokens.push_back(step.rows() * 37 % 101);
+      step.positions.push_back(piece.first_position + i);
+    }
+  }
+  backend.run(step, nullptr, ops);
+}
+
+void run_rows(Backend& backend, int rows, FunctionRef<void()> ops) {
+  run_step(backend, {{0, rows, {0, 1, 2, 3}, 0, {{rows - 1, 0}}}}, ops);
+}
+
+OpResult embed_case(Backend& backend, DType format) {
+  const auto table = backend.load_linear(std::array{random_matrix("table", 101, 67, format)});
+  const auto residual = backend.make_buffer(BufferKind::kResidual, 67);
+  run_rows(backend, 101, [&] { backend.embed(*table, 1.5F, *residual); });
+  return rows_of(backend, *residual, 101, 67);
+}
+
+OpResult norm_case(Backend& backend, BufferKind kind, int cols) {
+  const auto norm = backend.load_norm(random_vector("norm", cols, 1), 0.01F);
+  const auto residual = filled(backend, BufferKind::kResidual, cols, random_rows("x", 20, cols));
+  const auto out = backend.make_buffer(kind, cols);
+  run_rows(backend, 20, [&] { backend.norm(*norm, *residual, *out); });
+  return rows_of(backend, *out, has_row_per_output(kind) ? 3 : 20, cols);
+}
+
+OpResult swiglu_case(Backend& backend) {
+  const auto projected =
+      filled(backend, BufferKind::kProjection, 2 * 83, random_rows("x", 9, 2 * 83, 60));
+  const auto out = backend.make_buffer(BufferKind::kMatrixInput, 83);
+  run_rows(backend, 9, [&] { backend.swiglu(*projected, *out); });
+  return rows_of(backend, *out, 9, 83);
+}
+
+// One part for each format, the first with a bias; for every tile height and for several blocks.
+OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int outputs, int cols,
+                     bool adds) {
+  std::vector<Weight> parts;
+  parts.reserve(formats.size());
+  for (const DType format : formats)
+    parts.push_back(random_matrix(concat("part", parts.size()), outputs, cols, format));
+  parts[0].bias = std::make_shared<Weight>(random_vector("bias", outputs, 0));
+  const auto linear = backend.load_linear(parts);
+
+  OpResult result = {.cols = outputs * static_cast<int>(parts.size()), .values = {}};
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 197}) {
+    std::vector<float> inputs = random_rows(concat("x", rows), rows, cols);
+    if (rows == 7) {
+      std::fill_n(inputs.begin(), cols, 0);
+      inputs[cols] = 0x1p17F;
+      inputs.back() = kNaN;
+    }
+    const auto in = filled(backend, BufferKind::kMatrixInput, cols, inputs);
+    const auto out = filled(backend, adds ? BufferKind::kResidual : BufferKind::kProjection,
+                            result.cols, random_rows("y", rows, result.cols, 0.1F));
+    run_rows(backend, rows, [&] {
+      adds ? backend.add_linear(*linear, *in, 0.5F, *out)
+           : backend.linear(*linear, *in, 0.5F, *out);
+    });
+    append_rows(backend, *out, rows, result);
+  }
+  return result;
+}
+
+// Ragged steps on scattered pages. A poisoned sequence leaves its page and slot to a new one, and
+// another saves its state on the way, from which a fork goes on.
+OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
+                   FunctionRef<void(Buffer&, Buffer&)> mix) {
+  const std::vector<int32_t> first = {9, 2, 14, 5};
+  const std::vector<int32_t> second = {0, 11, 3};
+  const std::vector<std::vector<Piece>> steps = {
+      {{0, 5, {7}, 4, {{4, 4}}},
+       {0, 70, first, 1, {{63, 5}, {69, 1}}},
+       {0, 1, second, 2, {{0, 2}}}},
+      {{1, 2, second, 2, {{2, 2}}}, {70, 1, first, 1, {{70, 1}}}, {0, 1, {7}, 4, {{0, 4}}}},
+      {{71, 131, first, 1, {{201, 0}}},
+       {64, 3, {9, 8}, 5, {{66, 3}}},
+       {3, 61, second, 2, {{63, 2}}}},
+      {{64, 1, second, 2, {{64, 2}}}, {202, 1, first, 0, {{202, 0}}}, {1, 1, {7}, 4, {{1, 4}}}},
+      {{203, 1, first, 0, {{203, 0}}}}};
+  const auto projected = backend.make_buffer(BufferKind::kProjection, in_cols);
+  const auto out = backend.make_buffer(BufferKind::kMatrixInput, out_cols);
+  OpResult result = {.cols = out_cols, .values = {}};
+  for (const std::vector<Piece>& pieces : steps) {
+    int rows = 0;
+    for (const Piece& piece : pieces) rows += piece.rows;
+    std::vector<float> inputs = random_rows(concat("x", result.values.size()), rows, in_cols);
+    if (result.values.empty()) std::fill_n(inputs.begin(), 5 * in_cols, kNaN);
+    backend.write(*projected, in_cols, inputs);
+    run_step(backend, pieces, [&] { mix(*projected, *out); });
+    append_rows(backend, *out, rows, result);
+  }
+  return result;
+}
+
+OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) {
+  spec.norm_eps = kEps;
+  spec.score_scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
+  for (int j = 0; j < turned_pairs; ++j) {
+    spec.rope_frequencies.push_back(
+        std::pow(1e-4F, static_cast<float>(j) / static_cast<float>(turned_pairs)));
+  }
+  AttentionWeights weights;
+  if (spec.qk_norm != QkNorm::kNone) {
+    const bool per_head = spec.qk_norm == QkNorm::kPerHead;
+    weights.q_norm = random_vector("q_norm", per_head ? spec.head_dim : spec.output_width(), 1);
+    weights.k_norm = random_vector("k_norm", per_head ? spec.head_dim : spec.kv_width(), 1);
+  }
+  const auto layer = backend.load_attention(spec, weights);
+  return run_mixer(backend, spec.projected_width(), spec.output_width(),
+                   [&](Buffer& in, Buffer& out) { backend.attention(*layer, in, out); });
+}
+
+OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
+  DeltaWeights weights;
+  weights.conv = random_matrix("conv", spec.conv_channels(), spec.conv_width, DType::kF32);
+  weights.a_log = random_weight("a_log", Role::kVector, 1, spec.value_heads, DType::kF32, 1.5F, -1);
+  weights.dt_bias = random_vector("dt_bias", spec.value_heads, -2);
+  weights.norm = random_vector("norm", spec.value_dim, 1);
+  const auto layer = backend.load_gated_delta(spec, weights);
+  return run_mixer(backend, spec.projected_width(), spec.output_width(),
+                   [&](Buffer& in, Buffer& out) { backend.gated_delta(*layer, in, out); });
+}
+
+// Matrices take the formats in turn. A zero row ties every expert. Returns the load if `counts`.
+OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
+                  const std::vector<DType>& formats, bool counts = false) {
+  size_t made = 0;
+  const auto next_matrix = [&](int rows, int cols) {
+    ++made;
+    return random_matrix(concat("expert", made), rows, cols, formats[made % formats.size()]);
+  };
+  const auto next_ffn = [&](int width) {
+    return FfnWeights{next_matrix(width, hidden), next_matrix(width, hidden),
+                      next_matrix(hidden, width)};
+  };
+  MoeWeights weights;
+  weights.router = random_matrix("router", spec.experts, hidden, DType::kBf16);
+  for (int expert = 0; expert < spec.experts; ++expert)
+    weights.experts.push_back(next_ffn(spec.width));
+  if (spec.shared_width > 0) {
+    weights.shared = next_ffn(spec.shared_width);
+    weights.shared_gate = random_matrix("shared_gate", 1, hidden, DType::kBf16);
+  }
+  const auto router = backend.load_router(spec, weights);
+  const auto experts = backend.load_experts(spec, weights);
+  const auto routing = backend.make_routing(spec);
+
+  OpResult result = {.cols = hidden, .values = {}};
+  for (const int rows : {1, 6, 230}) {
+    std::vector<float> inputs = random_rows(concat("x", rows), rows, hidden);
+    if (rows == 6) {
+      std::fill_n(inputs.begin(), hidden, 0);
+      inputs[hidden] = kNaN;
+    }
+    const auto in = filled(backend, BufferKind::kMatrixInput, hidden, inputs);
+    const auto residual =
+        filled(backend, BufferKind::kResidual, hidden, random_rows("y", rows, hidden, 0.01F));
+    run_rows(backend, rows, [&] {
+      backend.route(*router, *in, *routing);
+      backend.dispatch_ffn_combine(*experts, *in, *routing, 0.5F, *residual);
+    });
+    append_rows(backend, *residual, rows, result);
+  }
+  if (!counts) return result;
+  const std::vector<int64_t> load = backend.expert_load(*router);
+  return {.cols = 1, .values = {load.begin(), load.end()}};
+}
+
+// The logits take only 256 values, so ties abound. The last row is poisoned.
+OpResult sample_case(Backend& backend, SampleRequest request) {
+  constexpr int kVocabulary = 1237;
+  constexpr int kRows = kOpCaseLimits.max_outputs;
+  std::vector<Token> history;
+  history.reserve(900);
+  for (uint64_t i = 0; i < 900; ++i)
+    history.push_back(static_cast<Token>(mix_bits(i) % kVocabulary));
+  request.history = history;
+  request.prompt_length = 300;
+  std::vector<SampleRequest> requests(kRows, request);
+  for (int row = 0; row < kRows; ++row) requests[row].draw = static_cast<float>(row) * 0.0331F;
+  requests.back().draw = 0;
+
+  std::vector<float> values = random_rows("logits", kRows, kVocabulary, 3);
+  values.back() = kNaN;
+  std::vector<Token> tokens(kRows);
+  backend.sample(*filled(backend, BufferKind::kLogits, kVocabulary, values), requests, tokens);
+  return {.cols = 1, .values = {tokens.begin(), tokens.end()}};
+}
+
+class CaseList {
+ public:
+  explicit CaseList(const Capabilities& device)
+      : formats_(device.weight_formats),
+        activation_limit_(device.activation_bytes == 4 ? kFp32Rounding : kBf16Rounding) {}
+
+  std::vector<OpCase> all() {
+    add_row_ops();
+    add_matrix_ops();
+    add_mixers();
+    add_sampling();
+    return cases_;
+  }
+
+ private:
+  template <typename Case, typename... Args>
+  void add(const std::string& name, double limit, Case run, Args... args) {
+    cases_.push_back({name, limit, [=](Backend& backend) { return run(backend, args...); }});
+  }
+
+  void add_row_ops() {
+    add("norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67);
+    add("norm of the output rows", activation_limit_, norm_case, BufferKind::kHeadInput, 2048);
+    add("swiglu", activation_limit_, swiglu_case);
+  }
+
+  void add_matrix_ops() {
+    const MoeSpec awkward = {.experts = 19, .top_k = 3, .width = 37, .shared_width = 75};
+    const MoeSpec plain = {.experts = 4, .top_k = 4, .width = 128, .renormalize = false};
+    for (const DType format : formats_) {
+      const std::string name(dtype_name(format));
+      const double moe_limit = format == DType::kInt8 ? kRequantization : 2 * kBf16Rounding;
+      add("embed " + name, kFp32Rounding, embed_case, format);
+      add("linear " + name, activation_limit_, linear_case, std::vector{format}, 71, 1103, false);
+      add("add_linear " + name, activation_limit_, linear_case, std::vector{format}, 256, 128,
+          true);
+      add("dispatch_ffn_combine " + name, moe_limit, moe_case, awkward, 69, std::vector{format},
+          false);
+      add("dispatch_ffn_combine " + name + ", no shared expert", moe_limit, moe_case, plain, 128,
+          std::vector{format}, false);
+    }
+    const std::vector<DType> mixed = {DType::kInt8, DType::kBf16};
+    add("linear, mixed formats", activation_limit_, linear_case, formats_, 21, 45, false);
+    add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
+        false);
+    add("route", 0, moe_case, MoeSpec{.experts = 67, .top_k = 5, .width = 3}, 45,
+        std::vector{DType::kBf16}, true);
+  }
+
+  void add_mixers() {
+    const auto add_attention = [&](const std::string& name, int heads, int kv_heads, int dim,
+                                   int turned_pairs, QkNorm norm) {
+      AttentionSpec spec;
+      spec.heads = heads;
+      spec.kv_heads = kv_heads;
+      spec.head_dim = dim;
+      spec.qk_norm = norm;
+      spec.output_gate = norm == QkNorm::kPerHead;
+      spec.clip = norm == QkNorm::kWholeProjection ? 1.25F : 0;
+      spec.rope_scale = norm == QkNorm::kNone ? 1.125F : 1;
+      // Queries, probabilities and the output may each be rounded to BF16.
+      add("attention, " + name, 3 * kBf16Rounding, attention_case, spec, turned_pairs);
+    };
+    add_attention("gated, heads of 256", 8, 1, 256, 32, QkNorm::kPerHead);
+    add_attention("gated, heads of 37", 6, 2, 37, 5, QkNorm::kPerHead);
+    add_attention("clipped, heads of 128", 2, 2, 128, 64, QkNorm::kWholeProjection);
+    add_attention("plain, heads of 64", 9, 3, 64, 32, QkNorm::kNone);
+
+    const double limit = 2 * activation_limit_;
+    add("gated_delta, heads of 128 x 128", limit, delta_case, DeltaSpec{2, 4, 128, 128, 4, kEps});
+    add("gated_delta, heads of 21 x 35", limit, delta_case, DeltaSpec{3, 9, 21, 35, 3, kEps});
+  }
+
+  void add_sampling() {
+    const auto add_sample = [&](const std::string& name, float temperature, int top_k, float top_p,
+                                float min_p, bool penalised = false) {
+      SampleRequest request;
+      request.temperature = temperature;
+      request.top_k = top_k;
+      request.top_p = top_p;
+      request.min_p = min_p;
+      if (penalised) {
+        request.repetition_penalty = 1.01F;
+        request.presence_penalty = -0.25F;
+        request.frequency_penalty = 0.125F;
+      }
+      add("sample, " + name, 0, sample_case, request);
+    };
+    add_sample("greedy", 0, 0, 1, 0);
+    add_sample("greedy with penalties", 0, 0, 1, 0, true);
+    add_sample("temperature", 1.3F, 0, 1, 0);
+    add_sample("top-k", 0.7F, 20, 1, 0);
+    add_sample("top-p", 0.9F, 0, 0.6F, 0);
+    add_sample("min-p", 1, 0, 1, 0.2F);
+    add_sample("all together", 0.6F, 700, 0.83F, 0.1F, true);
+  }
+
+  std::vector<DType> formats_;
+  double activation_limit_;
+  std::vector<OpCase> cases_;
+};
+
+}  // namespace
+
+std::vector<OpCase> op_cases(const Capabilities& device) { return CaseList(device).all(); }
+
+double worst_row_error(const OpResult& actual, const OpResult& expected) {
+  constexpr double kWrong = std::numeric_limits<double>::infinity();
+  if (actual.values.size() != expected.values.size()) return kWrong;
+  double worst = 0;
+  for (size_t first = 0; first < expected.values.size(); first += expected.cols) {
+    double distance = 0;
+    double actual_size = 0;
+    double expected_size = 0;
+    for (size_t i = first; i < first + expected.cols; ++i) {
+      distance = std::hypot(distance, double{actual.values[i]} - expected.values[i]);
+      actual_size += std::abs(actual.values[i]);
+      expected_size = std::hypot(expected_size, double{expected.values[i]});
+    }
+    if (std::isfinite(actual_size) != std::isfinite(expected_size)) return kWrong;
+    if (std::isfinite(expected_size) && distance > 0)
+      worst = std::max(worst, distance / expected_size);
+  }
+  return worst;
+}
+
+}  // namespace sluice

@@ -1,0 +1,125 @@
+#include "engine/requests.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "base/dtype.h"
+#include "base/host.h"
+#include "base/numbers.h"
+#include "base/text.h"
+
+namespace sluice {
+namespace {
+
+// Below this, sampling is greedy in effect, and the reciprocal could overflow.
+constexpr float kColdestTemperature = 1e-5F;
+
+float within(const char* name, float value, float lowest, float highest) {
+  const bool valid = value >= lowest && value <= highest;  // false for NaN
+  if (!valid)
+    throw RequestError(concat(name, " is ", value, "; it must be from ", lowest, " to ", highest));
+  return value;
+}
+
+uint64_t random_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+}  // namespace
+
+void SequenceFactory::check_tokens(std::span<const Token> tokens, const char* field) const {
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (tokens[i] < 0 || tokens[i] >= vocab_size_) {
+      throw RequestError(concat("token id ", tokens[i], " at index ", i, " of ", field,
+                                " is out of range; the vocabulary runs from 0 to ",
+                                vocab_size_ - 1));
+    }
+  }
+}
+
+std::unique_ptr<Sequence> SequenceFactory::start(std::vector<Token> prompt, int least_output,
+                                                 int most_output) const {
+  if (prompt.empty()) throw RequestError("the prompt is empty");
+  if (std::ssize(prompt) + least_output > max_model_len_) {
+    throw RequestError(concat("the prompt is too long: it has ", prompt.size(),
+                              " tokens and max_model_len is ", max_model_len_,
+                              least_output > 0 ? ", which must leave room for the answer" : ""));
+  }
+  check_tokens(prompt, "the prompt");
+  auto sequence = std::make_unique<Sequence>();
+  sequence->prompt_length = static_cast<int>(prompt.size());
+  sequence->max_length =
+      sequence->prompt_length + std::min(most_output, max_model_len_ - sequence->prompt_length);
+  sequence->tokens = std::move(prompt);
+  sequence->tokens.reserve(sequence->max_length);
+  sequence->pages.reserve(ceil_div(sequence->max_length, kPageTokens));
+  return sequence;
+}
+
+SampleRequest SequenceFactory::resolve_sampling(const SamplingParams& params) const {
+  const auto resolve = [&](auto field, auto neutral) {
+    return (params.*field).value_or((defaults_.*field).value_or(neutral));
+  };
+  SampleRequest sampling;
+  sampling.temperature = within("temperature", resolve(&SamplingParams::temperature, 0.0F), 0, 100);
+  // Whoever shapes the distribution means to draw from it, even if the checkpoint is greedy.
+  const bool asks_to_sample = params.top_k || params.top_p || params.min_p || params.seed;
+  if (!params.temperature && sampling.temperature == 0 && asks_to_sample) sampling.temperature = 1;
+  if (sampling.temperature < kColdestTemperature) sampling.temperature = 0;
+
+  const int top_k = resolve(&SamplingParams::top_k, 0);
+  if (top_k < -1)
+    throw RequestError(
+        concat("top_k is ", top_k, "; it must be positive, or 0 or -1 for no limit"));
+  sampling.top_k = std::max(top_k, 0);
+  sampling.top_p = resolve(&SamplingParams::top_p, 1.0F);
+  const bool valid_top_p = sampling.top_p > 0 && sampling.top_p <= 1;
+  if (!valid_top_p)
+    throw RequestError(concat("top_p is ", sampling.top_p, "; it must be above 0 and at most 1"));
+  sampling.min_p = within("min_p", resolve(&SamplingParams::min_p, 0.0F), 0, 1);
+  sampling.repetition_penalty =
+      within("repetition_penalty", resolve(&SamplingParams::repetition_penalty, 1.0F), 0.01F, 100);
+  sampling.presence_penalty =
+      within("presence_penalty", resolve(&SamplingParams::presence_penalty, 0.0F), -100, 100);
+  sampling.frequency_penalty =
+      within("frequency_penalty", resolve(&SamplingParams::frequency_penalty, 0.0F), -100, 100);
+  return sampling;
+}
+
+std::unique_ptr<Sequence> SequenceFactory::to_generate(Request request) const {
+  const SamplingParams& params = request.params;
+  const int max_tokens = params.max_tokens.value_or(max_model_len_);
+  if (max_tokens < 1)
+    throw RequestError(concat("max_tokens is ", max_tokens, "; it must be at least 1"));
+  check_tokens(params.stop_token_ids, "stop_token_ids");
+
+  auto sequence = start(std::move(request.prompt), 1, max_tokens);
+  sequence->sampling = resolve_sampling(params);
+  sequence->sampling.prompt_length = sequence->prompt_length;
+  sequence->seed = params.seed ? *params.seed : random_seed();
+  std::vector<Token>& stops = sequence->stop_tokens;
+  stops = params.stop_token_ids;
+  if (!params.ignore_eos)
+    stops.insert(stops.end(), defaults_.stop_token_ids.begin(), defaults_.stop_token_ids.end());
+  std::ranges::sort(stops);
+  return sequence;
+}
+
+std::unique_ptr<Sequence> SequenceFactory::to_score(std::vector<Token> tokens,
+                                                    std::vector<float>& logits) const {
+  auto sequence = start(std::move(tokens), 0, 0);
+  const int64_t count = int64_t{sequence->length()} * vocab_size_;
+  const int64_t bytes = count * dtype_bytes(DType::kF32);
+  if (const int64_t available = available_memory(); bytes > available) {
+    throw RequestError(concat("the logits of ", sequence->length(), " tokens take ",
+                              format_bytes(bytes), " and ", format_bytes(available),
+                              " is available"));
+  }
+  logits.resize(count);
+  sequence->logits = logits;
+  return sequence;
+}
+
+}  // namespace sluice

@@ -1,0 +1,220 @@
+#include "plan/sizing.h"
+
+#include <algorithm>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "plan/precision.h"
+#include "sluice/error.h"
+#include "spec/step.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kMaxSequences = 4096;
+constexpr int kMaxBatchedTokens = 65536;
+constexpr int64_t kMaxPages = 1 << 24;
+constexpr int kScoringRows = 32;       // rows of logits per step when a whole prompt is scored
+constexpr int kTypicalContext = 4096;  // what each running sequence is given by default
+constexpr int kShortestContext = 256;  // a default context is not cut below this to fit
+constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
+
+int checked(const char* name, std::optional<int> value, int fallback, int highest) {
+  if (value && (*value < 1 || *value > highest)) {
+    throw PlanError(concat(name, " is ", *value, "; it must be from 1 to ", highest));
+  }
+  return value.value_or(fallback);
+}
+
+int64_t total_bytes(const std::vector<ModulePlan>& modules) {
+  int64_t bytes = 0;
+  for (const ModulePlan& module : modules) bytes += module.bytes;
+  return bytes;
+}
+
+int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, const Limits& limits) {
+  const int64_t hidden = spec.hidden_size;
+  const int64_t projected = spec.widest_projection();
+  const int64_t mixed = spec.widest_branch();
+  // The residual and its norm, a projection, a mixer's output, and a matrix's encoded input.
+  const int64_t dense =
+      (2 * hidden + projected + mixed + std::max(hidden, mixed)) * device.activation_bytes;
+  const int64_t moe =
+      spec.moe.slots() * hidden * dtype_bytes(DType::kBf16) + int64_t{spec.moe.experts} * 4;
+  return limits.max_batched_tokens * (dense + moe) +
+         limits.max_outputs * (spec.vocab_size + hidden) * 4;
+}
+
+class Sizer {
+ public:
+  Sizer(const Checkpoint& checkpoint, const EngineOptions& options, Plan& plan)
+      : checkpoint_(checkpoint),
+        spec_(checkpoint.spec),
+        options_(options),
+        plan_(plan),
+        limits_(plan.limits) {
+    const DeltaSpec& delta = spec_.delta;
+    page_bytes_ = int64_t{spec_.count(Mixer::kAttention)} * kPageTokens * 2 *
+                  spec_.attention.kv_width() * dtype_bytes(plan.state.kv_dtype);
+    const int64_t conv = int64_t{delta.conv_channels()} * (delta.conv_width - 1);
+    const int64_t recurrent = int64_t{delta.key_dim} * delta.output_width();
+    slot_bytes_ =
+        spec_.count(Mixer::kGatedDelta) * (conv * dtype_bytes(plan.state.conv_dtype) +
+                                           recurrent * dtype_bytes(plan.state.recurrent_dtype));
+  }
+
+  void run() {
+    read_options();
+    plan_.memory.weight_bytes = total_bytes(plan_.modules);
+    plan_.memory.activation_bytes = activation_bytes(spec_, plan_.device.capabilities, limits_);
+    fill(cache_budget());
+    plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
+    plan_.memory.state_bytes = limits_.state_slots * slot_bytes_;
+  }
+
+ private:
+  void read_options() {
+    const Capabilities& device = plan_.device.capabilities;
+    if (options_.max_model_len > spec_.max_positions) {
+      throw PlanError(concat("max_model_len is ", *options_.max_model_len,
+                             ", but the model's context is ", spec_.max_positions, " tokens"));
+    }
+    limits_.max_model_len =
+        checked("max_model_len", options_.max_model_len, spec_.max_positions, spec_.max_positions);
+    limits_.max_sequences =
+        checked("max_num_seqs", options_.max_num_seqs, device.default_sequences, kMaxSequences);
+    limits_.max_batched_tokens = checked("max_num_batched_tokens", options_.max_num_batched_tokens,
+                                         device.default_batched_tokens, kMaxBatchedTokens);
+    limits_.max_outputs =
+        std::min(std::max(limits_.max_sequences, kScoringRows), limits_.max_batched_tokens);
+
+    const std::string by_default = "the default for " + device.name;
+    explain("max_model_len", options_.max_model_len ? "as requested" : "the model's whole context");
+    explain("max_num_seqs", options_.max_num_seqs ? "as requested" : by_default);
+    explain("max_num_batched_tokens",
+            options_.max_num_batched_tokens ? "as requested" : by_default);
+  }
+
+  void explain(const char* limit, const std::string& reason) {
+    plan_.reasons[concat("limits.", limit)] = reason;
+  }
+
+  static int64_t pages_for(int64_t tokens) { return ceil_div<int64_t>(tokens, kPageTokens); }
+
+  int64_t least_kv_bytes() const {
+    const int context =
+        options_.max_model_len.value_or(std::min(limits_.max_model_len, kShortestContext));
+    return pages_for(context) * page_bytes_;
+  }
+
+  int64_t least_state_bytes() const { return options_.max_num_seqs.value_or(1) * slot_bytes_; }
+
+  // The most that the caches may take.
+  int64_t cache_budget() const {
+    const int64_t fixed =
+        plan_.memory.weight_bytes + plan_.memory.activation_bytes + kHeadroomBytes;
+    const int64_t room = plan_.device.available_bytes - fixed;
+    const int64_t least = least_kv_bytes() + least_state_bytes();
+    if (!options_.cache_memory) {
+      if (least > room) refuse_for_memory(least, room);
+      return std::max(least, room - room / 10);
+    }
+    const std::optional<int64_t> asked = parse_bytes(*options_.cache_memory);
+    if (!asked) {
+      throw PlanError(concat("cache_memory is \"", *options_.cache_memory,
+                             "\"; expected a size such as 8GiB or 500MB"));
+    }
+    if (*asked < least) {
+      throw PlanError(concat("cache_memory is ", format_bytes(*asked), ", but the KV cache needs ",
+                             format_bytes(least_kv_bytes()), " and the recurrent state ",
+                             format_bytes(least_state_bytes()),
+                             "; raise it, or lower max_model_len or max_num_seqs"));
+    }
+    if (*asked > room) refuse_for_memory(*asked, room);
+    return *asked;
+  }
+
+  [[noreturn]] void refuse_for_memory(int64_t caches, int64_t room) const {
+    const MemoryPlan& memory = plan_.memory;
+    const int64_t available = plan_.device.available_bytes;
+    const int64_t shortfall = caches - room;
+    const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + slot_bytes_;
+    const int64_t int8_bytes =
+        total_bytes(plan_modules(checkpoint_.weights, plan_.device.capabilities, /*to_w8a8=*/true));
+
+    std::string advice;
+    if (room >= smallest_caches) {
+      advice =
+          concat("Caches of up to ", format_bytes(room),
+                 " would fit: lower cache_memory, max_model_len or max_num_seqs (a token takes ",
+                 format_bytes(page_bytes_ / kPageTokens), " and a sequence's state ",
+                 format_bytes(slot_bytes_), ")");
+    } else if (room + memory.weight_bytes - int8_bytes >= smallest_caches) {
+      advice = concat("It would fit with --quantize w8a8, whose weights take ",
+                      format_bytes(int8_bytes));
+    } else if (room + memory.activation_bytes / 2 >= smallest_caches) {
+      advice = "It would fit with a lower max_num_batched_tokens";
+    } else {
+      const int64_t fitting = std::max<int64_t>(0, room + memory.weight_bytes - smallest_caches);
+      advice = concat("Even with --quantize w8a8 its weights take ", format_bytes(int8_bytes),
+                      "; a model of up to about ", fitting / 1'000'000,
+                      " million parameters would fit in w8a8");
+    }
+    throw PlanError(concat(
+        "not enough memory: the model needs ", format_bytes(available + shortfall), " (weights ",
+        format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches), ", working memory ",
+        format_bytes(memory.activation_bytes + kHeadroomBytes), ") and ", format_bytes(available),
+        " is available, which is ", format_bytes(shortfall), " short. ", advice));
+  }
+
+  // Shares the budget between state slots and KV pages.
+  void fill(int64_t budget) {
+    if (!options_.max_num_seqs && slot_bytes_ > 0) {
+      const int64_t share = std::min(budget / 2, budget - least_kv_bytes());
+      const int64_t fitting = std::max<int64_t>(1, share / slot_bytes_);
+      if (fitting < limits_.max_sequences) {
+        limits_.max_sequences = static_cast<int>(fitting);
+        explain("max_num_seqs",
+                concat("lowered to fit: each sequence's state takes ", format_bytes(slot_bytes_)));
+      }
+    }
+    limits_.state_slots = limits_.max_sequences;
+
+    const int64_t longest = pages_for(limits_.max_model_len);
+    const int64_t typical = std::min(longest, pages_for(kTypicalContext));
+    int64_t pages = options_.cache_memory ? limits_.max_sequences * longest
+                                          : std::max(longest, limits_.max_sequences * typical);
+    explain("kv_pages", options_.cache_memory
+                            ? "enough for every sequence at its longest"
+                            : concat("enough for the longest sequence, or for all at ",
+                                     typical * kPageTokens, " tokens"));
+    const int64_t kv_budget = budget - limits_.state_slots * slot_bytes_;
+    if (pages * page_bytes_ > kv_budget) {
+      pages = kv_budget / page_bytes_;
+      explain("kv_pages",
+              options_.cache_memory ? "what cache_memory holds" : "what the free memory holds");
+    }
+    limits_.kv_pages = static_cast<int>(std::min(pages, kMaxPages));
+    if (pages < longest) {
+      limits_.max_model_len = static_cast<int>(pages * kPageTokens);
+      explain("max_model_len",
+              concat("lowered from ", spec_.max_positions, " to what the KV cache holds"));
+    }
+  }
+
+  const Checkpoint& checkpoint_;
+  const ModelSpec& spec_;
+  const EngineOptions& options_;
+  Plan& plan_;
+  Limits& limits_;
+  int64_t page_bytes_ = 0;  // over all layers
+  int64_t slot_bytes_ = 0;
+};
+
+}  // namespace
+
+void plan_sizes(const Checkpoint& checkpoint, const EngineOptions& options, Plan& plan) {
+  Sizer(checkpoint, options, plan).run();
+}
+
+}  // namespace sluice

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace sluice {
+
+enum class QkNorm { kNone, kPerHead, kWholeProjection };
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  bool output_gate = false;
+  bool bias = false;
+  QkNorm qk_norm = QkNorm::kNone;
+  float norm_eps = 0;
+  float clip = 0;  // bounds q, k and v after the norm; 0 is off
+  float score_scale = 0;
+  // Value j of a head pairs with value j + n, for n frequencies; the values past 2n do not turn.
+  std::vector<float> rope_frequencies;
+  float rope_scale = 1;  // multiplies cosine and sine
+
+  // A projected row is [heads x (query, gate if any) | keys | values].
+  int query_stride() const { return output_gate ? 2 * head_dim : head_dim; }
+  int key_offset() const { return heads * query_stride(); }
+  int kv_width() const { return kv_heads * head_dim; }
+  int value_offset() const { return key_offset() + kv_width(); }
+  int projected_width() const { return value_offset() + kv_width(); }
+  int output_width() const { return heads * head_dim; }
+};
+
+inline constexpr int kMaxConvWidth = 16;
+
+struct DeltaSpec {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int conv_width = 0;
+  float norm_eps = 0;
+
+  // A projected row is [q | k | v | z | b | a]. The convolution covers q, k and v.
+  int key_width() const { return key_heads * key_dim; }
+  int output_width() const { return value_heads * value_dim; }
+  int conv_channels() const { return 2 * key_width() + output_width(); }
+  int z_offset() const { return conv_channels(); }
+  int b_offset() const { return z_offset() + output_width(); }
+  int a_offset() const { return b_offset() + value_heads; }
+  int projected_width() const { return a_offset() + value_heads; }
+};
+
+struct MoeSpec {
+  int experts = 0;
+  int top_k = 0;
+  int width = 0;
+  int shared_width = 0;     // 0: no shared expert
+  bool renormalize = true;  // whether the chosen experts' probabilities are scaled to sum to 1
+
+  // The experts that a token passes through, the shared one last.
+  int slots() const { return top_k + (shared_width > 0 ? 1 : 0); }
+};
+
+enum class Mixer { kAttention, kGatedDelta };
+enum class FeedForward { kDense, kMoe };
+
+struct LayerSpec {
+  Mixer mixer = Mixer::kAttention;
+  FeedForward feed_forward = FeedForward::kDense;
+};
+
+// Everything about a model's mathematics. Every supported family is a setting of this.
+struct ModelSpec {
+  std::string type;
+  int vocab_size = 0;
+  int hidden_size = 0;
+  int max_positions = 0;
+  bool tied_head = false;
+  float norm_eps = 0;
+  bool zero_centred_norms = false;  // the stored weight w stands for 1 + w
+  float embedding_scale = 1;
+  float residual_scale = 1;  // on every branch, as it joins the residual stream
+  float logit_scale = 1;
+
+  std::vector<LayerSpec> layers;
+  AttentionSpec attention;
+  DeltaSpec delta;
+  int dense_width = 0;
+  bool dense_bias = false;
+  MoeSpec moe;
+
+  int count(Mixer mixer) const;
+  int count(FeedForward feed_forward) const;
+  // The most columns that come out of a branch's first matrix, and that go into its last.
+  int widest_projection() const;
+  int widest_branch() const;
+};
+
+}  // namespace sluice

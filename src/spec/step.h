@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "sluice/options.h"
+
+namespace sluice {
+
+// Tokens per KV page. Attention walks keys a page at a time, whatever the batch.
+inline constexpr int kPageTokens = 64;
+
+// Save a sequence's convolution and recurrent state, as it stands after the token at `position`.
+struct StateWrite {
+  int32_t position = 0;
+  int32_t slot = 0;
+};
+
+struct StepSequence {
+  int32_t first_row = 0;  // its tokens are consecutive rows, at consecutive positions
+  int32_t rows = 0;
+  std::span<const int32_t> pages;  // entry i holds positions from i * kPageTokens
+  bool has_initial_state = false;  // if not, the state starts at zero whatever `read_slot` holds
+  int32_t read_slot = 0;
+  // In order of position, in distinct slots. The last one is for the sequence's last row.
+  std::span<const StateWrite> state_writes;
+};
+
+// One pass through the model: a flat, ragged batch. Prefill and decode differ only in `rows`.
+struct Step {
+  std::vector<Token> tokens;
+  std::vector<int32_t> positions;
+  std::vector<StepSequence> sequences;
+  std::vector<int32_t> output_rows;  // the rows that want logits, ascending
+
+  int rows() const { return static_cast<int>(tokens.size()); }
+  int outputs() const { return static_cast<int>(output_rows.size()); }
+};
+
+// What `sample` gives for logits that are not all finite.
+inline constexpr Token kNoToken = -1;
+
+// How to choose a token from one row of logits. In order: penalties, temperature, top-k, top-p,
+// min-p. Ties rank the lower id first. The tokens that remain are laid out in id order, each as
+// wide as its probability, and the one under `draw` is chosen.
+struct SampleRequest {
+  float temperature = 0;  // 0 takes the best token
+  int32_t top_k = 0;      // 0 is off
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float draw = 0;                  // in [0, 1)
+  std::span<const Token> history;  // the prompt, then the output so far
+  int32_t prompt_length = 0;
+
+  bool has_penalties() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+}  // namespace sluice
