@@ -116,8 +116,9 @@ std::vector<LayerSpec> read_layers(const Fields& config, const Family& family) {
     bool attends = (index + 1) % interval == 0;
     if (types != nullptr) {
       const Json& type = (*types)[index];
-      attends = type == "full_attention";
-      const bool known = attends || (family.hybrid && type == "linear_attention");
+      const std::string name = type.is_string() ? type.get<std::string>() : "";
+      attends = name == "full_attention";
+      const bool known = attends || (family.hybrid && name == "linear_attention");
       if (!known) {
         config.refuse("layer_types", concat(type.dump(), " is not implemented for ", family.type));
       }
