@@ -88,8 +88,7 @@ class TileAttention {
                                   .rows = tile_.rows - first_row,
                                   .sums = state(first_row).scores + panel * kPanelWidth,
                                   .sum_stride = row_bytes_ / sizeof(float),
-                                  .upcoming = next_keys + offset,
-                                  .upcoming_bytes_per_step = kStepBytes});
+                                  .upcoming = next_keys + offset});
     }
   }
 
@@ -135,8 +134,7 @@ class TileAttention {
                                   .sums = sums(first_row) + panel * kPanelWidth,
                                   .sum_stride = row_bytes_ / sizeof(float),
                                   .accumulate = true,
-                                  .upcoming = next_values + offset,
-                                  .upcoming_bytes_per_step = kStepBytes});
+                                  .upcoming = next_values + offset});
     }
   }
 

@@ -111,7 +111,10 @@ SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const std::byte* weights,
   for (int r = 0; r < R; ++r) {
     const Words input = splat_word(inputs[r] + at);
     SLUICE_UNROLL
-    for (int v = 0; v < V; ++v) sums[r][v] = dot(sums[r][v], vectors[v], input);
+    for (int v = 0; v < V; ++v) {
+      sums[r][v] = dot(sums[r][v], vectors[v], input);
+      pin(sums[r][v]);
+    }
   }
 }
 
@@ -156,30 +159,14 @@ struct Bf16Format {
 // AVX2's byte product saturates, so this works in 16 bits, with Winograd's identity
 //   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
 // It trades half the multiplies for adds, which run on more of the core's ports.
-template <bool kWidened>
-struct WinogradFormat {
+struct Int8Format {
   using Sum = Words;
   using Input = int16_t;  // a group is stored x1, x3, x0, x2
   static constexpr int kGroup = 4;
   static constexpr int kInputBytes = 8;
-  static constexpr int kWeightBytes = kWidened ? 2 * kVectorBytes : kVectorBytes;
+  static constexpr int kWeightBytes = kVectorBytes;
   static constexpr int kMaxRows = 4;
   static constexpr int kWideRows = 1;
-
-  // Many rows share the cost of splitting the weights' bytes, done once into a buffer.
-  using Widened = WinogradFormat<true>;
-  static SLUICE_INLINE void widen(const std::byte* vector, std::byte* out) {
-    store(even_weights(vector), out);
-    store(odd_weights(vector), out + kVectorBytes);
-  }
-
-  static SLUICE_INLINE UnsignedShorts even_weights(const std::byte* vector) {
-    return kWidened ? load<UnsignedShorts>(vector) : load<UnsignedShorts>(vector) & 0xFF;
-  }
-  static SLUICE_INLINE UnsignedShorts odd_weights(const std::byte* vector) {
-    return kWidened ? load<UnsignedShorts>(vector + kVectorBytes)
-                    : load<UnsignedShorts>(vector) >> 8;
-  }
 
   // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
   static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
@@ -195,8 +182,9 @@ struct WinogradFormat {
     UnsignedShorts odd[V];
     SLUICE_UNROLL
     for (int v = 0; v < V; ++v) {
-      even[v] = even_weights(weights + v * kWeightBytes);
-      odd[v] = odd_weights(weights + v * kWeightBytes);
+      const auto bytes = load<UnsignedShorts>(weights + v * kWeightBytes);
+      even[v] = bytes & 0xFF;
+      odd[v] = bytes >> 8;
     }
     SLUICE_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -206,13 +194,11 @@ struct WinogradFormat {
       for (int v = 0; v < V; ++v) {
         sums[r][v] += bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(even[v] + odd_inputs),
                                                        bits_as<__m256i>(odd[v] + even_inputs)));
-        asm("" : "+x"(sums[r][v]));  // keeps the compiler from reordering the step into spills
+        pin(sums[r][v]);
       }
     }
   }
 };
-
-using Int8Format = WinogradFormat<false>;
 
 #else
 

@@ -7,10 +7,21 @@
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-// Weights are taken in chunks that stay in L1 while every row passes over them.
-constexpr size_t kChunkBytes = 16 << 10;
-constexpr size_t kPrefetchDistance = 16 << 10;
-constexpr int kRowsWorthWidening = 9;
+// How a panel is walked: every row passes over a chunk, while as much is prefetched further on.
+struct Pace {
+  size_t chunk_bytes;
+  size_t prefetch_distance;
+};
+
+template <typename Format>
+Pace pace_for(int rows, size_t panel_bytes) {
+  if (rows <= kStreamingRows<Format>) return {panel_bytes, 1 << 10};
+  // AVX-512 tiles need the chunk in L1. Narrower ones are fed well enough by L2, and once
+  // arithmetic is the limit they gain from longer loops.
+  const bool from_l2 = kLanes < 16 && rows > 2 * Format::kMaxRows;
+  const size_t chunk_bytes = std::min<size_t>(from_l2 ? 64 << 10 : 16 << 10, panel_bytes);
+  return {chunk_bytes, chunk_bytes};
+}
 
 // An encoded row is this, then its values, padded with zeros to a whole vector.
 struct alignas(64) RowHeader {
@@ -43,57 +54,6 @@ void encode_int8(const float* row, int cols, std::byte* encoded) {
   auto* header = reinterpret_cast<RowHeader*>(encoded);
   header->scale = !finite ? std::numeric_limits<float>::quiet_NaN() : zero ? 0 : peak / 127;
   header->row_term = sum_lanes(row_term);
-}
-
-template <typename Format>
-void sum_in_chunks(PanelProduct product, int steps) {
-  constexpr int kChunkSteps = kChunkBytes / kPanelStepBytes<Format>;
-  product.upcoming_bytes_per_step = kPanelStepBytes<Format>;
-  for (int done = 0; done < steps; done += kChunkSteps) {
-    product.steps = std::min(kChunkSteps, steps - done);
-    product.upcoming = product.weights + kPrefetchDistance;
-    multiply_panel<Format>(product);
-    product.weights += kChunkBytes;
-    product.input_offset += kChunkSteps * Format::kInputBytes;
-    product.accumulate = true;
-  }
-}
-
-template <typename Format>
-void sum_in_widened_chunks(PanelProduct product, int steps) {
-  using Widened = typename Format::Widened;
-  constexpr int kChunkSteps = kChunkBytes / kPanelStepBytes<Widened>;
-  alignas(64) std::byte widened[kChunkBytes];
-  const std::byte* packed = product.weights;
-  product.weights = widened;
-  product.upcoming_bytes_per_step = kPanelStepBytes<Format>;
-  for (int done = 0; done < steps; done += kChunkSteps) {
-    product.steps = std::min(kChunkSteps, steps - done);
-    product.upcoming = packed + kPrefetchDistance;
-    for (int vector = 0; vector < product.steps * kPanelVectors; ++vector) {
-      Format::widen(packed, widened + vector * Widened::kWeightBytes);
-      packed += Format::kWeightBytes;
-    }
-    multiply_panel<Widened>(product);
-    product.input_offset += kChunkSteps * Format::kInputBytes;
-    product.accumulate = true;
-  }
-}
-
-template <typename Format>
-void sum_panel(const Gemm& gemm, int panel, float* sums) {
-  const PackedMatrix& matrix = *gemm.matrix;
-  const PanelProduct product = {.weights = matrix.data + panel * matrix.panel_bytes,
-                                .inputs = gemm.inputs,
-                                .input_offset = sizeof(RowHeader),
-                                .rows = gemm.rows,
-                                .sums = sums,
-                                .sum_stride = kPanelWidth};
-  const int steps = ceil_div(matrix.cols, Format::kGroup);
-  if constexpr (requires { typename Format::Widened; }) {
-    if (gemm.rows >= kRowsWorthWidening) return sum_in_widened_chunks<Format>(product, steps);
-  }
-  sum_in_chunks<Format>(product, steps);
 }
 
 // Turns a panel's wrapped INT8 sums into floats, in place.
@@ -151,6 +111,33 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
   }
 }
 
+template <typename Format>
+void multiply(const Gemm& gemm) {
+  const PackedMatrix& matrix = *gemm.matrix;
+  const Pace pace = pace_for<Format>(gemm.rows, matrix.panel_bytes);
+  const int steps = ceil_div(matrix.cols, Format::kGroup);
+  const auto chunk_steps = static_cast<int>(pace.chunk_bytes / kPanelStepBytes<Format>);
+  alignas(64) float sums[kMaxGemmRows * kPanelWidth];
+
+  for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
+    const std::byte* weights = matrix.data + panel * matrix.panel_bytes;
+    for (int done = 0; done < steps; done += chunk_steps, weights += pace.chunk_bytes) {
+      multiply_panel<Format>(
+          {.weights = weights,
+           .steps = std::min(chunk_steps, steps - done),
+           .inputs = gemm.inputs,
+           .input_offset = sizeof(RowHeader) + static_cast<size_t>(done) * Format::kInputBytes,
+           .rows = gemm.rows,
+           .sums = sums,
+           .sum_stride = kPanelWidth,
+           .accumulate = done > 0,
+           .upcoming = weights + pace.prefetch_distance});
+    }
+    if (matrix.format == DType::kInt8) dequantize(gemm, panel, sums);
+    write_panel(gemm, panel, sums);
+  }
+}
+
 }  // namespace
 
 size_t encoded_bytes(DType format, int cols) {
@@ -174,24 +161,15 @@ void encode(DType format, const float* row, int cols, std::byte* encoded) {
 }
 
 void gemm(const Gemm& gemm) {
-  alignas(64) float sums[kMaxGemmRows * kPanelWidth];
-  for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
-    switch (gemm.matrix->format) {
-      case DType::kInt8:
-        sum_panel<Int8Format>(gemm, panel, sums);
-        dequantize(gemm, panel, sums);
-        break;
-      case DType::kBf16:
-        sum_panel<Bf16Format>(gemm, panel, sums);
-        break;
-      case DType::kF16:
-        sum_panel<F16Format>(gemm, panel, sums);
-        break;
-      case DType::kF32:
-        sum_panel<F32Format>(gemm, panel, sums);
-        break;
-    }
-    write_panel(gemm, panel, sums);
+  switch (gemm.matrix->format) {
+    case DType::kInt8:
+      return multiply<Int8Format>(gemm);
+    case DType::kBf16:
+      return multiply<Bf16Format>(gemm);
+    case DType::kF16:
+      return multiply<F16Format>(gemm);
+    case DType::kF32:
+      return multiply<F32Format>(gemm);
   }
 }
 

@@ -6,19 +6,6 @@ namespace {
 
 constexpr int kChains = 12;  // independent sums: enough to hide any multiplier's latency
 
-// Makes the compiler forget what a vector holds, at no cost where it fits a register.
-template <typename Vector>
-SLUICE_INLINE void forget(Vector& vector) {
-#if defined(__AVX512F__) || (defined(__AVX2__) && SLUICE_LANES == 8) || \
-    (defined(__SSE2__) && SLUICE_LANES == 4)
-  asm volatile("" : "+v"(vector));
-#elif defined(__aarch64__) && SLUICE_LANES == 4
-  asm volatile("" : "+w"(vector));
-#else
-  asm volatile("" : "+m"(vector));
-#endif
-}
-
 template <typename Sum, typename Multiply>
 double spin(int rounds, int products_per_lane, Multiply multiply) {
   Sum sums[kChains] = {};
@@ -26,9 +13,9 @@ double spin(int rounds, int products_per_lane, Multiply multiply) {
   for (int round = 0; round < rounds; ++round) {
     SLUICE_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
-      forget(operand);
+      pin(operand);
       sums[chain] = multiply(sums[chain], operand);
-      forget(sums[chain]);
+      pin(sums[chain]);
     }
   }
   return 2.0 * rounds * kChains * kLanes * products_per_lane;

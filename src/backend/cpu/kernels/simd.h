@@ -66,6 +66,20 @@ SLUICE_INLINE void store(Vector vector, void* to, int count) {
 SLUICE_INLINE Floats splat(float value) { return value - Floats{}; }
 SLUICE_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
 
+// Makes the compiler hold a vector in a register here, and forget what it knew of its value. That
+// costs nothing, and stops it from reordering a tile's arithmetic until the registers overflow.
+template <typename Vector>
+SLUICE_INLINE void pin(Vector& vector) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && SLUICE_LANES == 8) || \
+    (defined(__SSE2__) && SLUICE_LANES == 4)
+  asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__) && SLUICE_LANES == 4
+  asm volatile("" : "+w"(vector));
+#else
+  asm volatile("" : "+m"(vector));
+#endif
+}
+
 // True in the first `count` lanes.
 SLUICE_INLINE Ints first_lanes(int count) {
   constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -2,12 +2,14 @@
 
 // Cuts the product of some rows and a piece of one panel into register tiles.
 
+#include <algorithm>
+
 #include "backend/cpu/kernels/formats.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
 template <typename Format>
-inline constexpr size_t kPanelStepBytes = kPanelVectors* Format::kWeightBytes;
+inline constexpr size_t kPanelStepBytes = size_t{kPanelVectors} * Format::kWeightBytes;
 
 struct PanelProduct {
   const std::byte* weights = nullptr;
@@ -18,18 +20,30 @@ struct PanelProduct {
   float* sums = nullptr;  // [rows, kPanelWidth] of the format's sum type
   size_t sum_stride = 0;
   bool accumulate = false;
-  // What will be multiplied later. Its prefetches are spread evenly over this product, so that
-  // memory and arithmetic are busy at the same time.
+  // As many weights again, which a later product will want. Their prefetches are spread evenly
+  // over this one, so that memory and arithmetic are busy at the same time.
   const std::byte* upcoming = nullptr;
-  size_t upcoming_bytes_per_step = 0;
 };
+
+// Walks the upcoming weights at the pace of the tile that it is given to.
+struct Prefetch {
+  const std::byte* next;
+  size_t bytes_per_round;
+};
+
+// Steps per round of a tile's loop.
+inline constexpr int kRoundSteps = 4;
+
+// So few rows are bound by memory. They take one pass over a panel, prefetching just ahead into L1;
+// more rows take several passes over a chunk while the next chunk comes into L2.
+template <typename Format>
+inline constexpr int kStreamingRows = std::min(Format::kWideRows, Format::kMaxRows / 2);
 
 template <typename Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
-                                             int first_vector, const std::byte* upcoming,
-                                             size_t upcoming_stride) {
+                                             int first_vector, Prefetch prefetch) {
   using Sum = typename Format::Sum;
-  constexpr int kLinesPerStep = ceil_div(V * Format::kWeightBytes, 64);
+  constexpr int kRoundLines = ceil_div(kRoundSteps * V * Format::kWeightBytes, 64);
   const size_t sum_stride = product.sum_stride;
   float* const place = product.sums + first_row * sum_stride + first_vector * kLanes;
 
@@ -45,16 +59,23 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   }
 
   const std::byte* weights = product.weights + first_vector * Format::kWeightBytes;
-  const size_t end = static_cast<size_t>(product.steps) * Format::kInputBytes;
   size_t at = 0;
-  do {
-    SLUICE_UNROLL
-    for (int line = 0; line < kLinesPerStep; ++line) __builtin_prefetch(upcoming + line * 64, 0, 2);
+  const auto advance = [&]() __attribute__((always_inline)) {
     Format::step(sums, weights, inputs, at);
-    upcoming += upcoming_stride;
     weights += kPanelStepBytes<Format>;
     at += Format::kInputBytes;
-  } while (at < end);
+  };
+  for (int round = product.steps / kRoundSteps; round > 0; --round) {
+    SLUICE_UNROLL
+    for (int line = 0; line < kRoundLines; ++line) {
+      __builtin_prefetch(prefetch.next + line * 64, 0, R <= kStreamingRows<Format> ? 3 : 2);
+    }
+    prefetch.next += prefetch.bytes_per_round;
+    SLUICE_UNROLL
+    for (int step = 0; step < kRoundSteps; ++step) advance();
+  }
+#pragma GCC unroll 1
+  while (at < static_cast<size_t>(product.steps) * Format::kInputBytes) advance();
 
   SLUICE_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -66,34 +87,33 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
 // `rows` rows across the whole panel, which takes one tile or two.
 template <typename Format, int R = Format::kMaxRows>
 SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int rows,
-                                 const std::byte* upcoming, size_t upcoming_stride) {
+                                 Prefetch prefetch) {
   if constexpr (R > 1) {
-    if (rows < R)
-      return multiply_rows<Format, R - 1>(product, first_row, rows, upcoming, upcoming_stride);
+    if (rows < R) return multiply_rows<Format, R - 1>(product, first_row, rows, prefetch);
   }
-  if constexpr (R <= Format::kWideRows) {
-    multiply_tile<Format, R, kPanelVectors>(product, first_row, 0, upcoming, upcoming_stride);
-  } else {
+  if constexpr (R > Format::kWideRows) {
     constexpr int kHalf = kPanelVectors / 2;
-    const size_t stride = ceil_div<size_t>(upcoming_stride, 2);
-    multiply_tile<Format, R, kHalf>(product, first_row, 0, upcoming, stride);
-    multiply_tile<Format, R, kHalf>(product, first_row, kHalf, upcoming + stride * product.steps,
-                                    stride);
+    prefetch.bytes_per_round /= 2;
+    multiply_tile<Format, R, kHalf>(product, first_row, 0, prefetch);
+    prefetch.next += prefetch.bytes_per_round * (product.steps / kRoundSteps);
+    multiply_tile<Format, R, kHalf>(product, first_row, kHalf, prefetch);
+  } else {
+    multiply_tile<Format, R, kPanelVectors>(product, first_row, 0, prefetch);
   }
 }
 
-// Rows are shared evenly between the tiles, since a last short tile would run at a fraction of the
+// Rows are shared evenly between the tiles: a last, short tile would run at a fraction of the
 // speed.
 template <typename Format>
 void multiply_panel(const PanelProduct& product) {
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;
-  const size_t stride = ceil_div<size_t>(product.upcoming_bytes_per_step, tiles);
+  Prefetch prefetch = {product.upcoming, kRoundSteps * kPanelStepBytes<Format> / tiles};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
-    multiply_rows<Format>(product, row, rows, product.upcoming + stride * tile * product.steps,
-                          stride);
+    multiply_rows<Format>(product, row, rows, prefetch);
+    prefetch.next += prefetch.bytes_per_round * (product.steps / kRoundSteps);
     row += rows;
   }
 }
