@@ -1,0 +1,93 @@
+# make setup   build the engine into .venv/, which then has the `sluice` command
+# make run     answer PROMPT with MODEL; by default, a small real model
+# make test    the C++ and Python tests; after `make setup-reference`, against transformers too
+# make lint    formatters, linters and type checks
+# make wheel   a manylinux wheel in dist/
+
+PYTHON ?= python3
+BUILD ?= build/release
+CMAKE_ARGS ?=
+PROMPT ?= Explain in two sentences why the sky is blue.
+
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export MODEL PROMPT
+
+CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
+CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cc')
+
+.PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
+	lint-python format wheel clean
+.NOTPARALLEL:
+
+setup: .venv/installed
+	$(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DSLUICE_BUILD_PYTHON=ON --log-level=WARNING
+	cmake --build $(BUILD) --target _core
+	cmake --install $(BUILD) --component python --prefix python
+
+setup-reference: .venv/installed-reference
+
+run: setup
+	@model="$${MODEL:-$$(python tools/pick_model.py)}" && printf '\n%s\n\n' "$$model: $$PROMPT" && \
+		sluice run -- "$$model" "$$PROMPT"
+
+test: test-cpp test-python
+
+test-cpp: setup
+	tools/require.sh googletest
+	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+test-python: setup .venv/installed-test
+	pytest
+
+test-sanitized: .venv/installed
+	tools/require.sh googletest
+	$(CONFIGURE) -B build/sanitized -DCMAKE_BUILD_TYPE=RelWithDebInfo -DSLUICE_BUILD_TESTS=ON \
+		-DSLUICE_SANITIZE=address,undefined
+	cmake --build build/sanitized
+	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
+		ctest --test-dir build/sanitized --output-on-failure --no-tests=error
+
+lint: lint-python lint-cpp
+
+lint-python: .venv/installed-lint
+	ruff format --check
+	ruff check
+	mypy
+
+lint-cpp: .venv/installed
+	tools/require.sh clang-format clang-tidy googletest
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DSLUICE_BUILD_PYTHON=ON \
+		-DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+	run-clang-tidy -quiet -p build/lint '^$(CURDIR)/(src|tests|examples)/.*\.(cpp|cc)$$'
+
+format: .venv/installed-lint
+	tools/require.sh clang-format
+	clang-format -i $(CXX_FILES)
+	ruff check --select I --fix
+	ruff format
+
+wheel: .venv/installed-wheel
+	rm -rf build/wheel
+	pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
+	auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+clean:
+	rm -rf build dist python/sluice/*.so
+
+# pip links python/sluice into the environment without compiling. `setup` adds the extension, from
+# the same build tree as the C++ tests.
+INSTALL = pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
+
+.venv/installed: pyproject.toml
+	PYTHON="$(PYTHON)" tools/make_venv.sh
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(INSTALL) '.[$*]'
+	touch $@

@@ -1,0 +1,18 @@
+"""Inference for Qwen3.5-class models. The names below are the whole public interface."""
+
+from sluice.api import LLM
+from sluice.errors import CheckpointError, DeviceError, Error, PlanError, RequestError
+from sluice.options import SamplingParams
+from sluice.outputs import CompletionOutput, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "DeviceError",
+    "Error",
+    "PlanError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]

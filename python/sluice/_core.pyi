@@ -1,0 +1,89 @@
+"""The C++ API, bound in src/bindings/module.cpp and documented in include/sluice/."""
+
+import enum
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+class EngineOptions:
+    device: str
+    threads: int | None
+    quantize: str
+    cache_memory: str | None
+    max_model_len: int | None
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+
+class SamplingParams:
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    max_tokens: int | None
+    stop_token_ids: list[int]
+    ignore_eos: bool
+
+class Request:
+    def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
+
+class FinishReason(enum.Enum):
+    NONE = 0
+    STOP = 1
+    LENGTH = 2
+    CANCELLED = 3
+    ERROR = 4
+
+class Output:
+    index: int
+    tokens: list[int]
+    finish_reason: FinishReason
+    error: str
+
+class Stream:
+    def next(self, timeout: timedelta) -> list[Output]: ...
+    def cancel(self, index: int) -> None: ...
+
+class Engine:
+    def __init__(
+        self, model: Path, options: EngineOptions, progress: Callable[[int, int], None]
+    ) -> None: ...
+    def submit(self, requests: Sequence[Request]) -> Stream: ...
+    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+    def vocab_size(self) -> int: ...
+    def plan_json(self) -> str: ...
+    def close(self) -> None: ...
+
+def plan_json(model: Path, options: EngineOptions) -> str: ...
+
+class BenchmarkOptions:
+    model: Path
+    shape: str
+    layers: int | None
+    prefill: int
+    decode: int
+    depth: int
+    batch: int
+    repeat: int
+
+def run_benchmark(
+    benchmark: BenchmarkOptions, options: EngineOptions, progress: Callable[[int, int], None]
+) -> str: ...
+
+class OpCheck:
+    name: str
+    error: float
+    limit: float
+    passed: bool
+
+class SelftestReport:
+    device: str
+    checks: list[OpCheck]
+
+def run_selftest(options: EngineOptions) -> SelftestReport: ...

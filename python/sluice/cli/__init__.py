@@ -1,0 +1,45 @@
+"""The `sluice` command."""
+
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from sluice.cli.bench import bench
+from sluice.cli.plan import plan
+from sluice.cli.run import run
+from sluice.cli.selftest import selftest
+from sluice.cli.terminal import print_error
+from sluice.errors import Error
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (run, plan, bench, selftest):
+    app.command()(command)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        print(f"sluice {version('sluice')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run Qwen3.5-class models straight from their published checkpoints."""
+
+
+def main() -> None:
+    # A model can write any character, whatever the locale can show.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(prog_name="sluice")
+    except (Error, OSError, UnicodeDecodeError) as error:
+        print_error(error)
+        sys.exit(1)

@@ -1,0 +1,30 @@
+"""`sluice selftest`: this machine's kernels against the reference."""
+
+from sluice import _core
+from sluice.cli.flags import DEVICE_FLAGS
+from sluice.cli.terminal import die_on_interrupt, print_table
+from sluice.errors import DeviceError
+from sluice.options import EngineOptions, core_options
+
+
+@DEVICE_FLAGS.passed_as("engine")
+def selftest(*, engine: EngineOptions) -> None:
+    """Check every op on this machine's device against the reference."""
+    die_on_interrupt()
+    report = _core.run_selftest(core_options(engine))
+    checks = report.checks
+    print_table(
+        (
+            (
+                check.name,
+                f"{check.error:.1e}",
+                f"{check.limit:.1e}",
+                "ok" if check.passed else "FAILED",
+            )
+            for check in checks
+        ),
+        header=("Op", "Error", "Limit", "Result"),
+    )
+    if failed := sum(not check.passed for check in checks):
+        raise DeviceError(f"{failed} of {len(checks)} checks failed on {report.device}")
+    print(f"\nAll {len(checks)} checks passed on {report.device}.")

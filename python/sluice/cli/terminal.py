@@ -1,0 +1,47 @@
+"""Output for people. Text from models, files and users is shown as text, never interpreted."""
+
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters, but for tab and newline, would let text drive the terminal.
+_ESCAPES = {
+    code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\t\n"
+}
+
+
+def printable(text: str) -> str:
+    return text.translate(_ESCAPES)
+
+
+def print_error(error: Exception) -> None:
+    message = Text.assemble(("error: ", "bold red"), printable(str(error)))
+    Console(stderr=True, soft_wrap=True).print(message)
+
+
+def print_note(note: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text(printable(note), style="dim"))
+
+
+def print_generated(text: str) -> None:
+    """A pipe or a file gets the text exactly."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
+    for title in header or [""] * len(cells[0]):
+        table.add_column(title, overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    Console().print(table)
+
+
+def die_on_interrupt() -> None:
+    """For commands that stay inside one long C++ call, which Python's handler would wait out."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

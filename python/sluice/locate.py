@@ -1,0 +1,46 @@
+"""Finds the folder that a MODEL argument means."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from sluice import _core
+from sluice.errors import CheckpointError
+
+Model = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def locate_model(model: Model, options: _core.EngineOptions) -> Path:
+    """The model's folder. A hub model is downloaded, if it can run with these options."""
+    if not _is_hub_id(model):
+        return _local_path(model)
+    from sluice.hub import HubModel
+
+    return HubModel(os.fspath(model)).download(options)
+
+
+def plan_model(model: Model, options: _core.EngineOptions) -> dict[str, Any]:
+    """The plan, or an estimate if the weights are not here. Downloads only configs."""
+    if _is_hub_id(model):
+        from sluice.hub import HubModel
+
+        text = HubModel(os.fspath(model)).plan_json(options)
+    else:
+        text = _core.plan_json(_local_path(model), options)
+    plan: dict[str, Any] = json.loads(text)
+    return plan
+
+
+def _is_hub_id(model: Model) -> bool:
+    return isinstance(model, str) and bool(_HUB_ID.fullmatch(model)) and not os.path.exists(model)
+
+
+def _local_path(model: Model) -> Path:
+    path = os.path.expanduser(model)
+    if not os.path.exists(path):
+        raise CheckpointError(f"{path!r} is neither a folder nor a hub id of the form owner/name")
+    return Path(path)

@@ -1,0 +1,78 @@
+"""Engine options and sampling parameters. The C++ core checks their values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypedDict, TypeVar
+
+from sluice import _core
+from sluice.errors import Error, PlanError, RequestError
+
+Struct = TypeVar("Struct")
+
+
+class EngineOptions(TypedDict, total=False):
+    """How to run a model. The plan chooses whatever is absent or None, and says why."""
+
+    device: str | None
+    threads: int | None
+    quantize: str | None
+    cache_memory: str | None
+    max_model_len: int | None
+    max_num_seqs: int | None
+    max_num_batched_tokens: int | None
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. None means the checkpoint's default."""
+
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """0 or -1 keeps every token."""
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    """None draws a random seed."""
+    max_tokens: int | None = None
+    """None generates until the context is full."""
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    """Besides the checkpoint's end-of-sequence tokens."""
+    ignore_eos: bool = False
+
+
+def fill(struct: Struct, values: Mapping[str, object], error: type[Error]) -> Struct:
+    """Sets the fields of a C++ struct. None keeps a field's default."""
+    for name, value in values.items():
+        if value is not None:
+            try:
+                setattr(struct, name, value)
+            except TypeError:
+                raise error(f"{name} has the wrong type or is out of range: {value!r}") from None
+    return struct
+
+
+def core_options(options: EngineOptions) -> _core.EngineOptions:
+    known = EngineOptions.__annotations__
+    for name in options:
+        if name not in known:
+            raise PlanError(f"unknown option {name!r}; the options are {', '.join(known)}")
+    return fill(_core.EngineOptions(), options, PlanError)
+
+
+def core_params(params: SamplingParams) -> _core.SamplingParams:
+    """Everything but `stop`, since the core knows nothing of text."""
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
+    return fill(_core.SamplingParams(), vars(params) | {"stop": None}, RequestError)
+
+
+def stop_strings(params: SamplingParams) -> tuple[str, ...]:
+    stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        raise RequestError(f"stop must be a non-empty string or a list of them: {params.stop!r}")
+    return tuple(stops)

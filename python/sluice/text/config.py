@@ -1,0 +1,70 @@
+"""The settings that a checkpoint keeps beside tokenizer.json."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sluice.errors import CheckpointError
+from sluice.files import read_json_object, read_text
+
+# Files that replace the templates in tokenizer_config.json, by the name of the template.
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """tokenizer_config.json and its companions, with the precedence that transformers gives."""
+
+    folder: Path
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        settings = _read_if_present(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in settings:  # the mark of an older save
+            settings |= _read_if_present(folder / "special_tokens_map.json")
+        return cls(folder, settings)
+
+    def special_tokens(self) -> dict[str, str]:
+        """The text of `eos_token`, `bos_token` and the like."""
+        named = {name: value for name, value in self.settings.items() if name.endswith("_token")}
+        if isinstance(extra := self.settings.get("extra_special_tokens"), dict):
+            named |= extra
+        contents = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in named.items()
+        }
+        return {name: text for name, text in contents.items() if isinstance(text, str)}
+
+    def chat_templates(self) -> dict[str, str]:
+        """The source of each chat template, by name."""
+        paths = {name: self.folder / file for name, file in TEMPLATE_FILES.items()}
+        from_files = {name: read_text(p) for name, p in paths.items() if os.path.lexists(p)}
+        return from_files or self._embedded_templates()
+
+    def _embedded_templates(self) -> dict[str, str]:
+        match self.settings.get("chat_template"):
+            case None:
+                return {}
+            case str(source):
+                return {"default": source}
+            case list(entries) if all(map(_is_named_template, entries)):
+                return {entry["name"]: entry["template"] for entry in entries}
+        raise CheckpointError(
+            f"{self.folder / 'tokenizer_config.json'}: chat_template must be a string, "
+            "or a list of objects with a name and a template"
+        )
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(key), str) for key in ("name", "template")
+    )
+
+
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if os.path.lexists(path) else {}

@@ -1,0 +1,13 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT
+  OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cpp)
+target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
+
+# Installed only when the component is named, so that a C++ install holds nothing of Python.
+install(TARGETS _core LIBRARY DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,214 @@
+// The module sluice._core: the C++ API, name for name. python/sluice/_core.pyi mirrors it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <new>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "bindings/interruptible.h"
+#include "diagnostics/benchmark.h"
+#include "diagnostics/selftest.h"
+#include "sluice/engine.h"
+
+namespace sluice::bindings {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Messages quote file and tensor names, which can hold any bytes.
+nb::object decode(std::string_view text) {
+  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "backslashreplace");
+}
+
+void set_error(const char* type, std::string_view message) {
+  const nb::object error_class = nb::module_::import_("sluice.errors").attr(type);
+  PyErr_SetObject(error_class.ptr(), decode(message).ptr());
+}
+
+void translate_exception(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const CheckpointError& error) {
+    set_error("CheckpointError", error.what());
+  } catch (const PlanError& error) {
+    set_error("PlanError", error.what());
+  } catch (const RequestError& error) {
+    set_error("RequestError", error.what());
+  } catch (const DeviceError& error) {
+    set_error("DeviceError", error.what());
+  } catch (const Error& error) {
+    set_error("Error", error.what());
+  } catch (const std::system_error& error) {
+    set_error("Error", error.what());
+  } catch (const std::bad_alloc&) {
+    set_error("DeviceError", "out of memory");
+  }
+}
+
+// Each report is also the moment at which Ctrl-C ends a load. `report` must outlive the result.
+LoadProgress forward_progress(nb::handle report) {
+  return [report](int64_t done, int64_t total) {
+    const nb::gil_scoped_acquire locked;
+    check_signals();
+    report(done, total);
+  };
+}
+
+// An Engine that one Python thread may close while others are inside it. The GIL guards `engine_`.
+class ClosableEngine {
+ public:
+  ClosableEngine(const std::filesystem::path& model, const EngineOptions& options,
+                 const nb::callable& progress) {
+    const nb::gil_scoped_release unlocked;
+    engine_ = std::make_shared<Engine>(model, options, forward_progress(progress));
+  }
+
+  Stream submit(std::vector<Request> requests) const {
+    const auto engine = open();
+    const nb::gil_scoped_release unlocked;
+    return engine->submit(std::move(requests));
+  }
+
+  nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens) const {
+    const size_t columns = open()->vocab_size();
+    auto values = std::make_unique<std::vector<float>>(
+        run_interruptibly([engine = open(), tokens] { return engine->logits(tokens); }));
+    float* data = values->data();
+    const nb::capsule owner(values.release(), [](void* vector) noexcept {
+      delete static_cast<std::vector<float>*>(vector);
+    });
+    return {data, {tokens.size(), columns}, owner};
+  }
+
+  int vocab_size() const { return open()->vocab_size(); }
+  std::string plan_json() const { return open()->plan_json(); }
+
+  void close() {
+    auto engine = std::move(engine_);
+    const nb::gil_scoped_release unlocked;
+    engine.reset();
+  }
+
+ private:
+  std::shared_ptr<Engine> open() const {
+    if (!engine_) throw Error("the model has been closed");
+    return engine_;
+  }
+
+  std::shared_ptr<Engine> engine_;
+};
+
+void bind_options(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("threads", &EngineOptions::threads)
+      .def_rw("quantize", &EngineOptions::quantize)
+      .def_rw("cache_memory", &EngineOptions::cache_memory)
+      .def_rw("max_model_len", &EngineOptions::max_model_len)
+      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens);
+
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init<>())
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("seed", &SamplingParams::seed)
+      .def_rw("max_tokens", &SamplingParams::max_tokens)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos);
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<std::vector<Token>, SamplingParams>(), "prompt"_a, "params"_a);
+
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("NONE", FinishReason::kNone)
+      .value("STOP", FinishReason::kStop)
+      .value("LENGTH", FinishReason::kLength)
+      .value("CANCELLED", FinishReason::kCancelled)
+      .value("ERROR", FinishReason::kError);
+
+  nb::class_<Output>(module, "Output")
+      .def_ro("index", &Output::index)
+      .def_ro("tokens", &Output::tokens)
+      .def_ro("finish_reason", &Output::finish_reason)
+      .def_prop_ro("error", [](const Output& output) { return decode(output.error); });
+
+  nb::class_<Stream>(module, "Stream")
+      .def("next", &Stream::next, "timeout"_a, WithoutGil())
+      .def("cancel", &Stream::cancel, "index"_a, WithoutGil());
+
+  nb::class_<ClosableEngine>(module, "Engine")
+      .def(nb::init<const std::filesystem::path&, const EngineOptions&, const nb::callable&>(),
+           "model"_a, "options"_a, "progress"_a)
+      .def("submit", &ClosableEngine::submit, "requests"_a)
+      .def("logits", &ClosableEngine::logits, "tokens"_a)
+      .def("vocab_size", &ClosableEngine::vocab_size)
+      .def("plan_json", &ClosableEngine::plan_json)
+      .def("close", &ClosableEngine::close);
+
+  module.def("plan_json", &plan_json, "model"_a, "options"_a, WithoutGil());
+}
+
+void bind_diagnostics(nb::module_& module) {
+  nb::class_<BenchmarkOptions>(module, "BenchmarkOptions")
+      .def(nb::init<>())
+      .def_rw("model", &BenchmarkOptions::model)
+      .def_rw("shape", &BenchmarkOptions::shape)
+      .def_rw("layers", &BenchmarkOptions::layers)
+      .def_rw("prefill", &BenchmarkOptions::prefill)
+      .def_rw("decode", &BenchmarkOptions::decode)
+      .def_rw("depth", &BenchmarkOptions::depth)
+      .def_rw("batch", &BenchmarkOptions::batch)
+      .def_rw("repeat", &BenchmarkOptions::repeat);
+
+  module.def(
+      "run_benchmark",
+      [](const BenchmarkOptions& benchmark, const EngineOptions& options,
+         const nb::callable& progress) {
+        return run_benchmark(benchmark, options, forward_progress(progress));
+      },
+      "benchmark"_a, "options"_a, "progress"_a, WithoutGil());
+
+  nb::class_<OpCheck>(module, "OpCheck")
+      .def_ro("name", &OpCheck::name)
+      .def_ro("error", &OpCheck::error)
+      .def_ro("limit", &OpCheck::limit)
+      .def_prop_ro("passed", &OpCheck::passed);
+
+  nb::class_<SelftestReport>(module, "SelftestReport")
+      .def_ro("device", &SelftestReport::device)
+      .def_ro("checks", &SelftestReport::checks);
+
+  module.def("run_selftest", &run_selftest, "options"_a, WithoutGil());
+}
+
+}  // namespace
+}  // namespace sluice::bindings
+
+NB_MODULE(_core, module) {
+  // A program may well end with a model still open.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(sluice::bindings::translate_exception);
+  sluice::bindings::bind_options(module);
+  sluice::bindings::bind_engine(module);
+  sluice::bindings::bind_diagnostics(module);
+}

@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from sluice import LLM
+from sluice.locate import plan_model
+from sluice.options import core_options
+from synthetic.configs import tiny_config
+from synthetic.storage import Layout, write_json, write_model
+from synthetic.text import write_text_files
+from synthetic.weights import random_tensors
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300)
+hypothesis.settings.load_profile("seeded")
+
+
+def instruction_sets():
+    """The one that the engine would choose, and all below it."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), tiny_config())
+        best = plan_model(folder, core_options({}))["device"]["isa"]
+    ladder = ["avx512", "avx2", "portable"]
+    return ladder[ladder.index(best) :]
+
+
+@pytest.fixture(params=instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("SLUICE_CPU_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def make_model(tmp_path_factory):
+    """Writes a checkpoint into a new folder."""
+
+    def make(config=None, layout=None, *, tensors=None, damage=None):
+        folder = tmp_path_factory.mktemp("model")
+        config = config or tiny_config()
+        write_model(folder, config, tensors or random_tensors(config), layout or Layout(), damage)
+        write_text_files(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(make_model):
+    """A Qwen3.5 MoE checkpoint that no test may change."""
+    return make_model(layout=Layout(nested=True, stacked=True, shards=2))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with LLM(model) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """Files that are too large for the repository, or other people's."""
+    if "SLUICE_TEST_DATA" not in os.environ:
+        pytest.skip("needs SLUICE_TEST_DATA, a folder with oracle/ and published/")
+    return Path(os.environ["SLUICE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command. Its output is decoded as it is, with no translation of newlines."""
+
+    def run(*arguments, stdin="", env=None):
+        result = subprocess.run(
+            [sys.executable, "-m", "sluice", *map(str, arguments)],
+            input=stdin.encode(),
+            capture_output=True,
+            env=os.environ | {"COLUMNS": "200"} | (env or {}),
+            timeout=300,
+        )
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run

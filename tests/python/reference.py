@@ -1,0 +1,33 @@
+"""transformers, the independent implementation that the tests compare with."""
+
+import pytest
+
+from accuracy import PROMPTS
+
+
+def import_transformers():
+    reason = "needs torch and transformers: run `make setup-reference`"
+    pytest.importorskip("torch", reason=reason)
+    return pytest.importorskip("transformers", reason=reason)
+
+
+def reference_logits(folder, prompts=PROMPTS):
+    """In float32. transformers reads the files itself, and must find just what it expects."""
+    transformers = import_transformers()
+    import torch
+
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(loading.values()), loading
+    with torch.inference_mode():
+        return [model(torch.tensor([p]), use_cache=False).logits[0].numpy() for p in prompts]
+
+
+def reference_tokenizer(folder):
+    """On tokenizer.json as it is; AutoTokenizer would rebuild parts of it by the class's name."""
+    return import_transformers().TokenizersBackend.from_pretrained(folder)

@@ -1,0 +1,117 @@
+"""Hub ids, through the official client and a hub on loopback."""
+
+import json
+import re
+import threading
+
+import pytest
+
+from fake_hub import REPO, FakeHub
+from synthetic.configs import tiny_config
+from synthetic.storage import MODELSLIM
+
+RUN = ["hi", "--temperature", "0", "--max-tokens", "8"]
+
+
+@pytest.fixture
+def hub(model):
+    with FakeHub() as hub:
+        hub.publish(model)
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture
+def sluice(cli, hub, tmp_path):
+    env = {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "0",
+        "no_proxy": "127.0.0.1",
+    }
+    return lambda *arguments, **more_env: cli(*arguments, env=env | more_env)
+
+
+def refusal(result):
+    assert (result.returncode, result.stdout) == (1, "")
+    [message] = result.stderr.splitlines()
+    return message
+
+
+def weights_of(hub):
+    return [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_downloads_what_it_needs_once_and_then_works_offline(hub, sluice, cli, model):
+    needed = set(hub.files)
+    extras = ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.safetensors", "q4.gguf"]
+    hub.files |= dict.fromkeys(extras, b"unused")
+    expected = cli("run", model, *RUN).stdout
+
+    assert sluice("run", REPO, *RUN).stdout == expected
+    assert sluice("run", REPO, *RUN).stdout == expected
+    assert sorted(hub.downloads) == sorted(needed)
+
+    assert sluice("run", REPO, *RUN, HF_HUB_OFFLINE="1").stdout == expected
+    hub.refusal = (403, "")
+    assert sluice("run", REPO, *RUN).stdout == expected
+    assert not json.loads(sluice("plan", REPO, "--json").stdout)["estimate"]
+
+
+def test_plan_downloads_no_weights(hub, sluice, make_model):
+    hub.publish(make_model(layout=MODELSLIM))
+    plan = json.loads(sluice("plan", REPO, "--json").stdout)
+    assert (plan["estimate"], plan["moe"]["expert_format"]) == (True, "w8a8")
+    assert not weights_of(hub)
+
+    assert "not in the cache" in refusal(sluice("run", REPO, *RUN, HF_HUB_OFFLINE="1"))
+    assert sluice("run", REPO, *RUN).returncode == 0
+
+
+def test_resumes_after_a_failed_shard(hub, sluice):
+    shard = "model-00002-of-00002.safetensors"
+    content = hub.files.pop(shard)
+    assert f"lacks the shard {shard}" in refusal(sluice("run", REPO, *RUN))
+
+    hub.claimed_sizes[shard] = len(content)
+    assert "404" in refusal(sluice("run", REPO, *RUN))
+    hub.files[shard] = content
+    assert sluice("run", REPO, *RUN).returncode == 0
+    assert len(weights_of(hub)) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"hidden_size": 65536, "moe_intermediate_size": 65536}, "memory.*short.*would fit"),
+        ({"quantization_config": {"quant_method": "gptq"}}, f"{REPO}/config.json.*gptq"),
+    ],
+)
+def test_refuses_from_the_config_alone(hub, sluice, settings, cause):
+    hub.files["config.json"] = json.dumps(tiny_config(**settings)).encode()
+    assert re.search(cause, refusal(sluice("run", REPO, *RUN)))
+    assert not weights_of(hub)
+
+
+def test_too_big_for_the_disk(hub, sluice):
+    hub.claimed_sizes["model-00001-of-00002.safetensors"] = 1 << 60
+    message = refusal(sluice("run", REPO, *RUN))
+    assert re.search(r"TiB more than is free.*HF_HUB_CACHE.*a model of up to", message)
+    assert not weights_of(hub)
+
+
+def test_gguf_names_the_original(hub, sluice):
+    hub.files, hub.card = {"Q4/tiny.gguf": b"GGUF"}, {"base_model": ["owner/original"]}
+    assert re.search("GGUF.*Download owner/original", refusal(sluice("run", REPO, *RUN)))
+    assert not hub.downloads
+
+
+def test_unavailable(hub, sluice):
+    assert "no folder or hub model" in refusal(sluice("plan", "owner/misspelt"))
+    assert "HF_HUB_OFFLINE" in refusal(sluice("plan", REPO, HF_HUB_OFFLINE="1"))
+    hub.refusal = (403, "GatedRepo")
+    assert "gated" in refusal(sluice("plan", REPO))

@@ -1,0 +1,109 @@
+"""The plan follows from the tensors, and refuses what cannot run."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from sluice import LLM, PlanError
+from sluice.locate import plan_model
+from sluice.options import core_options
+from synthetic.configs import tiny_config
+from synthetic.storage import COMPRESSED_TENSORS, MODELSLIM, Layout, write_json
+from synthetic.weights import random_tensors
+
+
+def plan_of(folder, **options):
+    return plan_model(folder, core_options(options))
+
+
+@pytest.mark.parametrize(
+    ("layout", "quantize", "experts", "dispatch"),
+    [
+        (Layout(), "none", "bf16", "bf16"),
+        (Layout(), "w8a8", "w8a8", "int8"),
+        (MODELSLIM, "none", "w8a8", "int8"),
+        (COMPRESSED_TENSORS, "none", "w8a8", "int8"),
+    ],
+)
+def test_moe_path(make_model, layout, quantize, experts, dispatch):
+    plan = plan_of(make_model(layout=layout), quantize=quantize)
+    assert plan["moe"] == {"path": "fused", "expert_format": experts, "dispatch_dtype": dispatch}
+    assert plan["state"]["recurrent_dtype"] == "f32"
+    assert plan["reasons"]["moe.path"]
+
+
+def test_int8_is_found_with_no_metadata_at_all(make_model):
+    folder = make_model(layout=MODELSLIM)
+    (folder / "quant_model_description.json").unlink()
+    assert "quant" not in (folder / "config.json").read_text()
+    assert plan_of(folder)["moe"]["expert_format"] == "w8a8"
+
+
+def test_quantizing_leaves_only_small_matrices_in_float(model):
+    plan = plan_of(model, quantize="w8a8")
+    in_float = sum(module["bytes"] for module in plan["modules"] if module["computed"] != "int8")
+    assert in_float < 0.05 * plan["memory"]["weight_bytes"]
+
+
+def test_counts_the_parameters_of_the_text_model(llm):
+    parameters = sum(tensor.size for tensor in random_tensors(tiny_config()).values())
+    assert llm.plan["model"] == {"type": "qwen3_5_moe", "layers": 4, "parameters": parameters}
+
+
+def test_reports_the_forced_instruction_set(model, isa):
+    with LLM(model) as llm:
+        assert llm.plan["device"]["isa"] == isa
+
+
+@pytest.mark.parametrize("layout", [Layout(), MODELSLIM], ids=["bf16", "modelslim"])
+def test_estimate_from_the_configs(make_model, tmp_path, layout):
+    folder = make_model(layout=layout)
+    for config in [folder / "config.json", *folder.glob("quant_model_description.json")]:
+        shutil.copy(config, tmp_path)
+    estimate, plan = plan_of(tmp_path), plan_of(folder)
+    assert (estimate["estimate"], plan["estimate"]) == (True, False)
+    assert estimate["memory"]["total_bytes"] == plan["memory"]["total_bytes"]
+
+
+def test_published_config(test_data, tmp_path):
+    config = json.loads((test_data / "published/configs/Qwen3.5-0.8B.json").read_bytes())
+    write_json(tmp_path / "config.json", config)
+    assert plan_of(tmp_path)["model"]["parameters"] == pytest.approx(0.752e9, rel=0.01)
+
+
+def test_too_big_for_memory(tmp_path):
+    config = tiny_config(hidden_size=65536, moe_intermediate_size=65536, num_experts=1024)
+    write_json(tmp_path / "config.json", config)
+    with pytest.raises(PlanError) as refusal:
+        plan_of(tmp_path)
+    assert re.search(r"not enough memory.*[\d.]+ TiB short.*would fit", str(refusal.value))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"device": "tpu"}, "tpu"),
+        ({"threads": 0}, "threads"),
+        ({"threads": "2"}, "threads"),
+        ({"threads": 2**40}, "threads"),
+        ({"quantize": "w2"}, "w2"),
+        ({"cache_memory": "lots"}, "lots"),
+        ({"cache_memory": "1KiB"}, "cache_memory"),
+        ({"cache_memory": "900TiB"}, "short"),
+        ({"max_model_len": 510}, "509"),
+        ({"max_num_seqs": -1}, "max_num_seqs"),
+        ({"max_num_batched_tokens": 0}, "max_num_batched_tokens"),
+        ({"gpu_memory_utilization": 0.9}, "gpu_memory_utilization"),
+    ],
+)
+def test_bad_option(model, options, cause):
+    with pytest.raises(PlanError, match=cause):
+        LLM(model, **options)
+
+
+def test_unknown_instruction_set(model, monkeypatch):
+    monkeypatch.setenv("SLUICE_CPU_ISA", "mmx")
+    with pytest.raises(PlanError, match="mmx"):
+        LLM(model)
