@@ -1,0 +1,16 @@
+#pragma once
+
+// Asynchronous copies into shared memory, and the mbarriers that track them. A copy poisons its
+// destination at once and fills it as late as it may, so both a read before the wait and a copy
+// into bytes that are still being read give NaN.
+
+namespace sluice::emulation {
+
+void reset_async_copies();
+
+// Lands the copies of one mbarrier that a thread waits at. False if there are none.
+bool land_awaited_copies();
+
+void require_bulk_copies_landed();
+
+}  // namespace sluice::emulation
