@@ -30,6 +30,7 @@ if(SLUICE_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/CompileTogether.cmake)
 include(cmake/FindJson.cmake)
 include(cmake/CpuKernels.cmake)
 add_subdirectory(src)

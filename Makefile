@@ -14,15 +14,16 @@ export PATH := $(VENV)/bin:$(PATH)
 export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
-CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cc')
+CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
+CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
 	lint-python format wheel clean
 .NOTPARALLEL:
 
 setup: .venv/installed
-	$(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-		-DSLUICE_BUILD_PYTHON=ON --log-level=WARNING
+	$(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=Release -DSLUICE_BUILD_PYTHON=ON \
+		--log-level=WARNING
 	cmake --build $(BUILD) --target _core
 	cmake --install $(BUILD) --component python --prefix python
 
@@ -38,7 +39,7 @@ test-cpp: setup
 	tools/require.sh googletest
 	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
 	cmake --build $(BUILD)
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(CTEST) --test-dir $(BUILD)
 
 test-python: setup .venv/installed-test
 	pytest
@@ -46,10 +47,9 @@ test-python: setup .venv/installed-test
 test-sanitized: .venv/installed
 	tools/require.sh googletest
 	$(CONFIGURE) -B build/sanitized -DCMAKE_BUILD_TYPE=RelWithDebInfo -DSLUICE_BUILD_TESTS=ON \
-		-DSLUICE_SANITIZE=address,undefined
+		-DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1" -DSLUICE_SANITIZE=address,undefined
 	cmake --build build/sanitized
-	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
-		ctest --test-dir build/sanitized --output-on-failure --no-tests=error
+	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitized
 
 lint: lint-python lint-cpp
 
@@ -61,9 +61,9 @@ lint-python: .venv/installed-lint
 lint-cpp: .venv/installed
 	tools/require.sh clang-format clang-tidy googletest
 	clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE) -B build/lint -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DSLUICE_BUILD_PYTHON=ON \
-		-DSLUICE_BUILD_TESTS=ON --log-level=WARNING
-	run-clang-tidy -quiet -p build/lint '^$(CURDIR)/(src|tests|examples)/.*\.(cpp|cc)$$'
+	$(CONFIGURE) -B build/lint -DSLUICE_BUILD_PYTHON=ON -DSLUICE_BUILD_TESTS=ON \
+		-DSLUICE_UNITY_BUILD=OFF --log-level=WARNING
+	run-clang-tidy -quiet -p build/lint '^$(CURDIR)/(src|tests|examples)/.*\.cc$$'
 
 format: .venv/installed-lint
 	tools/require.sh clang-format

@@ -4,27 +4,14 @@ target_include_directories(sluice_headers SYSTEM INTERFACE ${SLUICE_JSON_INCLUDE
 # Fusing is left to the code: the compiler would fuse a loop's body and its tail differently.
 target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
-# A folder uses only those above it.
+# In each list, a folder uses only those above it. First, what runs per weight or per step.
 add_library(sluice_objects OBJECT
   base/dtype.cc
   base/host.cc
   base/text.cc
   base/thread_pool.cc
-  spec/device.cc
-  spec/model_spec.cc
-  checkpoint/checkpoint.cc
-  checkpoint/json_file.cc
-  checkpoint/model_config.cc
-  checkpoint/model_weights.cc
-  checkpoint/quantization.cc
   checkpoint/random_tensors.cc
-  checkpoint/rope_config.cc
-  checkpoint/safetensors.cc
-  checkpoint/stored_tensors.cc
   checkpoint/weight.cc
-  plan/plan.cc
-  plan/precision.cc
-  plan/sizing.cc
   backend/cpu/attention.cc
   backend/cpu/cpu_backend.cc
   backend/cpu/experts.cc
@@ -36,28 +23,50 @@ add_library(sluice_objects OBJECT
   backend/cpu/rates.cc
   backend/cpu/router.cc
   backend/cpu/sampler.cc
-  backend/devices.cc
-  backend/reference/math.cc
-  backend/reference/mixers.cc
-  backend/reference/moe.cc
-  backend/reference/reference_backend.cc
-  backend/reference/sampler.cc
   model/decoder.cc
   engine/engine.cc
   engine/requests.cc
   engine/runner.cc
   engine/scheduler.cc
   engine/step_loop.cc
+)
+# The rest describes, plans and checks, and gains nothing from a slower build.
+add_library(sluice_cold_objects OBJECT
+  spec/device.cc
+  spec/model_spec.cc
+  checkpoint/checkpoint.cc
+  checkpoint/json_file.cc
+  checkpoint/model_config.cc
+  checkpoint/model_weights.cc
+  checkpoint/quantization.cc
+  checkpoint/rope_config.cc
+  checkpoint/safetensors.cc
+  checkpoint/stored_tensors.cc
+  plan/plan.cc
+  plan/precision.cc
+  plan/sizing.cc
+  backend/devices.cc
+  backend/reference/math.cc
+  backend/reference/mixers.cc
+  backend/reference/moe.cc
+  backend/reference/reference_backend.cc
+  backend/reference/sampler.cc
   diagnostics/benchmark.cc
   diagnostics/op_cases.cc
   diagnostics/roofline.cc
   diagnostics/selftest.cc
   diagnostics/shapes.cc
 )
-target_link_libraries(sluice_objects PRIVATE sluice_headers sluice_warnings)
+target_compile_options(sluice_cold_objects PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+
+set(object_libraries sluice_objects sluice_cold_objects)
+foreach(library IN LISTS object_libraries)
+  target_link_libraries(${library} PRIVATE sluice_headers sluice_warnings)
+  sluice_compile_together(${library})
+endforeach()
 
 sluice_add_cpu_kernels(portable 4)
-set(object_libraries sluice_objects sluice_kernels_portable)
+list(APPEND object_libraries sluice_kernels_portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   sluice_add_cpu_kernels(avx2 8 ${avx2_flags})

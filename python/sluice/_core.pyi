@@ -1,4 +1,4 @@
-"""The C++ API, bound in src/bindings/module.cpp and documented in include/sluice/."""
+"""The C++ API, bound in src/bindings/module.cc and documented in include/sluice/."""
 
 import enum
 from collections.abc import Callable, Sequence

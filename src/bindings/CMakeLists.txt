@@ -6,7 +6,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
 
 # Installed only when the component is named, so that a C++ install holds nothing of Python.

@@ -1,0 +1,54 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# The AVX-512 tiles with their two dot products spelled out, so that any CPU can run them.
+sluice_add_cpu_kernels(wide 16 -Wno-psabi)
+
+add_library(sluice_test_options INTERFACE)
+target_include_directories(sluice_test_options INTERFACE .)
+target_link_libraries(sluice_test_options INTERFACE sluice_headers sluice_warnings GTest::gmock)
+# The tests only call the engine, and compile much faster unoptimised.
+target_compile_options(sluice_test_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
+add_library(sluice_test_support OBJECT
+  support/files.cc
+  support/kernel_sets.cc
+  support/tiny_model.cc
+)
+target_link_libraries(sluice_test_support PUBLIC sluice_test_options)
+sluice_compile_together(sluice_test_support)
+
+function(sluice_add_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE
+    sluice_core sluice_test_support sluice_kernels_wide GTest::gmock_main)
+  sluice_compile_together(${name})
+  gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
+endfunction()
+
+sluice_add_test(sluice_tests
+  checkpoint_test.cc
+  engine_test.cc
+  host_test.cc
+  install_test.cc
+  int8_test.cc
+  numbers_test.cc
+  ops_test.cc
+  plan_test.cc
+  same_bits_test.cc
+  sampler_test.cc
+  scheduler_test.cc
+  text_test.cc
+  thread_pool_test.cc
+)
+add_dependencies(sluice_tests sluice)
+target_compile_definitions(sluice_tests PRIVATE
+  SLUICE_CMAKE="${CMAKE_COMMAND}"
+  SLUICE_COMPILER="${CMAKE_CXX_COMPILER}"
+  SLUICE_SANITIZER_FLAG="$<$<BOOL:${SLUICE_SANITIZE}>:-fsanitize=${SLUICE_SANITIZE}>"
+  SLUICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+  SLUICE_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+# On its own, since it replaces the allocator.
+sluice_add_test(sluice_allocation_tests allocation_test.cc)
+target_link_options(sluice_allocation_tests PRIVATE LINKER:--wrap=aligned_alloc)

@@ -1,0 +1,104 @@
+// The planner, for made-up machines and the real sizes of Qwen3.5-35B-A3B.
+
+#include "plan/plan.h"
+
+#include "backend/cpu/cpu_backend.h"
+#include "diagnostics/shapes.h"
+#include "sluice/error.h"
+#include "support/matchers.h"
+
+namespace sluice {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+class Planner : public testing::Test {
+ protected:
+  Plan plan_with(int64_t available_bytes) {
+    device_.available_bytes = available_bytes;
+    return make_plan(checkpoint_, device_, options_);
+  }
+
+  void expect_refusal(int64_t available_bytes, const char* cause) {
+    EXPECT_THAT([&] { plan_with(available_bytes); }, test::refuses<PlanError>(cause));
+  }
+
+  Checkpoint checkpoint_ = shaped_checkpoint("qwen3.5-35b-a3b", 4);  // 8.2 GiB in BF16
+  Device device_ = cpu::find_device();
+  EngineOptions options_;
+};
+
+TEST_F(Planner, SizesTheCachesFromTheShapes) {
+  options_.max_num_seqs = 2;
+  options_.max_model_len = 1000;
+  const Plan plan = plan_with(64 * kGiB);
+  EXPECT_EQ(plan.limits.kv_pages, 2 * 16);
+  // One attention layer: keys and values of two heads of 256, in BF16.
+  EXPECT_EQ(plan.memory.kv_cache_bytes, 32 * kPageTokens * 2 * 2 * 256 * 2);
+  // Three DeltaNet layers: 32 heads of 128 x 128, and three past inputs of 8192 channels, in FP32.
+  EXPECT_EQ(plan.memory.state_bytes, 2 * 3 * (32 * 128 * 128 + 3 * 8192) * 4);
+}
+
+TEST_F(Planner, QuantizesAllButTheSmallMatrices) {
+  options_.quantize = "w8a8";
+  const Plan plan = plan_with(64 * kGiB);
+  std::vector<Role> in_float;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.computed != DType::kInt8) in_float.push_back(module.role);
+  }
+  EXPECT_THAT(in_float, testing::ElementsAre(Role::kDeltaGates, Role::kRouter, Role::kVector));
+  EXPECT_EQ(plan.moe.value().dispatch_dtype, DType::kInt8);
+}
+
+TEST_F(Planner, OneFloatExpertKeepsTheDispatchInBf16) {
+  for (LayerWeights& layer : checkpoint_.weights.layers) {
+    for (FfnWeights& expert : layer.moe.experts) {
+      expert.gate.stored = expert.up.stored = expert.down.stored = DType::kInt8;
+    }
+  }
+  EXPECT_EQ(plan_with(64 * kGiB).moe.value().expert_format, "w8a8");
+  checkpoint_.weights.layers[2].moe.experts[7].up.stored = DType::kBf16;
+  const MoePlan moe = plan_with(64 * kGiB).moe.value();
+  EXPECT_EQ(moe.expert_format, "mixed");
+  EXPECT_EQ(moe.dispatch_dtype, DType::kBf16);
+}
+
+TEST_F(Planner, TakesThreadsFromTheHostUnlessTold) {
+  device_.host_cpus = 48;
+  EXPECT_EQ(plan_with(64 * kGiB).threads, 48);
+  options_.threads = 3;
+  EXPECT_EQ(plan_with(64 * kGiB).threads, 3);
+}
+
+TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {
+  const Plan roomy = plan_with(64 * kGiB);
+  EXPECT_EQ(roomy.limits.max_model_len, 262144);
+
+  const int64_t tight = roomy.memory.total_bytes() - kGiB / 4;
+  const Plan plan = plan_with(tight);
+  EXPECT_LE(plan.memory.total_bytes(), tight);
+  EXPECT_EQ(plan.limits.max_model_len, plan.limits.kv_pages * kPageTokens);
+  EXPECT_THAT(plan.reasons.at("limits.max_model_len"), testing::HasSubstr("lowered from 262144"));
+
+  options_.max_model_len = 262144;
+  expect_refusal(tight, "short. Caches of up to .* would fit");
+}
+
+TEST_F(Planner, KeepsWithinCacheMemory) {
+  options_.cache_memory = "40MB";
+  const Plan plan = plan_with(64 * kGiB);
+  EXPECT_THAT(plan.memory.kv_cache_bytes + plan.memory.state_bytes,
+              testing::AllOf(testing::Le(40'000'000), testing::Gt(39'000'000)));
+  options_.max_num_seqs = 16;
+  expect_refusal(64 * kGiB, "cache_memory is 38.1 MiB, but .* state 100.5 MiB");
+}
+
+TEST_F(Planner, AdviceForAModelThatIsTooBigWorks) {
+  expect_refusal(6 * kGiB, "6.0 GiB is available, which is 2.[0-9] GiB short.*--quantize w8a8");
+  options_.quantize = "w8a8";
+  EXPECT_LE(plan_with(6 * kGiB).memory.total_bytes(), 6 * kGiB);
+  expect_refusal(2 * kGiB, "a model of up to about 1[0-9]{3} million parameters would fit");
+}
+
+}  // namespace
+}  // namespace sluice
