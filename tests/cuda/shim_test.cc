@@ -71,7 +71,7 @@ TEST_F(Shim, BarriersCountOnlyLiveThreads) {
     __shared__ int values[40];
     if (thread >= 40) return;
     values[thread] = thread;
-    EXPECT_TRUE(__syncthreads_or(thread == 7));
+    EXPECT_EQ(__syncthreads_count(thread >= 7), 33);
     seen[thread] = thread + values[39 - thread];
     EXPECT_FALSE(__syncthreads_or(0));
   };

@@ -44,7 +44,8 @@ inline float reciprocal_root(float value) { return 1 / sqrtf(value); }
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 inline void __syncthreads() { sluice::emulation::sync_block(false); }
-inline int __syncthreads_or(int predicate) { return sluice::emulation::sync_block(predicate != 0); }
+inline int __syncthreads_count(int vote) { return sluice::emulation::sync_block(vote != 0); }
+inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline void __threadfence_system() { __threadfence(); }
 

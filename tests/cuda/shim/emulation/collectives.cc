@@ -17,8 +17,8 @@ constexpr int kBarriers = 16;
 struct Barrier {
   std::vector<int> waiting;
   int expected = 0;
-  bool any_so_far = false;
-  bool any = false;  // of the latest completed use
+  int votes_so_far = 0;
+  int votes = 0;  // of the latest completed use
 };
 
 // Lanes that wait for the others of their mask.
@@ -43,7 +43,7 @@ struct Collectives {
 thread_local Collectives state;
 
 void open(Barrier& barrier) {
-  barrier.any = std::exchange(barrier.any_so_far, false);
+  barrier.votes = std::exchange(barrier.votes_so_far, 0);
   for (const int thread : barrier.waiting) wake(thread);
   barrier.waiting.clear();
 }
@@ -105,11 +105,11 @@ void execute_reduction(const LaneOperands& lanes) {
 
 int lane() { return running_thread() % kWarpSize; }
 
-bool sync_block(bool predicate) {
+int sync_block(bool predicate) {
   Barrier& barrier = state.barriers[0];
-  barrier.any_so_far |= predicate;
+  barrier.votes_so_far += predicate;
   pass(barrier, state.live_threads, "__syncthreads");
-  return barrier.any;
+  return barrier.votes;
 }
 
 void execute_together(const WarpInstruction& instruction, uint32_t mask, void* operands) {
@@ -154,7 +154,7 @@ void reset_collectives() {
   state.live_threads = block_threads();
   for (Barrier& barrier : state.barriers) {
     barrier.waiting.clear();
-    barrier.any_so_far = false;
+    barrier.votes_so_far = 0;
   }
   for (int first = 0; first < block_threads(); first += kWarpSize) {
     Warp& warp = state.warps[first / kWarpSize];

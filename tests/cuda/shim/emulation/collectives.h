@@ -11,8 +11,8 @@ inline constexpr int kWarpSize = 32;
 
 int lane();
 
-// Returns whether any thread passed true.
-bool sync_block(bool predicate);
+// Returns how many threads passed true.
+int sync_block(bool predicate);
 
 void sync_warp(uint32_t mask);
 // The value of a lane that takes no part is poison.

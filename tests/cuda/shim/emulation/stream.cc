@@ -32,6 +32,7 @@ namespace sluice::emulation {
 namespace {
 
 thread_local int captures = 0;
+thread_local int64_t launched_graphs = 0;
 thread_local CUstream_st default_stream;
 
 }  // namespace
@@ -82,6 +83,8 @@ cudaError_t Stream::wait_until(uint64_t end) {
 
 Stream& stream_of(cudaStream_t handle) { return *(handle ? handle : &default_stream)->stream; }
 
+int64_t graph_launches() { return launched_graphs; }
+
 cudaError_t require_no_capture(const char* call) {
   if (captures == 0) return cudaSuccess;
   return fail(cudaErrorStreamCaptureUnsupported, concat(call, " is not allowed during a capture"));
@@ -127,6 +130,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  ++emulation::launched_graphs;
   for (const emulation::Stream::Work& work : executable->work) {
     if (const cudaError_t error = emulation::stream_of(stream).submit(work)) return error;
   }

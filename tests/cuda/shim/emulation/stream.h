@@ -46,6 +46,9 @@ class Stream {
 // A null handle is the calling thread's default stream.
 Stream& stream_of(cudaStream_t handle);
 
+// By this thread, so far.
+int64_t graph_launches();
+
 // Fails if this thread is capturing, when CUDA forbids calls that may wait for the device.
 cudaError_t require_no_capture(const char* call);
 

@@ -1,0 +1,41 @@
+#pragma once
+
+// What the CUDA back end must get right, on the emulated device and on a real one alike.
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "plan/plan.h"
+
+namespace sluice::checks {
+
+struct Target {
+  Device device;
+  std::function<std::unique_ptr<Backend>(const Plan&)> make_backend;
+};
+
+struct Finding {
+  std::string name;
+  bool passed = false;
+  std::string detail;
+};
+
+using Report = std::function<void(const Finding&)>;
+
+// Only a real GPU is quick enough for the shapes of the 35B model.
+enum class Size { kTiny, kFull };
+
+// Every op against the reference back end, or only the cases whose names contain `filter`.
+void check_ops(const Target& target, const std::string& filter, const Report& report);
+
+// A hybrid MoE model against the CPU back end, and against itself on a second run.
+void check_model(const Target& target, Size size, const std::string& quantize,
+                 const Report& report);
+
+// Routing and experts give a token the same bits alone and in batches of every size.
+void check_moe_batches(const Target& target, Size size, DType format, const Report& report);
+
+}  // namespace sluice::checks

@@ -1,0 +1,129 @@
+#include <cmath>
+#include <span>
+
+#include "base/numbers.h"
+#include "base/text.h"
+#include "checkpoint/random_tensors.h"
+#include "checks/checks.h"
+
+namespace sluice::checks {
+namespace {
+
+struct MoeShape {
+  MoeSpec spec;
+  int hidden;
+  std::vector<int> batches;  // the largest first
+};
+
+// The batches give an expert from less than one row to several tiles of the largest shape.
+MoeShape shape_of(Size size) {
+  if (size == Size::kTiny) {
+    return {{.experts = 8, .top_k = 2, .width = 128, .shared_width = 192},
+            320,
+            {600, 160, 70, 40, 17, 5, 1}};
+  }
+  return {{.experts = 256, .top_k = 8, .width = 512, .shared_width = 512},
+          2048,
+          {8192, 3000, 1200, 512, 300, 100, 33, 16, 5, 1}};
+}
+
+MoeWeights random_layer(const MoeShape& shape, DType format) {
+  int made = 0;
+  const auto matrix = [&](int rows, int cols, DType dtype) {
+    Weight weight = random_weight(concat("matrix", made++), Role::kExperts, rows, cols,
+                                  DType::kBf16, 1 / std::sqrt(static_cast<float>(cols)));
+    weight.format = dtype;
+    return weight;
+  };
+  const auto ffn = [&](int width) {
+    return FfnWeights{matrix(width, shape.hidden, format), matrix(width, shape.hidden, format),
+                      matrix(shape.hidden, width, format)};
+  };
+  MoeWeights weights;
+  weights.router = matrix(shape.spec.experts, shape.hidden, DType::kBf16);
+  weights.shared_gate = matrix(1, shape.hidden, DType::kBf16);
+  weights.shared = ffn(shape.spec.shared_width);
+  for (int expert = 0; expert < shape.spec.experts; ++expert)
+    weights.experts.push_back(ffn(shape.spec.width));
+  return weights;
+}
+
+class MoeLayer {
+ public:
+  MoeLayer(const Target& target, const MoeShape& shape, DType format) : hidden_(shape.hidden) {
+    const int most_rows = shape.batches.front();
+    for (int page = 0; page < ceil_div(most_rows, kPageTokens); ++page) pages_.push_back(page);
+    const Limits limits = {.max_model_len = most_rows,
+                           .max_sequences = 1,
+                           .max_batched_tokens = most_rows,
+                           .max_outputs = 1,
+                           .kv_pages = static_cast<int>(pages_.size()),
+                           .state_slots = 1};
+    backend_ = target.make_backend(plan_without_model(target.device, {}, limits));
+    const MoeWeights weights = random_layer(shape, format);
+    router_ = backend_->load_router(shape.spec, weights);
+    experts_ = backend_->load_experts(shape.spec, weights);
+    routing_ = backend_->make_routing(shape.spec);
+    in_ = backend_->make_buffer(BufferKind::kMatrixInput, hidden_);
+    residual_ = backend_->make_buffer(BufferKind::kResidual, hidden_);
+  }
+
+  std::vector<float> operator()(std::span<const float> inputs) {
+    const int rows = static_cast<int>(inputs.size()) / hidden_;
+    const StateWrite last = {rows - 1, 0};
+    Step step;
+    step.tokens.resize(rows);
+    for (int row = 0; row < rows; ++row) step.positions.push_back(row);
+    step.sequences = {{0, rows, pages_, false, 0, {&last, 1}}};
+
+    std::vector<float> results(inputs.size());
+    backend_->write(*in_, hidden_, inputs);
+    backend_->write(*residual_, hidden_, results);
+    backend_->run(step, nullptr, [&] {
+      backend_->route(*router_, *in_, *routing_);
+      backend_->dispatch_ffn_combine(*experts_, *in_, *routing_, 1, *residual_);
+    });
+    backend_->read(*residual_, 0, results);
+    return results;
+  }
+
+ private:
+  int hidden_;
+  std::vector<int32_t> pages_;
+  std::unique_ptr<Backend> backend_;
+  Owned<Router> router_;
+  Owned<Experts> experts_;
+  Owned<Routing> routing_;
+  Owned<Buffer> in_;
+  Owned<Buffer> residual_;
+};
+
+}  // namespace
+
+void check_moe_batches(const Target& target, Size size, DType format, const Report& report) {
+  const MoeShape shape = shape_of(size);
+  MoeLayer layer(target, shape, format);
+  const int most_rows = shape.batches.front();
+  const std::vector<float> inputs =
+      random_weight("inputs", Role::kVector, most_rows, shape.hidden, DType::kBf16, 1)
+          .read_floats();
+  const std::vector<float> together = layer(inputs);
+
+  // A smaller batch holds the last tokens, so they also move to other rows.
+  for (const int rows : shape.batches) {
+    const size_t count = static_cast<size_t>(rows) * shape.hidden;
+    const std::vector<float> results = layer(std::span(inputs).last(count));
+    const std::span expected = std::span(together).last(count);
+    size_t differing = 0;
+    size_t zeros = 0;
+    for (size_t i = 0; i < count; ++i) {
+      differing += results[i] != expected[i];
+      zeros += results[i] == 0;
+    }
+    report({concat(dtype_name(format), " experts, ", rows, " of ", most_rows, " tokens"),
+            differing == 0 && zeros < count,
+            concat("of ", count, " values, ", differing, " differ and ", zeros, " are zero")});
+  }
+}
+
+}  // namespace sluice::checks
