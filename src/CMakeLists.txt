@@ -1,6 +1,7 @@
 add_library(sluice_headers INTERFACE)
 target_include_directories(sluice_headers INTERFACE ${PROJECT_SOURCE_DIR}/include .)
 target_include_directories(sluice_headers SYSTEM INTERFACE ${SLUICE_JSON_INCLUDE_DIR})
+target_compile_definitions(sluice_headers INTERFACE SLUICE_VERSION="${PROJECT_VERSION}")
 # Fusing is left to the code: the compiler would fuse a loop's body and its tail differently.
 target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
@@ -45,7 +46,9 @@ add_library(sluice_cold_objects OBJECT
   plan/plan.cc
   plan/precision.cc
   plan/sizing.cc
+  plan/support.cc
   backend/devices.cc
+  backend/plugin.cc
   backend/reference/math.cc
   backend/reference/mixers.cc
   backend/reference/moe.cc
@@ -79,7 +82,7 @@ endif()
 # of an inline function that several objects hold, the linker keeps the first copy, and that must
 # be the one that needs the fewest instructions.
 add_library(sluice_core INTERFACE)
-target_link_libraries(sluice_core INTERFACE sluice_headers Threads::Threads)
+target_link_libraries(sluice_core INTERFACE sluice_headers Threads::Threads ${CMAKE_DL_LIBS})
 foreach(library IN LISTS object_libraries)
   target_sources(sluice_core INTERFACE $<TARGET_OBJECTS:${library}>)
 endforeach()

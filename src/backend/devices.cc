@@ -1,16 +1,53 @@
 #include "backend/devices.h"
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/plugin.h"
+#include "base/host.h"
 #include "base/text.h"
 #include "sluice/error.h"
 
 namespace sluice {
+namespace {
 
-Device find_device(const std::string& name) {
-  if (name == "auto" || name == "cpu") return cpu::find_device();
-  throw PlanError(concat("device is \"", name, "\"; it must be auto or cpu"));
+Device best_device() {
+  try {
+    Device gpu = open_plugin("cuda").find_device();
+    gpu.choice = "auto prefers a GPU";
+    return gpu;
+  } catch (const DeviceError& error) {
+    Device cpu = cpu::find_device();
+    cpu.choice = concat("auto found no GPU to use: ", error.what());
+    return cpu;
+  }
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan) { return cpu::make_backend(plan); }
+Device imagined_h100() {
+  return {.capabilities = cuda_capabilities(),
+          .isa = "sm90",
+          .reason = "an H100 with 80 GB is assumed",
+          .host_cpus = usable_cpus(),
+          .available_bytes = 79LL << 30,
+          .present = false};
+}
+
+}  // namespace
+
+Device find_device(const std::string& name) {
+  if (name == "auto") return best_device();
+  if (name == "cpu") return cpu::find_device();
+  if (name == "cuda") return open_plugin(name).find_device();
+  if (name == "cuda:sm90") return imagined_h100();
+  throw PlanError(
+      concat("device is \"", name, "\"; it must be auto, cpu or cuda, or cuda:sm90 for a plan"));
+}
+
+std::unique_ptr<Backend> make_backend(const Plan& plan) {
+  const std::string& name = plan.device.capabilities.name;
+  if (!plan.device.present) {
+    throw PlanError(
+        concat("device ", name, ':', plan.device.isa, " is only for plans; to run, use ", name));
+  }
+  return name == "cpu" ? cpu::make_backend(plan) : open_plugin(name).make_backend(plan);
+}
 
 }  // namespace sluice

@@ -269,6 +269,7 @@ class CaseList {
  public:
   explicit CaseList(const Capabilities& device)
       : formats_(device.weight_formats),
+        mixes_gate_and_up_(device.mixes_gate_and_up),
         activation_limit_(device.activation_bytes == 4 ? kFp32Rounding : kBf16Rounding) {}
 
   std::vector<OpCase> all() {
@@ -307,8 +308,14 @@ class CaseList {
           std::vector{format}, false);
     }
     const std::vector<DType> mixed = {DType::kInt8, DType::kBf16};
+    const std::vector<DType> paired = {DType::kInt8, DType::kInt8, DType::kInt8,
+                                       DType::kBf16, DType::kBf16, DType::kBf16};
     add("linear, mixed formats", activation_limit_, linear_case, formats_, 21, 45, false);
-    add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
+    if (mixes_gate_and_up_) {
+      add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
+          false);
+    }
+    add("dispatch_ffn_combine, gate and up alike", kRequantization, moe_case, awkward, 69, paired,
         false);
     add("route", 0, moe_case, MoeSpec{.experts = 67, .top_k = 5, .width = 3}, 45,
         std::vector{DType::kBf16}, true);
@@ -363,6 +370,7 @@ class CaseList {
   }
 
   std::vector<DType> formats_;
+  bool mixes_gate_and_up_;
   double activation_limit_;
   std::vector<OpCase> cases_;
 };

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
+#include "plan/support.h"
 #include "sluice/error.h"
 #include "spec/step.h"
 
@@ -18,6 +19,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   }
   Plan plan;
   plan.device = device;
+  plan.reasons["device.name"] = device.choice;
   plan.reasons["device.isa"] = device.reason;
   plan.threads = options.threads.value_or(device.host_cpus);
   plan.reasons["device.threads"] =
@@ -49,17 +51,20 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
         "no tensors were read, so sizes and precisions are an estimate from config.json";
   }
   plan_precision(checkpoint, options.quantize == "w8a8", plan);
+  check_support(checkpoint, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
 }
 
+DType Plan::format_of(const Weight& weight) const {
+  for (const ModulePlan& module : modules) {
+    if (module.role == weight.role && module.stored == weight.stored) return module.computed;
+  }
+  return weight.format;
+}
+
 void Plan::assign_formats(ModelWeights& weights) const {
-  weights.update_each([&](Weight& weight) {
-    for (const ModulePlan& module : modules) {
-      if (module.role == weight.role && module.stored == weight.stored)
-        weight.format = module.computed;
-    }
-  });
+  weights.update_each([&](Weight& weight) { weight.format = format_of(weight); });
 }
 
 std::string Plan::json() const {

@@ -69,6 +69,7 @@ struct Plan {
   MemoryPlan memory;
   std::map<std::string, std::string> reasons;  // by the dotted name of a field of the JSON
 
+  DType format_of(const Weight& weight) const;
   // Sets the `format` of each weight.
   void assign_formats(ModelWeights& weights) const;
   std::string json() const;

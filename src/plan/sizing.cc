@@ -39,9 +39,11 @@ int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, cons
   // The residual and its norm, a projection, a mixer's output, and a matrix's encoded input.
   const int64_t dense =
       (2 * hidden + projected + mixed + std::max(hidden, mixed)) * device.activation_bytes;
-  const int64_t moe =
-      spec.moe.slots() * hidden * dtype_bytes(DType::kBf16) + int64_t{spec.moe.experts} * 4;
-  return limits.max_batched_tokens * (dense + moe) +
+  const int64_t expert_values = std::max(spec.moe.width, spec.moe.shared_width);
+  const int64_t per_slot =
+      hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
+  const int64_t moe = spec.moe.slots() * per_slot + int64_t{spec.moe.experts} * 4;
+  return device.runtime_bytes + limits.max_batched_tokens * (dense + moe) +
          limits.max_outputs * (spec.vocab_size + hidden) * 4;
 }
 
@@ -54,10 +56,14 @@ class Sizer {
         plan_(plan),
         limits_(plan.limits) {
     const DeltaSpec& delta = spec_.delta;
+    const Capabilities& device = plan.device.capabilities;
     page_bytes_ = int64_t{spec_.count(Mixer::kAttention)} * kPageTokens * 2 *
-                  spec_.attention.kv_width() * dtype_bytes(plan.state.kv_dtype);
+                  spec_.attention.kv_heads * device.stored_head_dim(spec_.attention.head_dim) *
+                  dtype_bytes(plan.state.kv_dtype);
     const int64_t conv = int64_t{delta.conv_channels()} * (delta.conv_width - 1);
-    const int64_t recurrent = int64_t{delta.key_dim} * delta.output_width();
+    const int64_t recurrent = int64_t{std::max(delta.key_dim, device.least_delta_key_dim)} *
+                              delta.value_heads *
+                              round_up(delta.value_dim, device.delta_value_granule);
     slot_bytes_ =
         spec_.count(Mixer::kGatedDelta) * (conv * dtype_bytes(plan.state.conv_dtype) +
                                            recurrent * dtype_bytes(plan.state.recurrent_dtype));

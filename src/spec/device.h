@@ -8,6 +8,8 @@
 
 namespace sluice {
 
+inline constexpr int kAnySize = INT32_MAX;
+
 // What a kind of device can do, and the sizes that suit it.
 struct Capabilities {
   std::string name;
@@ -17,17 +19,39 @@ struct Capabilities {
   int activation_bytes = 4;  // per value between ops
   int default_batched_tokens = 0;
   int default_sequences = 0;
+
+  // The largest model that its kernels take.
+  int max_head_dim = kAnySize;
+  int max_delta_key_dim = kAnySize;
+  int max_conv_width = kAnySize;
+  int max_experts = kAnySize;
+  int max_top_k = kAnySize;
+  int max_hidden_size = kAnySize;
+  int max_row_width = kAnySize;   // of attention's projection, and of any matrix's input
+  bool mixes_gate_and_up = true;  // whether one expert's gate and up may differ in format
+
+  // Memory beyond the model's own sizes.
+  int least_head_dim = 0;       // if not 0, heads are stored at a power of two from this up
+  int least_delta_key_dim = 1;  // states are stored with at least this many rows,
+  int delta_value_granule = 1;  // and a multiple of this many columns
+  int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
+  int64_t runtime_bytes = 0;
+
+  int stored_head_dim(int head_dim) const;
 };
 
-// One real device, as found on this machine.
+// One device, as found on this machine or as imagined for a plan.
 struct Device {
   Capabilities capabilities;
   std::string isa;  // the kernels that will run
   std::string reason;
   int host_cpus = 1;
   int64_t available_bytes = 0;
+  bool present = true;  // if not, it can only be planned for
+  std::string choice = "as requested";
 };
 
 Capabilities cpu_capabilities();
+Capabilities cuda_capabilities();
 
 }  // namespace sluice

@@ -1,0 +1,62 @@
+# libsluice_cuda.so. The lists of sources are set without nvcc too, for the tests' host build.
+set(host_sources
+  buffer.cc
+  context.cc
+  cuda_backend.cc
+  experts.cc
+  linear.cc
+  mixers.cc
+  packing.cc
+  rates.cc
+  router.cc
+  runtime.cc
+  sampler.cc
+  steps.cc
+)
+set(kernel_sources
+  kernels/gemm.cu
+  kernels/attention.cu
+  kernels/attention_rows.cu
+  kernels/delta_rows.cu
+  kernels/delta_scan.cu
+  kernels/probes.cu
+  kernels/routing.cu
+  kernels/rows.cu
+  kernels/sampling.cu
+)
+list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(SLUICE_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
+set(SLUICE_CUDA_KERNEL_SOURCES ${kernel_sources} PARENT_SCOPE)
+if(NOT SLUICE_CUDA)
+  return()
+endif()
+
+add_library(sluice_cuda_objects OBJECT ${kernel_sources} ${host_sources})
+target_link_libraries(sluice_cuda_objects
+  PUBLIC sluice_headers CUDA::cudart_static PRIVATE sluice_warnings)
+target_compile_options(sluice_cuda_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${SLUICE_NVCC_FLAGS}>")
+
+# The few parts of the core that the back end calls are built into it again.
+add_library(sluice_cuda MODULE
+  plugin.cc
+  ../../base/dtype.cc
+  ../../base/host.cc
+  ../../base/text.cc
+  ../../base/thread_pool.cc
+  ../../checkpoint/weight.cc
+  ../../spec/device.cc
+)
+target_link_libraries(sluice_cuda PRIVATE sluice_cuda_objects sluice_warnings Threads::Threads)
+target_link_options(sluice_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+set_target_properties(sluice_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+install(TARGETS sluice_cuda LIBRARY DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)
+if(NOT SKBUILD)
+  include(GNUInstallDirs)
+  install(TARGETS sluice_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
+add_executable(sluice_cuda_moe_bench EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/benchmarks/cuda/moe_layer.cc)
+target_link_libraries(sluice_cuda_moe_bench PRIVATE sluice_cuda_objects sluice_core sluice_warnings)
+set_target_properties(sluice_cuda_moe_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/context.h"
+
+namespace sluice::cuda {
+
+EncodedRows carve_encoded_rows(Carver& carver, int64_t rows, int cols);
+
+// Residuals and logits are FP32, projections BF16, and the inputs of matrices EncodedRows.
+class CudaBuffer : public Buffer {
+ public:
+  CudaBuffer(const Context& context, BufferKind kind, int max_cols);
+
+  bool has_row_per_output() const { return sluice::has_row_per_output(kind_); }
+  bool holds_floats() const {
+    return kind_ == BufferKind::kResidual || kind_ == BufferKind::kLogits;
+  }
+  void set_cols(int cols) { cols_ = cols; }
+
+  Rows<float> floats() const { return {memory_.data<float>(), cols_}; }
+  Rows<Bf16> bf16() const { return {memory_.data<Bf16>(), cols_}; }
+  EncodedRows encoded() const;
+
+  void read(int first_row, std::span<float> values) const;
+  void write(int cols, std::span<const float> values);
+
+ private:
+  bool is_encoded() const { return !holds_floats() && kind_ != BufferKind::kProjection; }
+
+  const Context& context_;
+  BufferKind kind_;
+  int max_rows_;
+  int max_cols_;
+  int cols_;
+  DeviceMemory memory_;
+};
+
+}  // namespace sluice::cuda

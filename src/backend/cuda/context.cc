@@ -1,0 +1,51 @@
+#include "backend/cuda/context.h"
+
+namespace sluice::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr name) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "finding the GPU");
+  check(cudaDeviceGetAttribute(&value, name, device), "querying the GPU");
+  return value;
+}
+
+}  // namespace
+
+Context::Context(const Plan& plan) : limits_(plan.limits) {
+  constexpr int kStaticSharedBytes = 1024;
+  gpu_ = {.stream = stream_.get(),
+          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
+          .hopper = plan.device.isa == "sm90"};
+}
+
+void Context::reserve_scratch(size_t bytes) {
+  if (bytes <= scratch_.bytes()) return;
+  scratch_ = {};
+  scratch_ = zeroed(bytes);
+}
+
+DeviceMemory Context::zeroed(size_t bytes) const {
+  DeviceMemory memory(bytes);
+  if (bytes > 0) check(cudaMemsetAsync(memory.data(), 0, bytes, gpu_.stream), "clearing memory");
+  synchronize();
+  return memory;
+}
+
+void Context::copy(void* target, const void* source, size_t bytes) const {
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, gpu_.stream), "copying");
+  synchronize();
+}
+
+void Context::synchronize() const { check(cudaStreamSynchronize(gpu_.stream), "running kernels"); }
+
+std::vector<float> padded_floats(const Weight& weight, size_t size) {
+  std::vector<float> values = weight.read_floats();
+  values.resize(size);
+  return values;
+}
+
+}  // namespace sluice::cuda

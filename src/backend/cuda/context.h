@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels/views.h"
+#include "backend/cuda/runtime.h"
+#include "plan/plan.h"
+
+namespace sluice::cuda {
+
+// What all the layers of one back end share.
+class Context {
+ public:
+  // Runs on the calling thread's current CUDA device.
+  explicit Context(const Plan& plan);
+
+  const Gpu& gpu() const { return gpu_; }
+  const Limits& limits() const { return limits_; }
+
+  // One op at a time works in the scratch memory. It grows only while loading.
+  void reserve_scratch(size_t bytes);
+  Carver scratch() const { return Carver(scratch_.data()); }
+  size_t scratch_bytes() const { return scratch_.bytes(); }
+
+  DeviceMemory zeroed(size_t bytes) const;
+  template <typename T>
+  DeviceMemory copy_of(const std::vector<T>& values) const {
+    DeviceMemory memory(values.size() * sizeof(T));
+    copy(memory.data(), values.data(), memory.bytes());
+    return memory;
+  }
+  // In either direction, after all queued work. It returns when the copy is done.
+  void copy(void* target, const void* source, size_t bytes) const;
+  void synchronize() const;
+
+ private:
+  Stream stream_ = make_stream();
+  Gpu gpu_;
+  Limits limits_;
+  DeviceMemory scratch_;
+};
+
+// Padded with zeros to `size`.
+std::vector<float> padded_floats(const Weight& weight, size_t size);
+
+}  // namespace sluice::cuda

@@ -1,0 +1,100 @@
+#pragma once
+
+// The layouts that the kernels and the host agree on. Views own nothing.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "spec/step.h"
+
+namespace sluice::cuda {
+
+// Where kernels are launched.
+struct Gpu {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most dynamic shared memory that a block may ask for
+  bool hopper = false;
+};
+
+// Tensor cores read tiles: rows of one 128-byte line each, in which row r keeps its 16-byte chunk c
+// at place c ^ (r % 8). Weights and KV pages are stored so, and reach shared memory by plain copy.
+inline constexpr int kLineBytes = 128;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kTileRows = 64;
+inline constexpr int kTileBytes = kTileRows * kLineBytes;
+
+constexpr int offset_in_tile(int row, int byte) {
+  return row * kLineBytes + (byte ^ (row % 8 * kChunkBytes));
+}
+
+// A thread's sums are for tile rows r and r + 8. In this order those are neighbouring outputs.
+constexpr int tile_row_of_output(int output) {
+  return (output & (kTileRows - 16)) + output % 2 * 8 + output % 16 / 2;
+}
+
+// A packed weight matrix. A slab is the tiles of 64 outputs. Padding is zero.
+struct MatrixView {
+  const char* tiles = nullptr;    // [slabs, lines] tiles
+  const float* scales = nullptr;  // [64 x slabs], ones for BF16
+  const float* bias = nullptr;    // [64 x slabs], or null
+  int outputs = 0;
+  int lines = 0;
+  int first_column = 0;  // of the result
+  bool int8 = false;
+
+  constexpr int slabs() const { return (outputs + kTileRows - 1) / kTileRows; }
+};
+
+// Every row of activations is padded to a multiple of this many values.
+inline constexpr int kRowGranule = 128;
+
+constexpr int padded_cols(int cols) { return (cols + kRowGranule - 1) / kRowGranule * kRowGranule; }
+
+template <typename T>
+struct Rows {
+  T* data = nullptr;
+  int cols = 0;
+
+  constexpr int stride() const { return padded_cols(cols); }
+  constexpr T* operator[](int64_t row) const { return data + row * stride(); }
+};
+
+using Bf16 = uint16_t;
+
+// The input of matrices, in both forms that they take. The padding of `values` is zero.
+struct EncodedRows {
+  Rows<Bf16> values;
+  Rows<int8_t> codes;  // `quantize_int8` of the values
+  float* scales = nullptr;
+};
+
+struct RowInfo {
+  Token token = 0;
+  int32_t position = 0;
+  int32_t sequence = 0;
+};
+
+struct SequenceInfo {
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t first_position = 0;
+  int32_t read_slot = 0;    // -1: the state starts at zero
+  int32_t first_page = 0;   // in `StepView::lists`
+  int32_t first_write = 0;  // in `StepView::lists`: pairs of (row of the sequence, slot)
+  int32_t writes = 0;
+};
+
+// A Step on the device. It is complete before the step's first kernel starts.
+struct StepView {
+  int rows = 0;
+  int outputs = 0;
+  int sequences = 0;
+  const RowInfo* row_info = nullptr;
+  const int32_t* output_rows = nullptr;
+  const SequenceInfo* sequence_info = nullptr;
+  const int32_t* lists = nullptr;
+};
+
+}  // namespace sluice::cuda

@@ -1,0 +1,43 @@
+#include "backend/cuda/router.h"
+
+#include "backend/cuda/kernels/routing.h"
+
+namespace sluice::cuda {
+namespace {
+
+std::vector<Weight> scoring_parts(const MoeWeights& weights) {
+  if (weights.shared_gate.present()) return {weights.router, weights.shared_gate};
+  return {weights.router};
+}
+
+}  // namespace
+
+CudaRouting::CudaRouting(const Context& context, const MoeSpec& spec)
+    : slots_(spec.slots()),
+      experts_(context.zeroed(sizeof(int) * context.limits().max_batched_tokens * slots_)),
+      weights_(context.zeroed(sizeof(float) * context.limits().max_batched_tokens * slots_)) {}
+
+CudaRouter::CudaRouter(Context& context, Packer& packer, const MoeSpec& spec,
+                       const MoeWeights& weights)
+    : context_(context),
+      spec_(spec),
+      scores_(context, packer, scoring_parts(weights)),
+      load_(context.zeroed(sizeof(int64_t) * spec.experts)) {
+  context.reserve_scratch(sizeof(float) * scores_.most_splits() *
+                          context.limits().max_batched_tokens * padded_cols(scores_.outputs()));
+}
+
+void CudaRouter::route(const EncodedRows& in, int rows, const CudaRouting& routing) {
+  // K is split alike for every batch, so that a token's route is its own.
+  const Branch scores = scores_.apply_split(in, rows, 1, scores_.most_splits());
+  choose_experts(context_.gpu(), rows, spec_, scores.shares, scores.splits, routing.choices(),
+                 load_.data<unsigned long long>());
+}
+
+std::vector<int64_t> CudaRouter::load() const {
+  std::vector<int64_t> load(spec_.experts);
+  context_.copy(load.data(), load_.data(), load_.bytes());
+  return load;
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,63 @@
+#include "backend/cuda/sampler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace sluice::cuda {
+
+Sampler::Sampler(Context& context)
+    : context_(context),
+      draws_(sizeof(Draw) * context.limits().max_outputs),
+      tokens_(sizeof(Token) * context.limits().max_outputs) {}
+
+void Sampler::reserve(int vocab_size) {
+  counts_.resize(std::max<size_t>(counts_.size(), vocab_size));
+  context_.reserve_scratch(sizeof(uint64_t) * padded_cols(vocab_size) *
+                           sampling_blocks(context_.gpu(), context_.limits().max_outputs));
+}
+
+void Sampler::list_penalties(const SampleRequest& request) {
+  constexpr int32_t kListed = -1;
+  for (const Token token : request.history) counts_[token] = 0;
+  for (const Token token : request.history.subspan(request.prompt_length)) ++counts_[token];
+  for (const Token token : request.history) {
+    const int32_t count = std::exchange(counts_[token], kListed);
+    if (count == kListed) continue;
+    const float if_output =
+        request.presence_penalty + request.frequency_penalty * static_cast<float>(count);
+    penalties_.push_back({token, count > 0 ? if_output : 0});
+  }
+}
+
+void Sampler::sample(Rows<float> logits, std::span<const SampleRequest> requests,
+                     std::span<Token> tokens) {
+  if (requests.empty()) return;
+  constexpr float kSharpest = 1e30F;
+  penalties_.clear();
+  Draw* draw = draws_.data<Draw>();
+  for (const SampleRequest& request : requests) {
+    const auto first_penalty = static_cast<int32_t>(penalties_.size());
+    if (request.has_penalties()) list_penalties(request);
+    *draw++ = {
+        .sharpness = request.temperature > 0 ? std::min(1 / request.temperature, kSharpest) : 0,
+        .top_k = request.top_k,
+        .top_p = request.top_p,
+        .min_p = request.min_p,
+        .draw = request.draw,
+        .repetition_penalty = request.repetition_penalty,
+        .first_penalty = first_penalty,
+        .penalties = static_cast<int32_t>(penalties_.size()) - first_penalty};
+  }
+  const size_t penalty_bytes = std::span(penalties_).size_bytes();
+  if (pinned_penalties_.bytes() < penalty_bytes)
+    pinned_penalties_ = PinnedMemory(2 * penalty_bytes);
+  std::ranges::copy(penalties_, pinned_penalties_.data<Penalty>());
+
+  cuda::sample(context_.gpu(), static_cast<int>(requests.size()), draws_.data<Draw>(),
+               pinned_penalties_.data<Penalty>(), logits,
+               {context_.scratch().take<uint64_t>(0), logits.cols}, tokens_.data<Token>());
+  context_.synchronize();
+  std::copy_n(tokens_.data<Token>(), requests.size(), tokens.begin());
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/kernels/sampling.h"
+
+namespace sluice::cuda {
+
+// The kernel reads its requests from the host's memory and writes its tokens there: no copies.
+class Sampler {
+ public:
+  explicit Sampler(Context& context);
+
+  void reserve(int vocab_size);
+  void sample(Rows<float> logits, std::span<const SampleRequest> requests, std::span<Token> tokens);
+
+ private:
+  void list_penalties(const SampleRequest& request);
+
+  Context& context_;
+  PinnedMemory draws_;
+  PinnedMemory tokens_;
+  std::vector<Penalty> penalties_;
+  PinnedMemory pinned_penalties_;  // doubles as histories grow
+  std::vector<int32_t> counts_;    // per token of the vocabulary
+};
+
+}  // namespace sluice::cuda
