@@ -3,6 +3,7 @@
 # make test    the C++ and Python tests; after `make setup-reference`, against transformers too
 # make lint    formatters, linters and type checks
 # make wheel   a manylinux wheel in dist/
+# make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
 
 PYTHON ?= python3
 BUILD ?= build/release
@@ -18,7 +19,7 @@ CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
-	lint-python format wheel clean
+	lint-python format wheel gpu-check clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -75,6 +76,9 @@ wheel: .venv/installed-wheel
 	rm -rf build/wheel
 	pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
 	auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
 	rm -rf build dist python/sluice/*.so

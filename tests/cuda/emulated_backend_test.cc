@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <iostream>
+
 #include "backend/cuda/cuda_backend.h"
 #include "checks/checks.h"
 #include "emulation/device.h"
@@ -27,7 +29,8 @@ class EmulatedCuda : public testing::TestWithParam<const emulation::Architecture
   int findings_ = 0;
   const Report expect_passed_ = [this](const Finding& finding) {
     ++findings_;
-    EXPECT_TRUE(finding.passed) << finding.name << ": " << finding.detail;
+    std::cout << finding.name << ": " << finding.detail << '\n';
+    EXPECT_TRUE(finding.passed) << finding.name;
   };
 };
 

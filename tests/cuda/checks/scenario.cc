@@ -21,10 +21,10 @@ struct Lengths {
 };
 
 constexpr int kChunkedSteps = 3;
-constexpr int kLoneSteps = 100;
+constexpr int kLoneSteps = 200;
 
 Lengths lengths_of(Size size) {
-  return size == Size::kTiny ? Lengths{12, 200, 24, 1, 18} : Lengths{100, 4000, 60, 25, 6};
+  return size == Size::kTiny ? Lengths{12, 200, 24, 1, 20} : Lengths{100, 4000, 40, 20, 8};
 }
 
 Limits limits_of(Size size) {
@@ -98,7 +98,12 @@ Scenario::Scenario(const Target& target, Checkpoint checkpoint, Size size,
 
 std::vector<Phase> Scenario::run() {
   lengths_.assign(pages_.size(), 0);
-  return {prefill(), chunked_prefill(), batched_decode(), lone_decode()};
+  std::vector<Phase> phases;
+  phases.push_back(prefill());
+  phases.push_back(chunked_prefill());
+  phases.push_back(batched_decode());
+  if (size_ == Size::kFull) phases.push_back(lone_decode());
+  return phases;
 }
 
 void Scenario::step(const std::vector<Share>& shares, Phase& phase) {
@@ -152,10 +157,10 @@ Phase Scenario::chunked_prefill() {
 // Each size of batch comes back with other sequences in other rows, as a replayed graph must allow.
 Phase Scenario::batched_decode() {
   const Lengths lengths = lengths_of(size_);
-  const int sizes[] = {lengths.sequences, lengths.sequences - 1, lengths.sequences / 4};
+  const int sizes[] = {lengths.sequences, lengths.sequences - 1, lengths.sequences / 4, 1};
   Phase phase = {"batched decode", {}, {}};
   for (int i = 0; i < lengths.batched_steps; ++i) {
-    std::vector<Share> shares(sizes[i % 3]);
+    std::vector<Share> shares(sizes[i % std::size(sizes)]);
     for (int row = 0; row < std::ssize(shares); ++row)
       shares[row] = {(row + 7 * i) % lengths.sequences, 1};
     step(shares, phase);
