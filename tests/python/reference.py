@@ -16,6 +16,7 @@ def reference_logits(folder, prompts=PROMPTS):
     transformers = import_transformers()
     import torch
 
+    torch.set_num_threads(1)  # on a busy machine, its threads spend minutes waiting for each other
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,

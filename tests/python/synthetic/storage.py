@@ -113,7 +113,10 @@ def _int8_names(tensors, layout):
 
 def _quantize(weight, exporter):
     peaks = np.abs(weight).max(axis=1, keepdims=True)
-    scales = peaks / 127 if exporter == "modelslim" else (peaks / 127.5).astype(ml_dtypes.bfloat16)
+    if exporter == "modelslim":
+        # As sluice rounds: dividing by the scale would send some exact halves the other way.
+        return np.round(weight * (127 / peaks)).astype(np.int8), peaks / 127
+    scales = (peaks / 127.5).astype(ml_dtypes.bfloat16)
     return np.round(weight / scales.astype(np.float32)).clip(-128, 127).astype(np.int8), scales
 
 
