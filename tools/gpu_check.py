@@ -49,6 +49,12 @@ class StepError(Exception):
     """A command failed, or gave no usable answer."""
 
 
+def telling_lines(log: list[str]) -> list[str]:
+    """The first of the failed checks, sanitizer reports and compiler errors, or else the end."""
+    marks = ("FAIL  ", "========= ", "error:")
+    return [line for line in log if any(mark in line for mark in marks)][:15] or log[-15:]
+
+
 class Runner:
     """Runs commands within one overall time limit, and keeps what each prints."""
 
@@ -64,10 +70,11 @@ class Runner:
         with log.open("w") as output:
             failure = self.execute(command, output.fileno())
         lines = log.read_text(errors="replace").splitlines()
-        print(f"{step}: {failure or 'done'} ({time.monotonic() - start:.0f} s)", flush=True)
+        status = f"{step}: {failure or 'done'} ({time.monotonic() - start:.0f} s)\n"
+        evidence = telling_lines(lines) if failure else []
+        # In one write, since steps run side by side.
+        print(status + "".join(f"  {line[:200]}\n" for line in evidence), end="", flush=True)
         if failure:
-            evidence = [line for line in lines if line.startswith("FAIL  ")] or lines[-15:]
-            print(*(f"  {line[:200]}" for line in evidence[:15]), sep="\n", flush=True)
             raise StepError(f"{failure}; see {log.name}")
         return lines
 

@@ -72,8 +72,9 @@ struct Scheduler {
 // Set while a grid runs. A plain pointer is quicker to reach than a thread-local object.
 thread_local Scheduler* scheduler = nullptr;
 
+// The fibres' stacks are not unwound, so `message` must be left owning no memory.
 [[noreturn]] void abandon_grid(std::string&& message) {
-  scheduler->fault_message = std::move(message);
+  scheduler->fault_message = std::string(std::move(message));
   scheduler->threads[scheduler->running]->fiber.leave_for(scheduler->host);
 }
 
