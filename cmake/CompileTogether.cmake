@@ -5,6 +5,7 @@ function(sluice_compile_together target)
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(GET source PARENT_PATH folder)

@@ -28,7 +28,8 @@ constexpr int kLayers = 8;
 
 std::unique_ptr<CudaExperts> random_layer(Context& context, Packer& packer, int layer,
                                           DType format) {
-  std::vector<FfnWeights> experts;
+  MoeWeights weights;
+  std::vector<FfnWeights>& experts = weights.experts;
   for (int expert = 0; expert <= kSpec.experts; ++expert) {
     const auto matrix = [&](const char* name, int rows, int cols) {
       return random_weight(concat(layer, name, expert), Role::kExperts, rows, cols, format,
@@ -37,9 +38,9 @@ std::unique_ptr<CudaExperts> random_layer(Context& context, Packer& packer, int 
     experts.push_back({matrix("gate", kSpec.width, kHidden), matrix("up", kSpec.width, kHidden),
                        matrix("down", kHidden, kSpec.width)});
   }
-  std::vector<const FfnWeights*> listed(experts.size());
-  std::ranges::transform(experts, listed.begin(), [](const FfnWeights& expert) { return &expert; });
-  return std::make_unique<CudaExperts>(context, packer, kSpec, listed, kHidden, kMostTokens);
+  weights.shared = experts.back();
+  experts.pop_back();
+  return std::make_unique<CudaExperts>(context, packer, kSpec, weights);
 }
 
 struct RandomRouting {

@@ -140,11 +140,12 @@ OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int ou
 }
 
 // Ragged steps on scattered pages. A poisoned sequence leaves its page and slot to a new one, and
-// another saves its state on the way, from which a fork goes on.
+// others save their state on the way, from which forks go on.
 OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
                    FunctionRef<void(Buffer&, Buffer&)> mix) {
   const std::vector<int32_t> first = {9, 2, 14, 5};
   const std::vector<int32_t> second = {0, 11, 3};
+  const std::vector<int32_t> third = {7, 1, 4};
   const std::vector<std::vector<Piece>> steps = {
       {{0, 5, {7}, 4, {{4, 4}}},
        {0, 70, first, 1, {{63, 5}, {69, 1}}},
@@ -154,7 +155,10 @@ OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
        {64, 3, {9, 8}, 5, {{66, 3}}},
        {3, 61, second, 2, {{63, 2}}}},
       {{64, 1, second, 2, {{64, 2}}}, {202, 1, first, 0, {{202, 0}}}, {1, 1, {7}, 4, {{1, 4}}}},
-      {{203, 1, first, 0, {{203, 0}}}}};
+      {{203, 1, first, 0, {{203, 0}}}, {2, 130, third, 4, {{2, 3}, {131, 4}}}},
+      {{132, 3, third, 4, {{132, 1}, {134, 4}}}},
+      {{133, 1, third, 1, {{133, 1}}}},
+      {{3, 2, third, 3, {{4, 3}}}}};
   const auto projected = backend.make_buffer(BufferKind::kProjection, in_cols);
   const auto out = backend.make_buffer(BufferKind::kMatrixInput, out_cols);
   OpResult result = {.cols = out_cols, .values = {}};

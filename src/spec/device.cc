@@ -38,7 +38,7 @@ Capabilities cuda_capabilities() {
           .mixes_gate_and_up = false,
           .least_head_dim = 64,
           .least_delta_key_dim = 128,
-          .delta_value_granule = 32,
+          .delta_value_granule = 64,
           .expert_value_bytes = 7,
           .runtime_bytes = 1LL << 30};
 }

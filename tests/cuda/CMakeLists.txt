@@ -1,6 +1,7 @@
 add_library(sluice_cuda_checks STATIC
   checks/model_checks.cc
   checks/moe_checks.cc
+  checks/moe_layers.cc
   checks/op_checks.cc
   checks/scenario.cc
 )
@@ -10,8 +11,9 @@ sluice_compile_together(sluice_cuda_checks)
 
 # On a real GPU. The back end is loaded from beside the program.
 if(TARGET sluice_cuda)
-  add_executable(sluice_gpu_check check_main.cc)
-  target_link_libraries(sluice_gpu_check PRIVATE sluice_core sluice_cuda_checks sluice_warnings)
+  add_executable(sluice_gpu_check check_main.cc checks/rank_checks.cc)
+  target_link_libraries(sluice_gpu_check PRIVATE
+    sluice_core sluice_cuda_objects sluice_cuda_checks sluice_warnings)
   set_target_properties(sluice_gpu_check PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   add_dependencies(sluice_gpu_check sluice_cuda)
 elseif(SLUICE_BUILD_GPU_CHECK)
@@ -28,15 +30,17 @@ if(SLUICE_BUILD_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Unlike nvcc, GCC does not know that a thread's index is small, and warns of bounds in vain.
   set_source_files_properties(${SLUICE_CUDA_KERNEL_SOURCES} PROPERTIES
     LANGUAGE CXX COMPILE_OPTIONS "-O2;-Wno-array-bounds")
-  set_source_files_properties(emulated_backend_test.cc scenario_test.cc shim_test.cc PROPERTIES
-    COMPILE_OPTIONS -O0)
   add_executable(sluice_cuda_tests
+    checks/rank_checks.cc
     emulated_backend_test.cc
     scenario_test.cc
     shim_test.cc
     ${SLUICE_CUDA_HOST_SOURCES}
     ${SLUICE_CUDA_KERNEL_SOURCES}
   )
+  sluice_compile_together(sluice_cuda_tests)
+  set_source_files_properties(${SLUICE_CUDA_HOST_SOURCES} PROPERTIES UNITY_GROUP backend)
+  target_compile_options(sluice_cuda_tests PRIVATE -O1)
   target_link_libraries(sluice_cuda_tests PRIVATE
     sluice_cuda_shim sluice_core sluice_cuda_checks sluice_warnings GTest::gmock_main)
   gtest_discover_tests(sluice_cuda_tests

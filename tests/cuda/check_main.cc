@@ -1,5 +1,6 @@
 // Runs the back end's checks, or a benchmark, on this machine's GPU.
 
+#include <cstdlib>
 #include <iostream>
 #include <map>
 #include <span>
@@ -18,6 +19,7 @@ constexpr const char* kUsage = R"(usage: sluice_gpu_check COMMAND
   ops [FILTER]            every op against the reference, or those whose names contain FILTER
   model tiny|full         a hybrid MoE model against the CPU, in BF16 and W8A8
   moe tiny|full           the MoE layer's bits across batches
+  ranks tiny|full         the MoE layer's bits across ranks that share the GPU
   bench [NAME=VALUE]...   the 35B shape's speed, as JSON. The names: quantize, layers, prefill,
                           decode, depth, batch, repeat, max_num_batched_tokens)";
 
@@ -78,6 +80,11 @@ bool check(const std::string& command, Arguments arguments) {
     const Size size = parse_size(arguments);
     for (const DType format : {DType::kBf16, DType::kInt8})
       check_moe_batches(gpu(), size, format, report);
+  } else if (command == "ranks") {
+    // On a shared GPU, loading a kernel late would wait for the other ranks, which wait for it.
+    setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+    const Size size = parse_size(arguments);
+    for (const DType format : {DType::kBf16, DType::kInt8}) check_ranks(size, format, report);
   } else {
     throw std::invalid_argument(kUsage);
   }

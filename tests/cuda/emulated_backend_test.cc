@@ -51,6 +51,11 @@ TEST_P(EmulatedCuda, ExpertsDoNotDependOnTheBatch) {
     check_moe_batches(target_, Size::kTiny, format, expect_passed_);
 }
 
+TEST_P(EmulatedCuda, RanksGiveTheBitsOfOneRank) {
+  for (const DType format : {DType::kBf16, DType::kInt8})
+    check_ranks(Size::kTiny, format, expect_passed_);
+}
+
 INSTANTIATE_TEST_SUITE_P(, EmulatedCuda, testing::Values(&emulation::kAmpere, &emulation::kHopper),
                          [](const auto& test) { return test.param->name; });
 

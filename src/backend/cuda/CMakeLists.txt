@@ -3,6 +3,7 @@ set(host_sources
   buffer.cc
   context.cc
   cuda_backend.cc
+  exchange.cc
   experts.cc
   linear.cc
   mixers.cc
@@ -17,8 +18,11 @@ set(kernel_sources
   kernels/gemm.cu
   kernels/attention.cu
   kernels/attention_rows.cu
-  kernels/delta_rows.cu
-  kernels/delta_scan.cu
+  kernels/delta_chunks.cu
+  kernels/delta_conv.cu
+  kernels/delta_norm.cu
+  kernels/delta_tokens.cu
+  kernels/exchange.cu
   kernels/probes.cu
   kernels/routing.cu
   kernels/rows.cu
@@ -26,6 +30,13 @@ set(kernel_sources
 )
 list(TRANSFORM host_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+if(SLUICE_UNITY_BUILD)
+  # nvcc spends several seconds on the headers of every file. The GEMM is a unit to itself.
+  list(POP_FRONT kernel_sources gemm_source)
+  list(JOIN kernel_sources "\"\n#include \"" includes)
+  file(CONFIGURE OUTPUT kernels.cu CONTENT "#include \"${includes}\"\n")
+  set(kernel_sources ${gemm_source} ${CMAKE_CURRENT_BINARY_DIR}/kernels.cu)
+endif()
 set(SLUICE_CUDA_HOST_SOURCES ${host_sources} PARENT_SCOPE)
 set(SLUICE_CUDA_KERNEL_SOURCES ${kernel_sources} PARENT_SCOPE)
 if(NOT SLUICE_CUDA)
@@ -35,6 +46,7 @@ endif()
 add_library(sluice_cuda_objects OBJECT ${kernel_sources} ${host_sources})
 target_link_libraries(sluice_cuda_objects
   PUBLIC sluice_headers CUDA::cudart_static PRIVATE sluice_warnings)
+sluice_compile_together(sluice_cuda_objects)
 target_compile_options(sluice_cuda_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${SLUICE_NVCC_FLAGS}>")
 
 # The few parts of the core that the back end calls are built into it again.

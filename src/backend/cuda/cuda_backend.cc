@@ -64,11 +64,7 @@ class CudaBackend : public Backend {
   }
 
   Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights) override {
-    std::vector<const FfnWeights*> experts;
-    for (const FfnWeights& expert : weights.experts) experts.push_back(&expert);
-    if (spec.shared_width > 0) experts.push_back(&weights.shared);
-    return std::make_unique<CudaExperts>(context_, packer_, spec, experts, weights.router.cols,
-                                         context_.limits().max_batched_tokens);
+    return std::make_unique<CudaExperts>(context_, packer_, spec, weights);
   }
 
   void run(const Step& step, const void* program, FunctionRef<void()> forward) override {

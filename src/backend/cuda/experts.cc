@@ -7,25 +7,35 @@
 namespace sluice::cuda {
 
 CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
-                         const std::vector<const FfnWeights*>& experts, int hidden_size,
-                         int max_rows)
+                         const MoeWeights& weights, Placement placement)
     : context_(context),
       spec_(spec),
-      hidden_size_(hidden_size),
-      max_rows_(max_rows),
-      expert_count_(static_cast<int>(experts.size())) {
+      hidden_size_(weights.experts.front().down.rows),
+      expert_count_(spec.experts + (spec.shared_width > 0 ? 1 : 0)) {
+  placement.owners.resize(expert_count_, placement.rank);
   std::vector<MatrixSource> sources;
-  for (const FfnWeights* expert : experts) {
+  for (int index = 0; index < expert_count_; ++index) {
+    const FfnWeights& expert = index < spec.experts ? weights.experts[index] : weights.shared;
+    if (index < spec.experts)
+      (expert.gate.format == DType::kInt8 ? takes_codes_ : takes_values_) = true;
+    if (placement.owners[index] != placement.rank) continue;
     // SwiGLU then fills whole lines of BF16, with zeros past the expert's width.
-    sources.push_back({{&expert->gate, &expert->up}, /*interleaved=*/true, kLineBytes});
-    sources.push_back({{&expert->down}});
+    sources.push_back({{&expert.gate, &expert.up}, /*interleaved=*/true, kLineBytes});
+    sources.push_back({{&expert.down}});
   }
   matrices_ = packer.pack(sources);
-  std::vector<ExpertView> views;
-  for (size_t i = 0; i < sources.size(); i += 2) {
-    views.push_back({matrices_.views[i], matrices_.views[i + 1]});
-    widest_ = std::max(widest_, matrices_.views[i].outputs / 2);
+
+  std::vector<ExpertView> views(expert_count_);
+  auto matrix = matrices_.views.begin();
+  for (int index = 0; index < expert_count_; ++index) {
+    if (placement.owners[index] != placement.rank) continue;
+    ExpertView& view = views[index];
+    view.gate_up = *matrix++;
+    view.down = *matrix++;
+    has_int8_down_ = has_int8_down_ || view.down.int8;
+    widest_ = std::max(widest_, view.gate_up.outputs / 2);
   }
+  owners_ = context.copy_of(placement.owners);
   views_ = context.copy_of(views);
   Carver size;
   carve_scratch(size);
@@ -33,7 +43,7 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
 }
 
 CudaExperts::Scratch CudaExperts::carve_scratch(Carver& carver) const {
-  const int entries = max_rows_ * spec_.slots();
+  const int entries = context_.limits().max_batched_tokens * spec_.slots();
   const int groups = most_groups(entries, kGemmShapes[0].rows);
   Scratch scratch;
   scratch.results = {carver.take<Bf16>(size_t{1} * entries * padded_cols(hidden_size_)),
@@ -45,7 +55,6 @@ CudaExperts::Scratch CudaExperts::carve_scratch(Carver& carver) const {
                       .entries = carver.take<int>(entries),
                       .gate_up_groups = carver.take<RowGroup>(groups),
                       .down_groups = carver.take<RowGroup>(groups),
-                      .finished_tiles = carver.take<int>(groups),
                       .group_count = carver.take<int>(1)};
   return scratch;
 }
@@ -55,7 +64,8 @@ int CudaExperts::most_groups(int entries, int group_rows) const {
 }
 
 // An expert that overflows a group has its weights read again, so leave room for the busier ones.
-GemmShape CudaExperts::shape_for(int expected_per_expert) const {
+GemmShape CudaExperts::shape_for(int rows) const {
+  const int expected_per_expert = rows * spec_.top_k / spec_.experts;
   for (const GemmShape shape : std::span(kGemmShapes).first(3)) {
     if (3 * expected_per_expert <= 2 * shape.rows) return shape;
   }
@@ -63,10 +73,10 @@ GemmShape CudaExperts::shape_for(int expected_per_expert) const {
 }
 
 void CudaExperts::compute(const ExpertWork& work) const {
-  if (work.rows == 0 || expert_count_ == 0) return;
+  if (work.rows == 0 || matrices_.views.empty()) return;
   Carver carver = context_.scratch();
   Scratch scratch = carve_scratch(carver);
-  const GemmShape shape = shape_for(work.expected_per_expert);
+  const GemmShape shape = shape_for(work.rows);
   Grouping& grouping = scratch.grouping;
   grouping.expert_of_entry = work.expert_of_entry;
   grouping.entry_count = work.rows * spec_.slots();
@@ -87,9 +97,9 @@ void CudaExperts::compute(const ExpertWork& work) const {
   gate_up.epilogue = Epilogue::kSwiglu;
   gate_up.results[0] = scratch.raw_hidden.data;
   gate_up.result_cols = widest_;
-  gate_up.hidden = scratch.hidden;
-  gate_up.finished_tiles = grouping.finished_tiles;
+  gate_up.hidden = scratch.hidden.values;
   run_gemm(context_.gpu(), gate_up);
+  if (has_int8_down_) requantize(context_.gpu(), grouping, scratch.raw_hidden, scratch.hidden);
 
   down.in = scratch.hidden;
   down.groups = grouping.down_groups;
@@ -101,20 +111,21 @@ void CudaExperts::compute(const ExpertWork& work) const {
   run_gemm(context_.gpu(), down);
 }
 
-Branch CudaExperts::dispatch_ffn(const EncodedRows& in, int rows, Choices choices,
-                                 float scale) const {
-  Carver carver = context_.scratch();
-  Branch branch;
-  branch.expert_rows = carve_scratch(carver).results;
-  branch.choices = choices;
-  branch.scale = scale;
+void CudaExperts::compute_own(const EncodedRows& in, int rows, Choices choices,
+                              Bf16* results) const {
   compute({.in = in,
            .rows = rows,
            .expert_of_entry = choices.experts,
-           .expected_per_expert = rows * spec_.top_k / spec_.experts,
-           .results = std::span(&branch.expert_rows.data, 1),
+           .results = std::span(&results, 1),
            .rows_per_result = rows});
-  return branch;
+}
+
+Branch CudaExperts::dispatch_ffn(const EncodedRows& in, int rows, Choices choices,
+                                 float scale) const {
+  Carver carver = context_.scratch();
+  const Rows<Bf16> results = carve_scratch(carver).results;
+  compute_own(in, rows, choices, results.data);
+  return {.expert_rows = results, .choices = choices, .scale = scale};
 }
 
 }  // namespace sluice::cuda

@@ -10,21 +10,33 @@ namespace sluice::cuda {
 struct ExpertWork {
   EncodedRows in;
   int rows = 0;
-  const int* expert_of_entry = nullptr;  // [rows, slots]: an index of the experts here, or -1
-  int expected_per_expert = 0;           // rows; it only chooses the GEMMs' shape
+  const int* expert_of_entry = nullptr;  // [rows, slots]; -1 and experts elsewhere are skipped
   // Each takes `rows_per_result` x slots unweighted BF16 rows.
   std::span<Bf16* const> results;
   int rows_per_result = 0;
 };
 
-// The experts of one layer that live on this device, the shared one last.
+// Where a layer's routed experts live. Every rank has the shared one.
+struct Placement {
+  int rank = 0;
+  std::vector<int> owners;  // the rank of each expert; empty if this rank has them all
+};
+
+// One rank's experts of one layer.
 class CudaExperts : public Experts {
  public:
-  CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
-              const std::vector<const FfnWeights*>& experts, int hidden_size, int max_rows);
+  CudaExperts(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights,
+              Placement placement = {});
 
-  // Groups by expert, then gate and up, SwiGLU, requantisation and down, in three kernels.
+  const int* owners() const { return owners_.data<int>(); }
+  // Which forms of a token the routed experts of any rank take.
+  bool takes_values() const { return takes_values_; }
+  bool takes_codes() const { return takes_codes_; }
+
+  // Groups by expert, then gate and up, SwiGLU, requantisation and down.
   void compute(const ExpertWork& work) const;
+
+  void compute_own(const EncodedRows& in, int rows, Choices choices, Bf16* results) const;
 
   // The whole operator on one rank. The combine is the branch, which the next norm adds.
   Branch dispatch_ffn(const EncodedRows& in, int rows, Choices choices, float scale) const;
@@ -39,16 +51,19 @@ class CudaExperts : public Experts {
 
   Scratch carve_scratch(Carver& carver) const;
   int most_groups(int entries, int group_rows) const;
-  GemmShape shape_for(int expected_per_expert) const;
+  GemmShape shape_for(int rows) const;
 
   const Context& context_;
   MoeSpec spec_;
   int hidden_size_;
-  int max_rows_;
-  int expert_count_;
-  int widest_ = 0;  // expert, padded
+  int expert_count_;  // of all ranks, with the shared one
+  int widest_ = 0;    // expert, padded
+  bool takes_values_ = false;
+  bool takes_codes_ = false;
+  bool has_int8_down_ = false;
   PackedMatrices matrices_;
   DeviceMemory views_;
+  DeviceMemory owners_;
 };
 
 }  // namespace sluice::cuda

@@ -1,11 +1,19 @@
 #include "backend/cuda/mixers.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 namespace sluice::cuda {
 namespace {
+
+std::vector<float> padded_heads(const Weight& norm, size_t head_dim) {
+  const std::vector<float> stored = norm.read_floats();
+  const size_t padded_dim = cuda_capabilities().stored_head_dim(static_cast<int>(head_dim));
+  std::vector<float> padded(stored.size() / head_dim * padded_dim);
+  for (size_t i = 0; i < stored.size(); ++i)
+    padded[i / head_dim * padded_dim + i % head_dim] = stored[i];
+  return padded;
+}
 
 std::vector<float> padded_taps(const Weight& conv) {
   const std::vector<float> stored = conv.read_floats();
@@ -29,8 +37,8 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
                              const AttentionWeights& weights)
     : context_(context),
       rope_frequencies_(context.copy_of(spec.rope_frequencies)),
-      q_norm_(context.copy_of(weights.q_norm.read_floats())),
-      k_norm_(context.copy_of(weights.k_norm.read_floats())),
+      q_norm_(context.copy_of(padded_heads(weights.q_norm, spec.head_dim))),
+      k_norm_(context.copy_of(padded_heads(weights.k_norm, spec.head_dim))),
       view_{.heads = spec.heads,
             .kv_heads = spec.kv_heads,
             .head_dim = spec.head_dim,
@@ -103,6 +111,10 @@ void CudaGatedDelta::carve_scratch(Carver& carver) {
   view_.queries_and_keys = carver.take<float>(rows * view_.key_heads * 2 * kDeltaKeyDim);
   view_.values = carver.take<float>(rows * view_.value_heads * view_.padded_value_dim());
   view_.gates = carver.take<float>(rows * view_.value_heads * 4);
+  const size_t chunks = most_chunks(context_.limits().max_batched_tokens);
+  view_.key_tiles = carver.take<KeyTiles>(chunks * view_.key_heads);
+  view_.mixing = carver.take<ChunkMixing>(chunks * view_.value_heads);
+  view_.value_tiles = carver.take<Tile>(chunks * view_.value_tiles_per_chunk());
 }
 
 void CudaGatedDelta::apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out) {
@@ -110,8 +122,15 @@ void CudaGatedDelta::apply(const StepView& step, const CudaBuffer& projected, Cu
   Carver scratch = context_.scratch();
   carve_scratch(scratch);
   out.set_cols(view_.output_width());
-  prepare_delta(gpu, step, view_, projected.bf16());
-  scan_delta(gpu, step, view_);
+  if (step.chunked_sequences < step.sequences) {
+    convolve_tokens(gpu, step, view_, projected.bf16());
+    scan_tokens(gpu, step, view_);
+  }
+  if (step.chunked_sequences > 0) {
+    convolve_chunks(gpu, step, view_, projected.bf16());
+    mix_chunks(gpu, step, view_, projected.bf16());
+    scan_chunks(gpu, step, view_);
+  }
   finish_delta(gpu, step, view_, projected.bf16(), out.encoded());
 }
 

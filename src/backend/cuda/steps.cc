@@ -15,11 +15,13 @@ struct StepArrays {
       : row_info(carver.take<RowInfo>(rows)),
         output_rows(carver.take<int32_t>(outputs)),
         sequence_info(carver.take<SequenceInfo>(sequences)),
+        chunk_info(carver.take<ChunkInfo>(most_chunks(rows))),
         lists(carver.take<int32_t>(0)) {}
 
   RowInfo* row_info;
   int32_t* output_rows;
   SequenceInfo* sequence_info;
+  ChunkInfo* chunk_info;
   int32_t* lists;  // last, since its length varies
 };
 
@@ -29,6 +31,23 @@ size_t largest_step_bytes(const Limits& limits) {
   const size_t pages = ceil_div(limits.max_model_len, kPageTokens);
   size.take<int32_t>(pages * limits.max_sequences + size_t{2} * limits.max_batched_tokens);
   return size.used();
+}
+
+// Returns how many chunks it wrote.
+int cut_into_chunks(const StepSequence& sequence, int index, int first_position,
+                    ChunkInfo* chunks) {
+  if (!is_chunked(sequence.rows, static_cast<int>(sequence.state_writes.size()))) return 0;
+  int count = 0;
+  int done = 0;
+  for (const StateWrite& write : sequence.state_writes) {
+    for (const int end = write.position - first_position + 1; done < end;) {
+      const int rows = std::min(kChunkTokens, end - done);
+      chunks[count++] = {index, sequence.first_row + done, rows,
+                         done + rows == end ? write.slot : -1};
+      done += rows;
+    }
+  }
+  return count;
 }
 
 }  // namespace
@@ -42,12 +61,15 @@ StepView StepUploader::upload(const Step& step) {
   Carver host(staged_.data());
   const StepArrays arrays(host, step.rows(), step.outputs(), sequences);
   std::ranges::copy(step.output_rows, arrays.output_rows);
+  StepView view = {.rows = step.rows(), .outputs = step.outputs(), .sequences = sequences};
   int32_t listed = 0;
   for (int index = 0; index < sequences; ++index) {
     const StepSequence& sequence = step.sequences[index];
     const int32_t first_position = step.positions[sequence.first_row];
     const int32_t pages = std::min(ceil_div(first_position + sequence.rows, kPageTokens),
                                    static_cast<int32_t>(sequence.pages.size()));
+    const int chunks =
+        cut_into_chunks(sequence, index, first_position, arrays.chunk_info + view.chunks);
     arrays.sequence_info[index] = {
         .first_row = sequence.first_row,
         .rows = sequence.rows,
@@ -55,7 +77,11 @@ StepView StepUploader::upload(const Step& step) {
         .read_slot = sequence.has_initial_state ? sequence.read_slot : -1,
         .first_page = listed,
         .first_write = listed + pages,
-        .writes = static_cast<int32_t>(sequence.state_writes.size())};
+        .writes = static_cast<int32_t>(sequence.state_writes.size()),
+        .first_chunk = view.chunks,
+        .chunks = chunks};
+    view.chunks += chunks;
+    view.chunked_sequences += chunks > 0 ? 1 : 0;
     for (const int32_t page : sequence.pages.first(pages)) arrays.lists[listed++] = page;
     for (const StateWrite& write : sequence.state_writes) {
       arrays.lists[listed++] = write.position - first_position;
@@ -70,13 +96,18 @@ StepView StepUploader::upload(const Step& step) {
 
   Carver device(memory_.data());
   const StepArrays copied(device, step.rows(), step.outputs(), sequences);
-  return {step.rows(),        step.outputs(),       sequences,   copied.row_info,
-          copied.output_rows, copied.sequence_info, copied.lists};
+  view.row_info = copied.row_info;
+  view.output_rows = copied.output_rows;
+  view.sequence_info = copied.sequence_info;
+  view.chunk_info = copied.chunk_info;
+  view.lists = copied.lists;
+  return view;
 }
 
 void GraphCache::run(const void* program, const StepView& step, FunctionRef<void()> launch_all) {
-  if (program == nullptr || step.rows > kMaxRecordedRows || step.outputs != step.rows)
-    return launch_all();
+  const bool recurs =
+      step.rows <= kMaxRecordedRows && step.outputs == step.rows && step.chunks == 0;
+  if (program == nullptr || !recurs) return launch_all();
   const std::tuple key(program, context_.scratch_bytes(), step.rows, step.sequences);
   auto found = graphs_.find(key);
   if (found == graphs_.end()) {

@@ -38,4 +38,8 @@ void check_model(const Target& target, Size size, const std::string& quantize,
 // Routing and experts give a token the same bits alone and in batches of every size.
 void check_moe_batches(const Target& target, Size size, DType format, const Report& report);
 
+// Several ranks on one device give the bits of one rank, and a silent rank becomes an error. It
+// calls the back end's own classes, so each program compiles it against its own CUDA headers.
+void check_ranks(Size size, DType format, const Report& report);
+
 }  // namespace sluice::checks

@@ -31,10 +31,10 @@ T shuffle_value(unsigned mask, T value, int source_lane) {
 // The device's conversions saturate. NaN gives zero in 32 bits, and only the top bit in 64.
 template <typename Integer>
 Integer round_to_nearest(float value) {
-  using Range = std::numeric_limits<Integer>;
+  using Bounds = std::numeric_limits<Integer>;
   if (isnan(value)) return sizeof(Integer) == 8 ? static_cast<Integer>(uint64_t{1} << 63) : 0;
-  if (value <= static_cast<float>(Range::min())) return Range::min();
-  if (value >= static_cast<float>(Range::max())) return Range::max();
+  if (value <= static_cast<float>(Bounds::min())) return Bounds::min();
+  if (value >= static_cast<float>(Bounds::max())) return Bounds::max();
   return static_cast<Integer>(rintf(value));
 }
 
@@ -122,6 +122,8 @@ inline float __fdividef(float x, float y) { return x * (fabsf(y) > 0x1p126F ? 0 
 // The C library may declare these names itself.
 #define __expf expf
 #define rsqrtf sluice::emulation::reciprocal_root
+#define sinpif(x) static_cast<float>(sin(M_PI * (x)))
+#define cospif(x) static_cast<float>(cos(M_PI * (x)))
 // NOLINTEND(bugprone-reserved-identifier)
 
 template <typename T>

@@ -40,7 +40,7 @@ class PageStream {
 
   // With room to spare it fetches less far ahead, so that one warpgroup can lead the other.
   __device__ void fetch_ahead() {
-    if (warp_index() != 0) return;
+    if (!fetches_) return;
     const int end = min(halves_, used_ + (buffers_ > 3 ? buffers_ - 1 : buffers_));
     for (; fetched_ < end; ++fetched_, fetching_.advance(buffers_)) {
       const char* keys = first_keys_ + int64_t{pages_[fetched_ / 2]} * page_bytes_;
@@ -53,7 +53,7 @@ class PageStream {
   __device__ const char* next() {
     if (fetched_ == used_) fetch_ahead();
     ptx::barrier_wait(filled(using_.index), using_.parity);
-    return memory_ + using_.index * bytes_;
+    return memory_ + uniform(using_.index) * bytes_;
   }
 
   __device__ void release() {
@@ -75,6 +75,7 @@ class PageStream {
   int halves_;
   char* memory_;
   int buffers_;
+  bool fetches_ = uniform(warp_index()) == 0;
   int fetched_ = 0;
   int used_ = 0;
   RingCursor fetching_;
@@ -86,11 +87,11 @@ template <int kTiles>
 struct RunningSoftmax {
   // Turns scores into weights, and fades what came before. Query h sees keys up to last_keys[h].
   __device__ void weigh(float (&scores)[32], const int (&last_keys)[2], float scale,
-                        uint32_t (&weights)[kStepsPerLine][4]) {
+                        LeftTile& weights) {
     if (min(last_keys[0], last_keys[1]) < kPageTokens - 1) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        if (i / 4 * 8 + lane_index() % 4 * 2 + i % 2 > last_keys[i / 2 % 2]) scores[i] = -INFINITY;
+        if (right_row_of(i) > last_keys[i / 2 % 2]) scores[i] = -INFINITY;
       }
     }
     float fades[2];
@@ -105,14 +106,11 @@ struct RunningSoftmax {
       peaks[h] = peak;
       totals[h] *= fades[h];
     }
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const int h = i / 2 % 2;
-      const float first = ptx::exp2_approx(fmaf(scores[i], scale, -peaks[h]));
-      const float second = ptx::exp2_approx(fmaf(scores[i + 1], scale, -peaks[h]));
-      totals[h] += first + second;
-      weights[i / 8][i / 2 % 4] = narrow_pair(first, second);
-    }
+    make_left_tile(weights, [&](int i) {
+      const float weight = ptx::exp2_approx(fmaf(scores[i], scale, -peaks[i / 2 % 2]));
+      totals[i / 2 % 2] += weight;
+      return weight;
+    });
     if (__any_sync(kAllLanes, fades[0] != 1 || fades[1] != 1) == 0) return;
 #pragma unroll
     for (int i = 0; i < kTiles * 32; ++i) sums[i / 32][i % 32] *= fades[i / 2 % 2];
@@ -144,7 +142,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
       min(first_page + layer.pages_per_split(sequence), position_of(last_item) / kPageTokens + 1);
   if (last_item < tile.first_item || first_page >= end_page) return;
 
-  char* const queries = ptx::dynamic_shared() + thread_index() / kWarpgroup * kTiles * kTileBytes;
+  char* const queries = ptx::dynamic_shared() + uniform(warp_index() / 4) * kTiles * kTileBytes;
   PageStream stream(layer, step.lists + sequence.first_page + first_page, end_page - first_page,
                     kv_head, ptx::dynamic_shared() + block_queries * kDim * 2, buffers);
   ptx::fence_async_proxy();
@@ -170,7 +168,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   int last_keys[2] = {position_of(min(own_item, last_item)) - first_page * kPageTokens,
                       position_of(min(own_item + 8, last_item)) - first_page * kPageTokens};
   RunningSoftmax<kTiles> softmax;
-  for (int page = first_page; page < end_page; ++page) {
+  for (int pages = uniform(end_page - first_page); pages > 0; --pages) {
     float scores[1][32] = {};
     const char* keys = stream.next();
     begin_products(scores);
@@ -182,7 +180,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
     await_products<0>(scores);
     stream.release();
 
-    uint32_t weights[kStepsPerLine][4];
+    LeftTile weights;
     softmax.weigh(scores[0], last_keys, layer.score_scale * kLog2E, weights);
     for (int& last_key : last_keys) last_key -= kPageTokens;
 

@@ -1,143 +1,161 @@
 // What attention does to each token on its own, before and after the products.
 
+#include <numbers>
+
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/encode_row.cuh"
 
 namespace sluice::cuda {
 namespace {
 
-// One token's projected row in shared memory. Its heads are the queries', then the keys'.
-class TokenHeads {
- public:
-  static constexpr int extra_shared_bytes(const AttentionView& layer) {
-    return (2 * layer.rope_pairs + layer.heads + layer.kv_heads) * 4;
+constexpr int kMaxRopePairs = 128;
+
+// A NaN stays one.
+__device__ float clipped(const AttentionView& layer, float x) {
+  return layer.clip > 0 && fabsf(x) > layer.clip ? copysignf(layer.clip, x) : x;
+}
+
+// Heads are numbered through the queries', the keys' and the values'.
+__device__ const Bf16* head_in(const AttentionView& layer, const Bf16* row, int head) {
+  const int queries = min(head, layer.heads);
+  return row + queries * layer.query_stride() + (head - queries) * layer.head_dim;
+}
+
+__device__ float mean_square_of_heads(const AttentionView& layer, const Bf16* row, int first,
+                                      int count) {
+  float squares = 0;
+#pragma unroll 1
+  for (int i = thread_index(); i < count * layer.head_dim; i += block_threads()) {
+    const float x = widen(head_in(layer, row, first + i / layer.head_dim)[i % layer.head_dim]);
+    squares += x * x;
   }
+  return block_reduce(squares, Sum()) / static_cast<float>(count * layer.head_dim);
+}
 
-  __device__ TokenHeads(const AttentionView& layer, int stride)
-      : layer_(layer),
-        turns_(reinterpret_cast<float2*>(staged_row() + stride)),
-        squares_(reinterpret_cast<float*>(turns_ + layer.rope_pairs)) {}
-
-  __device__ void find_turns(int position) {
-    for (int pair = thread_index(); pair < layer_.rope_pairs; pair += block_threads()) {
-      float sine = 0;
-      float cosine = 0;
-      sincosf(static_cast<float>(position) * layer_.rope_frequencies[pair], &sine, &cosine);
-      turns_[pair] = make_float2(cosine * layer_.rope_scale, sine * layer_.rope_scale);
-    }
-  }
-
-  __device__ void load(const Bf16* row, int cols) {
-    for_each_octet(cols, [&](int col) { store_as(staged_row() + col, load_as<uint4>(row + col)); });
-    __syncthreads();
-    for (int head = warp_index(); head < layer_.heads + layer_.kv_heads; head += block_warps()) {
-      float squares = 0;
-      for (int dim = lane_index(); dim < layer_.head_dim; dim += kWarp)
-        squares += raw(head, dim) * raw(head, dim);
-      squares = warp_reduce(squares, Sum());
-      if (lane_index() == 0) squares_[head] = squares;
-    }
-    __syncthreads();
-  }
-
-  // Eight values of a head after the norm, the clip and RoPE. Padding is zero.
-  __device__ void finished_octet(int head, int first_dim, Octet& values) const {
-    const bool is_query = head < layer_.heads;
-    const bool whole = layer_.qk_norm == QkNorm::kWholeProjection;
-    const int first = !whole ? head : is_query ? 0 : layer_.heads;
-    const int count = !whole ? 1 : is_query ? layer_.heads : layer_.kv_heads;
-    float squares = 0;
-    for (int other = first; other < first + count; ++other) squares += squares_[other];
-    const float inverse_rms =
-        rsqrtf(squares / static_cast<float>(count * layer_.head_dim) + layer_.norm_eps);
-    const float* weights = is_query ? layer_.q_norm : layer_.k_norm;
-    const auto normed = [&](int dim) {
-      const float x = raw(head, dim);
-      if (layer_.qk_norm == QkNorm::kNone) return clipped(x);
-      return clipped(x * inverse_rms * weights[(head - first) * layer_.head_dim + dim]);
-    };
-
-    const int pairs = layer_.rope_pairs;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      const int dim = first_dim + i;
-      values[i] = dim < layer_.head_dim ? normed(dim) : 0;
-      if (dim >= 2 * pairs) continue;
-      const float2 turn = turns_[dim < pairs ? dim : dim - pairs];
-      const float partner = normed(dim < pairs ? dim + pairs : dim - pairs);
-      values[i] = values[i] * turn.x + (dim < pairs ? -partner : partner) * turn.y;
-    }
-  }
-
-  __device__ float value(int kv_head, int dim) const {
-    return clipped(raw(layer_.heads + layer_.kv_heads + kv_head, dim));
-  }
-
- private:
-  __device__ float raw(int head, int dim) const {
-    const int queries = min(head, layer_.heads);
-    return widen(
-        staged_row()[queries * layer_.query_stride() + (head - queries) * layer_.head_dim + dim]);
-  }
-
-  // A NaN stays one.
-  __device__ float clipped(float x) const {
-    return layer_.clip > 0 && fabsf(x) > layer_.clip ? copysignf(layer_.clip, x) : x;
-  }
-
-  const AttentionView& layer_;
-  float2* turns_;
-  float* squares_;
-};
-
-__global__ void __launch_bounds__(kMaxRowThreads)
-    prepare_kernel(StepView step, const __grid_constant__ AttentionView layer,
-                   Rows<Bf16> projected) {
-  const auto row = static_cast<int>(blockIdx.x);
-  const RowInfo info = step.row_info[row];
-  const SequenceInfo sequence = step.sequence_info[info.sequence];
-  const int page = step.lists[sequence.first_page + info.position / kPageTokens];
-  const int place = info.position % kPageTokens;
-  TokenHeads heads(layer, projected.stride());
-  heads.find_turns(info.position);
-  if (layer.qk_norm != QkNorm::kNone) {
-    prefetch_floats(layer.q_norm, layer.head_dim);
-    prefetch_floats(layer.k_norm, layer.head_dim);
-  }
-  await_inputs();
-  heads.load(projected[row], projected.cols);
-
-  for_each_octet((layer.heads + layer.kv_heads) * layer.padded_dim, [&](int col) {
-    const int head = col / layer.padded_dim;
-    const int dim = col % layer.padded_dim;
-    Octet values;
-    heads.finished_octet(head, dim, values);
-    if (head < layer.heads) {
-      store_as(layer.queries + int64_t{row} * layer.heads * layer.padded_dim + col, narrow(values));
-    } else {
-      char* const tile = layer.keys(page, head - layer.heads) + 2 * dim / kLineBytes * kTileBytes;
-      store_as(tile + offset_in_tile(place, 2 * dim % kLineBytes), narrow(values));
-    }
-  });
-
+// A page keeps eight tokens of a value in 16 bytes. If this step brings all eight, their blocks
+// share the work of storing them whole.
+__device__ void store_values(const AttentionView& layer, const SequenceInfo& sequence,
+                             Rows<Bf16> projected, int row, int position, int page) {
+  const int place = position % kPageTokens;
+  const int first_row = row - place % kOctet;
+  const int end_row = sequence.first_row + sequence.rows;
+  const bool whole = first_row >= sequence.first_row && first_row + kOctet <= end_row;
   // A new page may hold another sequence's NaN, which a weight of zero would not hide.
-  const bool ends_in_new_page = row == sequence.first_row + sequence.rows - 1 &&
-                                info.position - place >= sequence.first_position;
-  for (int col = thread_index(); col < layer.kv_heads * layer.head_dim; col += block_threads()) {
-    const int kv_head = col / layer.head_dim;
-    const int dim = col % layer.head_dim;
-    char* const tiles = layer.keys(page, kv_head) + layer.half_page_bytes();
-    store_as(tiles + offset_in_tile(dim, 2 * place), narrow(heads.value(kv_head, dim)));
-    for (int later = place + 1; ends_in_new_page && later < kPageTokens;) {
-      char* const target = tiles + offset_in_tile(dim, 2 * later);
-      later % kOctet == 0 ? store_as(target, make_uint4(0, 0, 0, 0)) : store_as(target, Bf16{0});
-      later += later % kOctet == 0 ? kOctet : 1;
+  const bool clears_rest = row == end_row - 1 && position - place >= sequence.first_position;
+
+  const int cols = layer.kv_heads * layer.head_dim;
+  const int share = round_up(ceil_div(cols, kOctet), kWarp);
+  const auto value = [&](int of_row, int col) {
+    return clipped(layer,
+                   widen(head_in(layer, projected[of_row], layer.heads + layer.kv_heads)[col]));
+  };
+  const auto target = [&](int col, int of_place) {
+    return layer.keys(page, col / layer.head_dim) + layer.half_page_bytes() +
+           offset_in_tile(col % layer.head_dim, 2 * of_place);
+  };
+  const int first_col = whole ? place % kOctet * share : 0;
+  const int end_col = whole ? min(cols, first_col + share) : cols;
+#pragma unroll 1
+  for (int col = first_col + thread_index(); col < end_col; col += block_threads()) {
+    if (whole) {
+      Octet values;
+      for (int i = 0; i < kOctet; ++i) values[i] = value(first_row + i, col);
+      store_as(target(col, place - place % kOctet), narrow(values));
+    } else {
+      store_as(target(col, place), narrow(value(row, col)));
+    }
+  }
+#pragma unroll 1
+  for (int col = thread_index(); clears_rest && col < cols; col += block_threads()) {
+    for (int later = place + 1; later < kPageTokens; later += later % kOctet == 0 ? kOctet : 1) {
+      later % kOctet == 0 ? store_as(target(col, later), make_uint4(0, 0, 0, 0))
+                          : store_as(target(col, later), Bf16{0});
     }
   }
 }
 
+// A thread takes eight values of a head of queries or keys, and a head lies within a warp.
+template <int kDim>
 __global__ void __launch_bounds__(kMaxRowThreads)
-    finish_kernel(StepView step, AttentionView layer, Rows<Bf16> projected, EncodedRows out) {
+    prepare_heads_kernel(StepView step, AttentionView layer, Rows<Bf16> projected) {
+  constexpr int kLanes = kDim / kOctet;
+  __shared__ float2 turns[kMaxRopePairs];
+  const auto row = static_cast<int>(blockIdx.x);
+  const RowInfo info = step.row_info[row];
+  const SequenceInfo sequence = step.sequence_info[info.sequence];
+  const int page = step.lists[sequence.first_page + info.position / kPageTokens];
+  const int pairs = layer.rope_pairs;
+  for (int pair = thread_index(); pair < pairs; pair += block_threads()) {
+    // Whole turns are taken off in FP64, which is exact enough and far shorter than sinf's way.
+    const double angle = static_cast<float>(info.position) * layer.rope_frequencies[pair];
+    const double turned = angle * (0.5 * std::numbers::inv_pi);
+    const auto half_turns = static_cast<float>(2 * (turned - rint(turned)));
+    turns[pair] =
+        make_float2(cospif(half_turns) * layer.rope_scale, sinpif(half_turns) * layer.rope_scale);
+  }
+  if (layer.qk_norm != QkNorm::kNone) {
+    prefetch_floats(layer.q_norm, kDim);
+    prefetch_floats(layer.k_norm, kDim);
+  }
+  __syncthreads();
+  await_inputs();
+
+  const bool whole = layer.qk_norm == QkNorm::kWholeProjection;
+  float whole_means[2] = {};
+#pragma unroll 1
+  for (int keys = 0; whole && keys < 2; ++keys) {
+    const float mean = mean_square_of_heads(layer, projected[row], keys * layer.heads,
+                                            keys == 0 ? layer.heads : layer.kv_heads);
+    (keys == 0 ? whole_means[0] : whole_means[1]) = mean;
+  }
+  const int dim = thread_index() % kLanes * kOctet;
+  float* const own_head =
+      reinterpret_cast<float*>(ptx::dynamic_shared()) + thread_index() / kLanes * kDim;
+#pragma unroll 1
+  for (int first = 0; first < layer.heads + layer.kv_heads; first += block_threads() / kLanes) {
+    const int head = first + thread_index() / kLanes;
+    const bool exists = head < layer.heads + layer.kv_heads;
+    const bool is_query = head < layer.heads;
+    const int of_kind = is_query ? head : head - layer.heads;
+    Octet x;
+    load_octet(head_in(layer, projected[row], head) + dim, exists ? layer.head_dim - dim : 0, x);
+    if (layer.qk_norm != QkNorm::kNone) {
+      Octet weights;
+      load_octet(
+          (is_query ? layer.q_norm : layer.k_norm) + (whole && exists ? of_kind * kDim : 0) + dim,
+          weights);
+      float squares = 0;
+      for (const float value : x) squares += value * value;
+      const float head_mean =
+          warp_reduce<kLanes>(squares, Sum()) / static_cast<float>(layer.head_dim);
+      const float mean = !whole ? head_mean : is_query ? whole_means[0] : whole_means[1];
+      for (int i = 0; i < kOctet; ++i) x[i] *= rsqrtf(mean + layer.norm_eps) * weights[i];
+    }
+    for (float& value : x) value = clipped(layer, value);
+
+    __syncwarp();
+    if (dim < 2 * pairs) store_octet(own_head + dim, x);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (dim + i >= 2 * pairs) break;
+      const bool is_low = dim + i < pairs;
+      const float2 turn = turns[is_low ? dim + i : dim + i - pairs];
+      const float partner = own_head[is_low ? dim + i + pairs : dim + i - pairs];
+      x[i] = x[i] * turn.x + (is_low ? -partner : partner) * turn.y;
+    }
+    if (is_query) {
+      store_as(layer.queries + (int64_t{row} * layer.heads + head) * kDim + dim, narrow(x));
+    } else if (exists) {
+      char* const tile = layer.keys(page, of_kind) + 2 * dim / kLineBytes * kTileBytes;
+      store_as(tile + offset_in_tile(info.position % kPageTokens, 2 * dim % kLineBytes), narrow(x));
+    }
+  }
+  store_values(layer, sequence, projected, row, info.position, page);
+}
+
+__global__ void __launch_bounds__(kMaxRowThreads)
+    merge_kernel(StepView step, AttentionView layer, Rows<Bf16> projected, EncodedRows out) {
   const auto row = static_cast<int>(blockIdx.x);
   const RowInfo info = step.row_info[row];
   const int splits =
@@ -179,14 +197,17 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
 void prepare_attention(const Gpu& gpu, const StepView& step, const AttentionView& layer,
                        Rows<Bf16> projected) {
-  const Grid grid = row_grid(gpu, step.rows, projected.cols, TokenHeads::extra_shared_bytes(layer));
-  launch(gpu, prepare_kernel, grid, step, layer, projected);
+  Grid grid = row_grid(gpu, step.rows, (layer.heads + layer.kv_heads) * layer.padded_dim);
+  grid.shared_bytes = grid.threads * static_cast<int>(sizeof(Octet));
+  const auto kernel = layer.padded_dim == 64    ? prepare_heads_kernel<64>
+                      : layer.padded_dim == 128 ? prepare_heads_kernel<128>
+                                                : prepare_heads_kernel<256>;
+  launch(gpu, kernel, grid, step, layer, projected);
 }
 
 void finish_attention(const Gpu& gpu, const StepView& step, const AttentionView& layer,
                       Rows<Bf16> projected, const EncodedRows& out) {
-  launch(gpu, finish_kernel, row_grid(gpu, step.rows, out.values.cols), step, layer, projected,
-         out);
+  launch(gpu, merge_kernel, row_grid(gpu, step.rows, out.values.cols), step, layer, projected, out);
 }
 
 }  // namespace sluice::cuda

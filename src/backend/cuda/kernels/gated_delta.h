@@ -5,8 +5,26 @@
 namespace sluice::cuda {
 
 inline constexpr int kDeltaKeyDim = 128;   // shorter keys are padded to this
-inline constexpr int kDeltaColumns = 32;   // of a head's state, per block
 inline constexpr int kDeltaConvWidth = 4;  // narrower convolutions get leading taps of zero
+
+struct Tile {
+  char bytes[kTileBytes];
+};
+
+// One chunk of one key head, normalised, in F16. Tokens past the chunk's end are zero.
+struct KeyTiles {
+  Tile queries[2];      // [64 tokens, 64 dims]
+  Tile keys[2];         // likewise
+  Tile keys_by_dim[2];  // [64 dims, 64 tokens]
+};
+
+// How the tokens of one chunk and value head act on each other. See delta_chunks.cu.
+struct alignas(1024) ChunkMixing {
+  Tile solver;
+  Tile attention;
+  float decay_so_far[kChunkTokens];   // of the state that the chunk starts from, at each token
+  float decay_to_come[kChunkTokens];  // from each token to the chunk's end
+};
 
 // One layer, for one step. See DeltaSpec for the settings.
 struct DeltaView {
@@ -21,26 +39,45 @@ struct DeltaView {
   const float* norm = nullptr;     // [padded_value_dim]
 
   Bf16* conv_states = nullptr;  // [slots, kDeltaConvWidth - 1, channels], the oldest first
-  float* states = nullptr;      // [slots, value_heads, kDeltaKeyDim x padded_value_dim]
+  float* states = nullptr;      // [slots, value_heads, padded_value_dim, kDeltaKeyDim]
 
+  // [rows, value_heads, padded_value_dim]: the results, and before that the values of...
+  float* values = nullptr;
+  // ...sequences that go token by token.
   float* queries_and_keys = nullptr;  // [rows, key_heads, q | k, kDeltaKeyDim], normalised
-  float* values = nullptr;            // [rows, value_heads, padded_value_dim], then the results
   float* gates = nullptr;             // [rows, value_heads, decay | beta | two unused]
+
+  // Sequences that go chunk by chunk.
+  KeyTiles* key_tiles = nullptr;  // [chunks, key_heads]
+  ChunkMixing* mixing = nullptr;  // [chunks, value_heads]
+  Tile* value_tiles = nullptr;    // [chunks, 64 columns at a time] of [columns, tokens]
 
   constexpr int key_width() const { return key_heads * key_dim; }
   constexpr int output_width() const { return value_heads * value_dim; }
   constexpr int channels() const { return 2 * key_width() + output_width(); }
   constexpr int padded_value_dim() const {
-    return (value_dim + kDeltaColumns - 1) / kDeltaColumns * kDeltaColumns;
+    return (value_dim + kTileRows - 1) / kTileRows * kTileRows;
+  }
+  constexpr int columns() const { return value_heads * padded_value_dim(); }
+  constexpr int value_tiles_per_chunk() const { return columns() / kTileRows; }
+  constexpr float* state_column(int64_t slot, int column) const {
+    return states + (slot * columns() + column) * kDeltaKeyDim;
+  }
+  constexpr Bf16* conv_state(int64_t slot, int age) const {
+    return conv_states + (slot * (kDeltaConvWidth - 1) + age) * channels();
   }
 };
 
-// The convolution and its state, the norms of queries and keys, and the gates.
-void prepare_delta(const Gpu& gpu, const StepView& step, const DeltaView& layer,
-                   Rows<Bf16> projected);
+// Sequences with no chunks: the convolution, the norms and the gates, and then the recurrence.
+void convolve_tokens(const Gpu& gpu, const StepView& step, const DeltaView& layer,
+                     Rows<Bf16> projected);
+void scan_tokens(const Gpu& gpu, const StepView& step, const DeltaView& layer);
 
-// The delta rule and its state.
-void scan_delta(const Gpu& gpu, const StepView& step, const DeltaView& layer);
+// The others: the convolution and the norms, what each chunk can do alone, and the recurrence.
+void convolve_chunks(const Gpu& gpu, const StepView& step, const DeltaView& layer,
+                     Rows<Bf16> projected);
+void mix_chunks(const Gpu& gpu, const StepView& step, const DeltaView& layer, Rows<Bf16> projected);
+void scan_chunks(const Gpu& gpu, const StepView& step, const DeltaView& layer);
 
 // The gated norm.
 void finish_delta(const Gpu& gpu, const StepView& step, const DeltaView& layer,

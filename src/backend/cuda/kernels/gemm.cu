@@ -34,7 +34,6 @@ class GemmBlock {
     uint64_t stage_freed[kMaxStages];
     uint64_t note_written[kNotes];
     uint64_t note_used[kNotes];
-    int finished_tiles;
   };
 
   __device__ GemmBlock(const Gemm& gemm, int stages)
@@ -46,10 +45,13 @@ class GemmBlock {
     if (thread_index() == 0) init_barriers();
     ptx::fence_async_proxy();
     __syncthreads();
-    const int job = warp_index() - kMultiplyWarps;
+    const int job = warp_ - kMultiplyWarps;
     if (job < 0) {
-      multiply_all();
-    } else if (job == 0) {
+      if constexpr (kOwnSlabs > 1) ptx::claim_registers<216>();
+      return multiply_all();
+    }
+    if constexpr (kOwnSlabs > 1) ptx::keep_only_registers<72>();
+    if (job == 0) {
       fetch_weights();
     } else if (job == 1) {
       write_notes();
@@ -137,8 +139,8 @@ class GemmBlock {
   }
 
   __device__ char* result_of(const GemmTask& task, int entry) const {
-    if (gemm_.epilogue == Epilogue::kSwiglu && !task.requantize)
-      return reinterpret_cast<char*>(gemm_.hidden.values[entry]);
+    if (gemm_.epilogue == Epilogue::kSwiglu && !task.keeps_floats)
+      return reinterpret_cast<char*>(gemm_.hidden[entry]);
     const int split_rows = gemm_.groups == nullptr ? task.group * gemm_.rows : 0;
     const int64_t row = entry % gemm_.entries_per_result + split_rows;
     const int value_bytes = gemm_.epilogue == Epilogue::kBf16 ? 2 : 4;
@@ -151,37 +153,49 @@ class GemmBlock {
     ptx::await_prior_kernels();
     ptx::let_next_kernel_start();
     RingCursor place;
-    const auto write = [&](const GemmTask& task) {
+    const auto next_note = [&]() -> TaskNote<kRows>& {
       ptx::barrier_wait(&control_.note_used[place.index], place.parity ^ 1);
-      TaskNote<kRows>& note = control_.notes[place.index];
+      return control_.notes[place.index];
+    };
+    for_each_task<kSlabs, kRows>(gemm_, [&](const GemmTask& task) {
+      constexpr int kPerLane = ceil_div(kRows, kWarp);
+      int entries[kPerLane];
+      float scales[kPerLane];
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i)
+        entries[i] = entry_of(gemm_, task, min(i * kWarp + lane_index(), task.rows - 1));
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i)
+        scales[i] = task.matrix.int8 ? gemm_.in.scales[entries[i] / gemm_.entries_per_row] : 1;
+      TaskNote<kRows>& note = next_note();
       if (lane_index() == 0) note.task = task;
-      for (int row = lane_index(); row < task.rows; row += kWarp) {
-        const int entry = entry_of(gemm_, task, row);
-        note.entries[row] = entry;
-        note.results[row] = result_of(task, entry);
-        note.scales[row] = task.matrix.int8 ? gemm_.in.scales[entry / gemm_.entries_per_row] : 1;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const int row = i * kWarp + lane_index();
+        if (row >= kRows) break;
+        note.results[row] = result_of(task, entries[i]);
+        note.scales[row] = scales[i];
       }
       ptx::barrier_arrive(&control_.note_written[place.index]);
       place.advance(kNotes);
-    };
-    for_each_task<kSlabs, kRows>(gemm_, write);
-    write(GemmTask{});
+    });
+    TaskNote<kRows>& last = next_note();
+    if (lane_index() == 0) last.task.rows = 0;
+    ptx::barrier_arrive(&control_.note_written[place.index]);
   }
 
   __device__ void multiply_all() {
     for (RingCursor place;; place.advance(kNotes)) {
       ptx::barrier_wait(&control_.note_written[place.index], place.parity);
       const TaskNote<kRows>& note = control_.notes[place.index];
-      if (note.task.rows == 0) return;
+      if (uniform(note.task.rows) == 0) return;
       multiply_and_store(note);
-      if (note.task.requantize && ends_its_group(note.task))
-        requantize_group<kWarpgroups == 1 ? 2 : 4>(gemm_, note, kMultiplyWarps);
       __syncwarp();
       if (lane_index() == 0) ptx::barrier_arrive(&control_.note_used[place.index]);
     }
   }
 
-  __device__ static int first_own_slab() { return thread_index() / kWarpgroup * kOwnSlabs; }
+  __device__ int first_own_slab() const { return kWarpgroups == 1 ? 0 : warp_ / 4 * kOwnSlabs; }
 
   __device__ void multiply_and_store(const TaskNote<kRows>& note) {
     const MatrixView& matrix = note.task.matrix;
@@ -189,33 +203,34 @@ class GemmBlock {
     for (int i = 0; i < kOwnSlabs; ++i)
       scales[i] = load_pair(matrix, matrix.scales, note.task.first_slab + first_own_slab() + i);
     float sums[kOwnSlabs][kRows / 2];
-    matrix.int8 ? multiply<int32_t>(note.task.lines, sums) : multiply<float>(note.task.lines, sums);
-#pragma unroll
-    for (int i = 0; i < kOwnSlabs; ++i)
-      store_sums(gemm_, sums[i], note, note.task.first_slab + first_own_slab() + i, scales[i]);
+    const int lines = uniform(note.task.lines);
+    uniform(matrix.int8) != 0 ? multiply<int32_t>(lines, sums) : multiply<float>(lines, sums);
+    store_sums(gemm_, sums, note, note.task.first_slab + first_own_slab(), scales);
   }
 
   template <typename T>
   __device__ void multiply(int lines, float (&results)[kOwnSlabs][kRows / 2]) {
     T sums[kOwnSlabs][kRows / 2] = {};
+    pin_all(sums);
     int held = -1;  // the stage whose products may still be running
     const auto free_held = [&] {
       if (held >= 0 && lane_index() == 0) ptx::barrier_arrive(&control_.stage_freed[held]);
     };
 #pragma unroll 1
-    for (; lines > 0; --lines, stage_.advance(stages_)) {
+    do {
+      const int offset = stage_.index * kStageBytes;
+      const char* weights = ptx::dynamic_shared() + uniform(offset + first_own_slab() * kTileBytes);
+      const char* rows = ptx::dynamic_shared() + uniform(offset) + kSlabs * kTileBytes;
       ptx::barrier_wait(&control_.stage_filled[stage_.index], stage_.parity);
-      ptx::fence_async_proxy();
-      const char* weights = weights_of_stage() + first_own_slab() * kTileBytes;
       begin_products(sums);
 #pragma unroll
-      for (int i = 0; i < kOwnSlabs; ++i)
-        add_product(sums[i], weights + i * kTileBytes, rows_of_stage());
+      for (int i = 0; i < kOwnSlabs; ++i) add_product(sums[i], weights + i * kTileBytes, rows);
       commit_products();
       await_products<1>(sums);
       free_held();
       held = stage_.index;
-    }
+      stage_.advance(stages_);
+    } while (--lines > 0);
     await_products<0>(sums);
     free_held();
 #pragma unroll
@@ -225,27 +240,17 @@ class GemmBlock {
     }
   }
 
-  __device__ bool ends_its_group(const GemmTask& task) const {
-    ptx::sync_threads(1, kMultiplyWarps * kWarp);
-    if (thread_index() == 0) {
-      __threadfence();
-      control_.finished_tiles = atomicAdd(&gemm_.finished_tiles[task.group], 1) + 1;
-      __threadfence();
-    }
-    ptx::sync_threads(1, kMultiplyWarps * kWarp);
-    return control_.finished_tiles == ceil_div(task.matrix.slabs(), kSlabs);
-  }
-
   const Gemm& gemm_;
   const int stages_;
   Control& control_;
+  const int warp_ = uniform(warp_index());
   RingCursor stage_;
 };
 
 template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kBlocksPerMultiprocessor)
     gemm_kernel(const __grid_constant__ Gemm gemm, int stages) {
-  Block(gemm, stages).run();
+  if (Block::kOwnSlabs == 1 || ptx::on_hopper()) Block(gemm, stages).run();
 }
 
 template <int kShape>
@@ -272,12 +277,6 @@ void run_gemm(const Gpu& gpu, const Gemm& gemm) {
     (run_if_shaped<kShapes>(gpu, gemm), ...);
   }
   (std::make_integer_sequence<int, std::size(kGemmShapes)>());
-}
-
-GemmShape largest_gemm_shape(const Gpu& gpu) {
-  constexpr int kLeastStages = 3;
-  const bool fits = gpu.shared_bytes > kLeastStages * GemmBlock<256, 128>::kStageBytes + (8 << 10);
-  return fits ? GemmShape{256, 128} : GemmShape{128, 128};
 }
 
 }  // namespace sluice::cuda

@@ -30,7 +30,7 @@ struct RowGroup {
   MatrixView matrix;
   int first_entry = 0;
   int rows = 0;
-  bool requantize = false;  // after SwiGLU, for an INT8 down matrix
+  bool keeps_floats = false;  // after SwiGLU, to be quantised for an INT8 down matrix
 };
 
 // Either every row meets every part, or `groups` says which rows meet which matrix.
@@ -58,15 +58,13 @@ struct Gemm {
   int entries_per_result = INT32_MAX;
   int result_cols = 0;
 
-  // kSwiglu writes BF16 to `hidden`. To requantise, it writes FP32 to the result, and the block
-  // that ends a group, as `finished_tiles` tells, encodes that into `hidden`.
-  EncodedRows hidden;
-  int* finished_tiles = nullptr;  // per group, zero at first
+  // kSwiglu writes BF16 here, or FP32 to the result for a group that keeps floats.
+  Rows<Bf16> hidden;
 };
 
 void run_gemm(const Gpu& gpu, const Gemm& gemm);
 
-// The largest shape that the device's shared memory can pipeline.
-GemmShape largest_gemm_shape(const Gpu& gpu);
+// Only Hopper can move registers to the warps that multiply.
+constexpr GemmShape largest_gemm_shape(const Gpu& gpu) { return {gpu.hopper ? 256 : 128, 128}; }
 
 }  // namespace sluice::cuda

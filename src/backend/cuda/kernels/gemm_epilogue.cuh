@@ -4,6 +4,7 @@
 // bits.
 
 #include "backend/cuda/kernels/gemm_tasks.cuh"
+#include "backend/cuda/kernels/tensor_cores.cuh"
 
 namespace sluice::cuda {
 
@@ -17,105 +18,103 @@ __device__ inline float2 load_pair(const MatrixView& matrix, const float* vector
   return exists ? load_as<float2>(vector + first_output_in(slab)) : make_float2(0, 0);
 }
 
-// Calls store(the row's result, the first output's value, the second's) for each row of the thread.
-template <int kSums, typename Store>
-__device__ void for_each_result(const float (&sums)[kSums], const TaskNote<2 * kSums>& note,
-                                float2 scales, float2 bias, Store store) {
+// Calls store(whether it exists, its address, the first output's value, the second's) for each of
+// the thread's rows in each slab. Slab s starts `slab_bytes` x s after `offset` in the row's
+// result.
+template <int kSlabs, int kSums, typename Store>
+__device__ void for_each_result(const float (&sums)[kSlabs][kSums], const TaskNote<2 * kSums>& note,
+                                int slabs, int offset, int slab_bytes, Store store) {
   const int rows = note.task.rows;
 #pragma unroll
-  for (int i = 0; i < kSums / 2; ++i) {
-    const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-    const int sum = i / 2 * 4 + i % 2;
-    const float row_scale = note.scales[row];
-    char* const result = note.results[row];
-    const float first = fmaf(sums[sum] * scales.x, row_scale, bias.x);
-    const float second = fmaf(sums[sum + 2] * scales.y, row_scale, bias.y);
-    if (row < rows) store(result, first, second);
-  }
-}
-
-template <int kSums>
-__device__ void store_sums(const Gemm& gemm, const float (&sums)[kSums],
-                           const TaskNote<2 * kSums>& note, int slab, float2 scales) {
-  const MatrixView& matrix = note.task.matrix;
-  const int first_output = first_output_in(slab);
-  if (first_output >= matrix.outputs) return;
-  const bool takes_bias = gemm.splits == 1 || note.task.group == 0;
-  const float2 bias = load_pair(matrix, takes_bias ? matrix.bias : nullptr, slab);
-  const auto each = [&](auto store) {
-    for_each_result(sums, note, make_float2(scales.x * gemm.scale, scales.y * gemm.scale),
-                    make_float2(bias.x * gemm.scale, bias.y * gemm.scale), store);
-  };
-
-  const int column = matrix.first_column + first_output;
-  if (gemm.epilogue == Epilogue::kSwiglu) {
-    const bool requantize = note.task.requantize;
-    each([&](char* row, float gate, float up) {
-      const float value = silu(gate) * up;
-      requantize ? store_as(row + column / 2 * 4, value) : store_as(row + column, narrow(value));
-    });
-    return;
-  }
-  const bool floats = gemm.epilogue == Epilogue::kF32;
-  const bool both = first_output + 1 < matrix.outputs;
-  const int offset = column * (floats ? 4 : 2);
-  if (both && column % 2 == 0) {
-    each([&](char* row, float first, float second) {
-      floats ? store_as(row + offset, make_float2(first, second))
-             : store_as(row + offset, narrow_pair(first, second));
-    });
-  } else {
-    each([&](char* row, float first, float second) {
-      floats ? store_as(row + offset, first) : store_as(row + offset, narrow(first));
-      if (both)
-        floats ? store_as(row + offset + 4, second) : store_as(row + offset + 2, narrow(second));
-    });
-  }
-}
-
-// Encodes a finished group's FP32 rows, which other blocks have just written. A warp takes several
-// rows at once, since each costs a trip to L2, and keeps their first columns in registers.
-template <int kAtOnce, int kRows>
-__device__ void requantize_group(const Gemm& gemm, const TaskNote<kRows>& note, int warps) {
-  constexpr int kStride = 4 * kWarp;
-  constexpr int kKept = 4;
-  const int rows = note.task.rows;
-  const int cols = note.task.matrix.outputs / 2;
-  const int first_col = 4 * lane_index();
-  const auto load = [&](int row, int col) {
-    const auto* source = reinterpret_cast<const float4*>(note.results[min(row, rows - 1)]);
-    return col < cols ? __ldcg(source + col / 4) : make_float4(0, 0, 0, 0);
-  };
-  const auto peak_of = [](const float4& four) {
-    return max(max(magnitude_bits(four.x), magnitude_bits(four.y)),
-               max(magnitude_bits(four.z), magnitude_bits(four.w)));
-  };
-
-  for (int first_row = warp_index(); first_row < rows; first_row += kAtOnce * warps) {
-    float4 kept[kAtOnce][kKept];
+  for (int i = 0; i < kSums; i += 4) {
+    if (i % 16 == 0 && i > 0 && 2 * i >= rows) return;
+    const int row = right_row_of(i);
+    char* const results[] = {note.results[row], note.results[row + 1]};
 #pragma unroll
-    for (int i = 0; i < kAtOnce * kKept; ++i)
-      kept[i / kKept][i % kKept] =
-          load(first_row + i / kKept * warps, first_col + i % kKept * kStride);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int row = first_row + i * warps;
-      if (row >= rows) break;
-      uint32_t peak = 0;
-      for (const float4& four : kept[i]) peak = max(peak, peak_of(four));
-      for (int col = first_col + kKept * kStride; col < cols; col += kStride)
-        peak = max(peak, peak_of(load(row, col)));
-
-      const Quantizer quantizer(__reduce_max_sync(kAllLanes, peak));
-      int8_t* const codes = gemm.hidden.codes[note.entries[row]];
-      const auto encode = [&](int col, const float4& four) {
-        if (col < cols) store_as(codes + col, quantizer.codes(four.x, four.y, four.z, four.w));
-      };
-      for (int j = 0; j < kKept; ++j) encode(first_col + j * kStride, kept[i][j]);
-      for (int col = first_col + kKept * kStride; col < cols; col += kStride)
-        encode(col, load(row, col));
-      if (lane_index() == 0) gemm.hidden.scales[note.entries[row]] = quantizer.scale;
+    for (int j = 0; j < 2 * kSlabs; ++j) {
+      const float* pair = &sums[j / 2][i + j % 2];
+      char* const address = in_global_memory(results[j % 2] + offset) + j / 2 * slab_bytes;
+      store(row + j % 2 < rows && j / 2 < slabs, address, pair[0], pair[2]);
     }
+  }
+}
+
+template <int kSlabs, int kSums>
+__device__ void dequantize(const Gemm& gemm, float (&sums)[kSlabs][kSums],
+                           const TaskNote<2 * kSums>& note, int first_slab,
+                           const float2 (&scales)[kSlabs]) {
+  const MatrixView& matrix = note.task.matrix;
+  const bool takes_bias = gemm.splits == 1 || note.task.group == 0;
+  float output_scales[kSlabs][2];
+  float biases[kSlabs][2];
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const float2 bias = load_pair(matrix, takes_bias ? matrix.bias : nullptr, first_slab + slab);
+    for (int h = 0; h < 2; ++h) {
+      output_scales[slab][h] = gemm.scale * (h == 0 ? scales[slab].x : scales[slab].y);
+      biases[slab][h] = gemm.scale * (h == 0 ? bias.x : bias.y);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kSums; i += 4) {
+    const auto row_scales = load_as<float2>(&note.scales[right_row_of(i)]);
+#pragma unroll
+    for (int j = 0; j < 4 * kSlabs; ++j) {
+      float& sum = sums[j / 4][i + j % 4];
+      sum = fmaf(sum * output_scales[j / 4][j / 2 % 2], j % 2 == 0 ? row_scales.x : row_scales.y,
+                 biases[j / 4][j / 2 % 2]);
+    }
+  }
+}
+
+// A matrix of odd size or place. Its outputs are stored one at a time.
+template <int kSlabs, int kSums>
+__device__ void store_singly(const Gemm& gemm, const float (&sums)[kSlabs][kSums],
+                             const TaskNote<2 * kSums>& note, int first_output) {
+  const MatrixView& matrix = note.task.matrix;
+  const bool floats = gemm.epilogue == Epilogue::kF32;
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const int output = first_output + which;
+    const int bytes = floats ? 4 : 2;
+    for_each_result(sums, note, ceil_div(matrix.outputs - output, kTileRows),
+                    (matrix.first_column + output) * bytes, kTileRows * bytes,
+                    [&](bool exists, char* address, float first, float second) {
+                      const float value = which == 0 ? first : second;
+                      if (exists && floats) store_as(address, value);
+                      if (exists && !floats) store_as(address, narrow(value));
+                    });
+  }
+}
+
+template <int kSlabs, int kSums>
+__device__ void store_sums(const Gemm& gemm, float (&sums)[kSlabs][kSums],
+                           const TaskNote<2 * kSums>& note, int first_slab,
+                           const float2 (&scales)[kSlabs]) {
+  const MatrixView& matrix = note.task.matrix;
+  if (first_slab >= matrix.slabs()) return;
+  dequantize(gemm, sums, note, first_slab, scales);
+
+  const int first_output = first_output_in(first_slab);
+  const int column = matrix.first_column + first_output;
+  // Each pair of outputs takes `pair_bytes` of the result.
+  const auto store_pairs = [&](int pair_bytes, auto encode) {
+    for_each_result(sums, note, ceil_div(matrix.outputs - first_output, kTileRows),
+                    column / 2 * pair_bytes, kTileRows / 2 * pair_bytes,
+                    [&](bool exists, char* address, float first, float second) {
+                      const auto encoded = encode(first, second);
+                      if (exists) store_as(address, encoded);
+                    });
+  };
+  if (gemm.epilogue == Epilogue::kSwiglu && note.task.keeps_floats) {
+    store_pairs(4, [](float gate, float up) { return silu(gate) * up; });
+  } else if (gemm.epilogue == Epilogue::kSwiglu) {
+    store_pairs(2, [](float gate, float up) { return narrow(silu(gate) * up); });
+  } else if ((matrix.first_column | matrix.outputs) % 2 != 0) {
+    store_singly(gemm, sums, note, first_output);
+  } else if (gemm.epilogue == Epilogue::kF32) {
+    store_pairs(8, [](float first, float second) { return make_float2(first, second); });
+  } else {
+    store_pairs(4, [](float first, float second) { return narrow_pair(first, second); });
   }
 }
 

@@ -15,7 +15,7 @@ struct GemmTask {
   int first_entry;  // without groups, the first row
   int rows;
   int group;  // without groups, the split
-  bool requantize;
+  bool keeps_floats;
 };
 
 constexpr int dense_task_count(const Gemm& gemm) {
@@ -47,7 +47,7 @@ __device__ GemmTask dense_task(const Gemm& gemm, int index) {
           .first_entry = first_row,
           .rows = min(kRows, gemm.rows - first_row),
           .group = split,
-          .requantize = false};
+          .keeps_floats = false};
 }
 
 template <int kSlabs, int kRows, typename Visit>
@@ -68,7 +68,7 @@ __device__ void for_each_task(const Gemm& gemm, Visit visit) {
               .first_entry = group.first_entry,
               .rows = group.rows,
               .group = index / gemm.column_tiles,
-              .requantize = group.requantize};
+              .keeps_floats = group.keeps_floats};
       if (task.first_slab >= task.matrix.slabs()) continue;
     } else {
       task = dense_task<kSlabs, kRows>(gemm, index);
@@ -86,7 +86,6 @@ template <int kRows>
 struct alignas(16) TaskNote {
   char* results[kRows];
   float scales[kRows];
-  int entries[kRows];
   GemmTask task;
 };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
 #include <cmath>
@@ -19,9 +18,22 @@ inline constexpr float kLog2E = 1.44269504089F;
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ inline int block_threads() { return static_cast<int>(blockDim.x); }
-__device__ inline int lane_index() { return thread_index() % kWarp; }
-__device__ inline int warp_index() { return thread_index() / kWarp; }
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+__device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 __device__ inline int block_warps() { return block_threads() / kWarp; }
+
+// For a value that all lanes share. Told so, the compiler keeps what follows from it in the warp's
+// own registers, which is where wgmma takes its operands from.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// For a pointer that was itself read from memory. Stores through it then hold up no shared loads.
+template <typename T>
+__device__ T* in_global_memory(T* pointer) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
 
 // Memory as a wider type, for one access. The address must be aligned for that type.
 template <typename Wide>
@@ -45,14 +57,10 @@ __device__ void store_as(void* address, const Wide& value) {
 }
 
 __device__ inline float widen(Bf16 value) { return __uint_as_float(uint32_t{value} << 16); }
-__device__ inline Bf16 narrow(float value) {
-  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
-}
 
-__device__ inline uint32_t narrow_pair(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return load_as<uint32_t>(&pair);
-}
+using ptx::Half;
+using ptx::narrow_pair;
+__device__ inline Bf16 narrow(float value) { return static_cast<Bf16>(narrow_pair(value, 0)); }
 
 // What a thread of a row kernel handles at once: 16 bytes of BF16.
 inline constexpr int kOctet = 8;

@@ -5,7 +5,7 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int kThreads = 2 * kWarpgroup;
+constexpr int kProbeThreads = 2 * kWarpgroup;
 constexpr int kRounds = 1024;
 constexpr int kOperandBytes = 4 * kTileBytes;
 
@@ -17,7 +17,8 @@ __device__ uint32_t noise(uint32_t index) {
 
 __global__ void fill_kernel(uint32_t* words, int64_t count) {
   ptx::await_prior_kernels();
-  for (int64_t i = blockIdx.x * kThreads + thread_index(); i < count; i += gridDim.x * kThreads)
+  for (int64_t i = blockIdx.x * kProbeThreads + thread_index(); i < count;
+       i += gridDim.x * kProbeThreads)
     words[i] = noise(static_cast<uint32_t>(i));
 }
 
@@ -25,7 +26,8 @@ __global__ void read_kernel(const uint4* chunks, int64_t count, float* sink) {
   ptx::await_prior_kernels();
   uint32_t folded = 0;
 #pragma unroll 8
-  for (int64_t i = blockIdx.x * kThreads + thread_index(); i < count; i += gridDim.x * kThreads) {
+  for (int64_t i = blockIdx.x * kProbeThreads + thread_index(); i < count;
+       i += gridDim.x * kProbeThreads) {
     const uint4 chunk = chunks[i];
     folded ^= chunk.x ^ chunk.y ^ chunk.z ^ chunk.w;
   }
@@ -33,9 +35,9 @@ __global__ void read_kernel(const uint4* chunks, int64_t count, float* sink) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) multiply_kernel(float* sink) {
+__global__ void __launch_bounds__(kProbeThreads) multiply_kernel(float* sink) {
   char* const tiles = ptx::dynamic_shared();
-  for (int word = thread_index(); word < kOperandBytes / 4; word += kThreads)
+  for (int word = thread_index(); word < kOperandBytes / 4; word += kProbeThreads)
     store_as(tiles + 4 * word, noise(word));
   ptx::fence_async_proxy();
   __syncthreads();
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) multiply_kernel(float* sink) {
 }
 
 Grid filling_grid(const Gpu& gpu) {
-  return {.blocks = dim3(8 * gpu.multiprocessors), .threads = kThreads};
+  return {.blocks = dim3(8 * gpu.multiprocessors), .threads = kProbeThreads};
 }
 
 }  // namespace
@@ -69,7 +71,7 @@ void read_memory(const Gpu& gpu, const void* memory, int64_t bytes, float* sink)
 
 double multiply_tiles(const Gpu& gpu, bool int8, float* sink) {
   const Grid grid = {
-      .blocks = dim3(gpu.multiprocessors), .threads = kThreads, .shared_bytes = kOperandBytes};
+      .blocks = dim3(gpu.multiprocessors), .threads = kProbeThreads, .shared_bytes = kOperandBytes};
   launch(gpu, int8 ? multiply_kernel<int32_t> : multiply_kernel<float>, grid, sink);
   const double per_round = 2.0 * 256 * 128 * (int8 ? kLineBytes : kLineBytes / 2);
   return per_round * kRounds * gpu.multiprocessors;

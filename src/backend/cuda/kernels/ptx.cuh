@@ -124,16 +124,46 @@ __device__ inline void load_matrices(uint32_t (&fragment)[4], const void* shared
                : "memory");
 }
 
-// mma.m16n8k16 on BF16: sums[0..3] += a b.
-__device__ inline void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+// The two 16-bit floats. BF16 is the default; F16 has three more bits and far less range.
+enum class Half { kBf16, kF16 };
+
+// Rounds to nearest even.
+template <Half kHalf = Half::kBf16>
+__device__ uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (kHalf == Half::kBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+__device__ inline float widen_f16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+#define SLUICE_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// mma.m16n8k16: sums[0..3] += a b.
+template <Half kHalf = Half::kBf16>
+__device__ void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kHalf == Half::kBf16) {
+    SLUICE_MMA("bf16");
+  } else {
+    SLUICE_MMA("f16");
+  }
 }
 
 // mma.m16n8k32 on signed bytes.
-__device__ inline void mma(int32_t* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <Half = Half::kBf16>
+__device__ void mma(int32_t* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])

@@ -106,16 +106,18 @@ __device__ int64_t block_offset(int64_t value) {
 // A thread per expert. Every block counts all entries, and then places those of its own experts.
 __global__ void __launch_bounds__(kMaxGroupingThreads) group_kernel(Grouping grouping) {
   __shared__ int counters[kMaxGroupingThreads];
+  __shared__ bool is_here[kMaxGroupingThreads];
   const int expert = thread_index();
   const auto is_own = [](int index) { return (index & (gridDim.x - 1)) == blockIdx.x; };
   const ExpertView view = grouping.experts[min(expert, grouping.expert_count - 1)];
   counters[expert] = 0;
+  is_here[expert] = view.is_here();
   __syncthreads();
   await_inputs();
 
   for_each_entry(grouping, [&](int, int index) { atomicAdd(&counters[index], 1); });
   __syncthreads();
-  const int rows = counters[expert];
+  const int rows = view.is_here() ? counters[expert] : 0;
   const int groups = ceil_div(rows, grouping.group_rows);
   const int64_t offsets = block_offset(int64_t{groups} << 32 | rows);
   const auto first_entry = static_cast<int>(offsets & INT32_MAX);
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kMaxGroupingThreads) group_kernel(Grouping gro
   __syncthreads();
 
   for_each_entry(grouping, [&](int entry, int index) {
-    if (is_own(index)) grouping.entries[atomicAdd(&counters[index], 1)] = entry;
+    if (is_own(index) && is_here[index]) grouping.entries[atomicAdd(&counters[index], 1)] = entry;
   });
   if (!is_own(expert)) return;
   if (expert == block_threads() - 1) *grouping.group_count = first_group + groups;
@@ -133,8 +135,42 @@ __global__ void __launch_bounds__(kMaxGroupingThreads) group_kernel(Grouping gro
     const int count = min(grouping.group_rows, first_entry + rows - first);
     grouping.gate_up_groups[first_group + i] = {view.gate_up, first, count, view.down.int8};
     grouping.down_groups[first_group + i] = {view.down, first, count, false};
-    grouping.finished_tiles[first_group + i] = 0;
   }
+}
+
+// A warp per entry. The first columns stay in registers between the two passes.
+__global__ void __launch_bounds__(kChoiceWarps* kWarp)
+    requantize_kernel(Grouping grouping, Rows<float> raw, EncodedRows out) {
+  constexpr int kStride = 4 * kWarp;
+  constexpr int kKept = 4;
+  ptx::let_next_kernel_start();
+  const int entry = static_cast<int>(blockIdx.x) * kChoiceWarps + warp_index();
+  const int expert = entry < grouping.entry_count ? grouping.expert_of_entry[entry] : -1;
+  const bool wanted = expert >= 0 && grouping.experts[expert].down.int8;
+  const int cols = wanted ? grouping.experts[expert].gate_up.outputs / 2 : 0;
+  ptx::await_prior_kernels();
+  if (!wanted) return;
+
+  const int first_col = 4 * lane_index();
+  uint32_t peak = 0;
+  const auto load = [&](int col) {
+    const float4 four = col < cols ? load_as<float4>(raw[entry] + col) : make_float4(0, 0, 0, 0);
+    peak = max(max(peak, max(magnitude_bits(four.x), magnitude_bits(four.y))),
+               max(magnitude_bits(four.z), magnitude_bits(four.w)));
+    return four;
+  };
+  float4 kept[kKept];
+  for (int i = 0; i < kKept; ++i) kept[i] = load(first_col + i * kStride);
+  for (int col = first_col + kKept * kStride; col < cols; col += kStride) load(col);
+
+  const Quantizer quantizer(__reduce_max_sync(kAllLanes, peak));
+  const auto encode = [&](int col, const float4& four) {
+    if (col < cols)
+      store_as(out.codes[entry] + col, quantizer.codes(four.x, four.y, four.z, four.w));
+  };
+  for (int i = 0; i < kKept; ++i) encode(first_col + i * kStride, kept[i]);
+  for (int col = first_col + kKept * kStride; col < cols; col += kStride) encode(col, load(col));
+  if (lane_index() == 0) out.scales[entry] = quantizer.scale;
 }
 
 }  // namespace
@@ -150,8 +186,15 @@ void group_by_expert(const Gpu& gpu, const Grouping& grouping) {
   const bool is_large = grouping.entry_count > 2 * kMaxGroupingThreads;
   const Grid grid = {
       .blocks = dim3(is_large ? 16 : 1),
-      .threads = is_large ? kMaxGroupingThreads : round_up(grouping.expert_count, kWarp)};
+      .threads = round_up(
+          std::clamp(grouping.entry_count, grouping.expert_count, kMaxGroupingThreads), kWarp)};
   launch(gpu, group_kernel, grid, grouping);
+}
+
+void requantize(const Gpu& gpu, const Grouping& grouping, Rows<float> raw, const EncodedRows& out) {
+  const Grid grid = {.blocks = dim3(ceil_div(grouping.entry_count, kChoiceWarps)),
+                     .threads = kChoiceWarps * kWarp};
+  launch(gpu, requantize_kernel, grid, grouping, raw, out);
 }
 
 }  // namespace sluice::cuda

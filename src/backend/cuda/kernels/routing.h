@@ -14,6 +14,8 @@ void choose_experts(const Gpu& gpu, int rows, const MoeSpec& spec, Rows<float> s
 struct ExpertView {
   MatrixView gate_up;
   MatrixView down;
+
+  constexpr bool is_here() const { return down.outputs > 0; }
 };
 
 // Sorts entries, each a (token, slot), by expert and cuts them into groups for the two GEMMs. The
@@ -21,17 +23,20 @@ struct ExpertView {
 struct Grouping {
   const ExpertView* experts = nullptr;
   int expert_count = 0;
-  const int* expert_of_entry = nullptr;  // an index into `experts`, or -1
+  const int* expert_of_entry = nullptr;  // or -1. Experts that are not here are skipped too.
   int entry_count = 0;
   int group_rows = 0;
 
   int* entries = nullptr;
   RowGroup* gate_up_groups = nullptr;
   RowGroup* down_groups = nullptr;
-  int* finished_tiles = nullptr;
   int* group_count = nullptr;
 };
 
 void group_by_expert(const Gpu& gpu, const Grouping& grouping);
+
+// Quantises the rows of SwiGLU's output that INT8 down matrices will take. A row's peak needs all
+// of its columns, which several of the GEMM's blocks make. It must directly follow that GEMM.
+void requantize(const Gpu& gpu, const Grouping& grouping, Rows<float> raw, const EncodedRows& out);
 
 }  // namespace sluice::cuda

@@ -131,6 +131,7 @@ void embed(const Gpu& gpu, const StepView& step, const MatrixView& table, float 
 }
 
 void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> residual) {
+  if (rows == 0) return;
   launch(gpu, add_branch_kernel, row_grid(gpu, rows, residual.cols), branch, residual);
 }
 

@@ -14,11 +14,11 @@ struct Choices {
 // What a branch has computed and the residual stream has yet to take. The next norm adds it, which
 // saves a kernel and a pass over the stream.
 struct Branch {
-  Rows<float> shares;  // [splits x rows]: the result of a split GEMM
+  Rows<float> shares = {};  // [splits x rows]: the result of a split GEMM
   int splits = 0;
 
-  Rows<Bf16> expert_rows;  // [rows x slots], unweighted
-  Choices choices;
+  Rows<Bf16> expert_rows = {};  // [rows x slots], unweighted
+  Choices choices = {};
   float scale = 1;  // on the weighted sum
 };
 

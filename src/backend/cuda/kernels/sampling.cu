@@ -10,7 +10,7 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kSampleThreads = 1024;
 constexpr float kBestWeight = 0x1p40F;
 
 using Rank = uint64_t;  // higher for a higher logit, and then for a lower token
@@ -30,7 +30,7 @@ class RowSampler {
     float own_logit = -INFINITY;
     int own_token = 0;
     uint32_t magnitude = 0;
-    for_each_logit(0, vocabulary_, thread_index(), kThreads, [&](float logit, int token) {
+    for_each_logit(0, vocabulary_, thread_index(), kSampleThreads, [&](float logit, int token) {
       magnitude = max(magnitude, magnitude_bits(logit));
       own_token = logit > own_logit ? token : own_token;
       own_logit = fmaxf(own_logit, logit);
@@ -59,14 +59,23 @@ class RowSampler {
   // Thread `index` of `threads` takes its share, four at a time. `first` is a multiple of four.
   template <typename Visit>
   __device__ void for_each_logit(int first, int end, int index, int threads, Visit visit) const {
-#pragma unroll 4
-    for (int token = first + 4 * index; token < end; token += 4 * threads) {
-      const auto four = load_as<float4>(logits_ + token);
-      const float values[] = {four.x, four.y, four.z, four.w};
+    constexpr int kAtOnce = 4;
+    int token = first + 4 * index;
+#pragma unroll 1
+    for (; token + 4 * (kAtOnce - 1) * threads + 4 <= end; token += 4 * kAtOnce * threads) {
+      float4 fours[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i)
+        fours[i] = load_as<float4>(logits_ + token + 4 * i * threads);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (token + i < end) visit(values[i], token + i);
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float values[] = {fours[i].x, fours[i].y, fours[i].z, fours[i].w};
+        for (int j = 0; j < 4; ++j) visit(values[j], token + 4 * i * threads + j);
       }
+    }
+#pragma unroll 1
+    for (; token < end; token += 4 * threads) {
+#pragma unroll 1
+      for (int j = token; j < min(token + 4, end); ++j) visit(logits_[j], j);
     }
   }
 
@@ -86,7 +95,7 @@ class RowSampler {
     __shared__ int count;
     if (thread_index() == 0) count = 0;
     __syncthreads();
-    for_each_logit(0, vocabulary_, thread_index(), kThreads, [&](float logit, int token) {
+    for_each_logit(0, vocabulary_, thread_index(), kSampleThreads, [&](float logit, int token) {
       if (wanted(logit)) candidates_[atomicAdd(&count, 1)] = rank_of(logit, token);
     });
     __syncthreads();
@@ -96,7 +105,8 @@ class RowSampler {
   template <typename Measure>
   __device__ uint64_t sum_over_candidates(Rank lowest, Measure measure) const {
     uint64_t sum = 0;
-    for (int i = thread_index(); i < candidate_count_; i += kThreads)
+#pragma unroll 2
+    for (int i = thread_index(); i < candidate_count_; i += kSampleThreads)
       sum += candidates_[i] >= lowest ? measure(candidates_[i]) : 0;
     return block_reduce(sum, Sum());
   }
@@ -123,18 +133,23 @@ class RowSampler {
       if (__syncthreads_count(own_best >> 32 >= (bar | bit) ? 1 : 0) >= draw_.top_k) bar |= bit;
     }
     collect([&](float logit) { return order_key(logit) >= bar; });
+    lowest_kept_ = Rank{bar} << 32;
     keep_until(draw_.top_k, [](Rank) { return uint64_t{1}; });
   }
 
   // All the tokens under the bar together weigh less than what top-p leaves out.
   __device__ uint64_t collect_for_nucleus() {
     uint64_t total = 0;
-    for_each_logit(0, vocabulary_, thread_index(), kThreads,
+    for_each_logit(0, vocabulary_, thread_index(), kSampleThreads,
                    [&](float logit, int) { total += weight(logit); });
     total = block_reduce(total, Sum());
     const float mean = static_cast<float>(total) / kBestWeight / static_cast<float>(vocabulary_);
     const float bar = 0.99F * (1 - draw_.top_p) * mean;
     collect([&](float logit) { return share_of_best(logit) >= bar; });
+    Rank complement = 0;  // of the lowest candidate
+    for (int i = thread_index(); i < candidate_count_; i += kSampleThreads)
+      complement = Max()(complement, ~candidates_[i]);
+    lowest_kept_ = ~block_reduce(complement, Max());
     return total;
   }
 
@@ -179,7 +194,7 @@ class RowSampler {
   Rank lowest_kept_ = 0;
 };
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSampleThreads)
     sample_kernel(int rows, const Draw* draws, const Penalty* penalties, Rows<float> logits,
                   Rows<uint64_t> candidates, Token* tokens) {
   __shared__ uint64_t draw_words[sizeof(Draw) / 8];
@@ -190,7 +205,7 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     const auto draw = load_as<Draw>(draw_words);
     ptx::await_prior_kernels();
-    for (int i = thread_index(); i < draw.penalties; i += kThreads) {
+    for (int i = thread_index(); i < draw.penalties; i += kSampleThreads) {
       const Penalty penalty = penalties[draw.first_penalty + i];
       float& logit = logits[row][penalty.token];
       logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
@@ -208,7 +223,7 @@ int sampling_blocks(const Gpu& gpu, int rows) { return std::min(rows, gpu.multip
 
 void sample(const Gpu& gpu, int rows, const Draw* draws, const Penalty* penalties,
             Rows<float> logits, Rows<uint64_t> candidates, Token* tokens) {
-  const Grid grid = {.blocks = dim3(sampling_blocks(gpu, rows)), .threads = kThreads};
+  const Grid grid = {.blocks = dim3(sampling_blocks(gpu, rows)), .threads = kSampleThreads};
   launch(gpu, sample_kernel, grid, rows, draws, penalties, logits, candidates, tokens);
 }
 

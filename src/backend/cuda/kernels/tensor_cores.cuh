@@ -15,11 +15,12 @@ inline constexpr int kStepsPerLine = kLineBytes / kStepBytes;
 
 // wgmma's name for a step of a tile: the address, 1024 bytes per eight rows, a 128-byte swizzle.
 __device__ inline uint64_t describe(const char* tile, int step) {
-  constexpr uint64_t kLayout = 1ULL << 62 | (1024ULL >> 4) << 32 | 1ULL << 16;
-  return kLayout | (((ptx::shared_address(tile) & 0x3FFFF) >> 4) + step * (kStepBytes >> 4));
+  constexpr uint64_t kLayout = 1ULL << 62 | (1024ULL >> 4) << 32;
+  const uint32_t address = (ptx::shared_address(tile) & 0x3FFFF) >> 4;
+  return kLayout | (address + (1U << 16) + step * (kStepBytes >> 4));
 }
 
-template <typename T, int kSums>
+template <Half kHalf, typename T, int kSums>
 __device__ void add_step_by_warp(T (&sums)[kSums], const uint32_t (&left)[4], const char* right,
                                  int step) {
   const int lane = lane_index();
@@ -29,37 +30,53 @@ __device__ void add_step_by_warp(T (&sums)[kSums], const uint32_t (&left)[4], co
     ptx::load_matrices(fragment,
                        right + offset_in_tile(first + lane / 16 * 8 + lane % 8,
                                               step * kStepBytes + lane / 8 % 2 * kChunkBytes));
-    ptx::mma(sums + first / 2, left, fragment[0], fragment[1]);
-    ptx::mma(sums + first / 2 + 4, left, fragment[2], fragment[3]);
+    ptx::mma<kHalf>(sums + first / 2, left, fragment[0], fragment[1]);
+    ptx::mma<kHalf>(sums + first / 2 + 4, left, fragment[2], fragment[3]);
   }
 }
 
 // Starts sums += left x right^T. It stands between `begin_products` and `commit_products`.
-template <typename T, int kSums>
+template <Half kHalf = Half::kBf16, typename T, int kSums>
 __device__ void add_product(T (&sums)[kSums], const char* left, const char* right) {
 #pragma unroll
   for (int step = 0; step < kStepsPerLine; ++step) {
     if (ptx::on_hopper()) {
-      ptx::wgmma(sums, describe(left, step), describe(right, step));
+      ptx::wgmma<kHalf>(sums, describe(left, step), describe(right, step));
     } else {
       uint32_t fragment[4];
       ptx::load_matrices(
           fragment, left + offset_in_tile(warp_index() % 4 * 16 + lane_index() % 16,
                                           step * kStepBytes + lane_index() / 16 * kChunkBytes));
-      add_step_by_warp(sums, fragment, right, step);
+      add_step_by_warp<kHalf>(sums, fragment, right, step);
     }
   }
 }
 
-// The same with a left tile of BF16 in registers.
-__device__ inline void add_product(float (&sums)[32], const uint32_t (&left)[kStepsPerLine][4],
-                                   const char* right) {
+// A tile of sums, rounded to be the left of another product. value(i) stands for sums[i].
+using LeftTile = uint32_t[kStepsPerLine][4];
+
+template <Half kHalf = Half::kBf16, typename Value>
+__device__ void make_left_tile(LeftTile& tile, Value value) {
+#pragma unroll
+  for (int i = 0; i < 32; i += 2)
+    tile[i / 8][i / 2 % 4] = narrow_pair<kHalf>(value(i), value(i + 1));
+}
+
+// The rows of the left and of the right tile that a thread's sums[i] belongs to.
+__device__ inline int left_row_of(int i) {
+  return warp_index() % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
+}
+__device__ inline int right_row_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+// As above, with the left tile in registers.
+template <Half kHalf = Half::kBf16>
+__device__ void add_product(float (&sums)[32], const LeftTile& left, const char* right) {
 #pragma unroll
   for (int step = 0; step < kStepsPerLine; ++step) {
     if (ptx::on_hopper()) {
-      ptx::wgmma(sums, left[step], describe(right, step));
+      ptx::wgmma<kHalf>(sums, left[step], describe(right, step));
     } else {
-      add_step_by_warp(sums, left[step], right, step);
+      add_step_by_warp<kHalf>(sums, left[step], right, step);
     }
   }
 }

@@ -84,16 +84,34 @@ struct SequenceInfo {
   int32_t first_page = 0;   // in `StepView::lists`
   int32_t first_write = 0;  // in `StepView::lists`: pairs of (row of the sequence, slot)
   int32_t writes = 0;
+  int32_t first_chunk = 0;
+  int32_t chunks = 0;  // none if it is short, or saves its state too often
 };
+
+// The delta rule takes a long run of tokens this many at a time, and stops where a state is saved.
+inline constexpr int kChunkTokens = 64;
+
+struct ChunkInfo {
+  int32_t sequence = 0;
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t write_slot = 0;  // for the state after it, or -1
+};
+
+constexpr bool is_chunked(int rows, int writes) { return rows >= writes * kChunkTokens; }
+constexpr int most_chunks(int rows) { return 2 * (rows / kChunkTokens); }
 
 // A Step on the device. It is complete before the step's first kernel starts.
 struct StepView {
   int rows = 0;
   int outputs = 0;
   int sequences = 0;
+  int chunked_sequences = 0;
+  int chunks = 0;
   const RowInfo* row_info = nullptr;
   const int32_t* output_rows = nullptr;
   const SequenceInfo* sequence_info = nullptr;
+  const ChunkInfo* chunk_info = nullptr;
   const int32_t* lists = nullptr;
 };
 

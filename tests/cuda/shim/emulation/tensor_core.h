@@ -1,11 +1,12 @@
 #pragma once
 
 // The arithmetic of mma and wgmma, and the register layouts that they share. In bytes, the layouts
-// are the same for BF16 (K = 16) and for signed bytes (K = 32).
+// are the same for halves (K = 16) and for signed bytes (K = 32).
 
 #include <array>
 #include <cstdint>
 
+#include "base/dtype.h"
 #include "emulation/collectives.h"
 
 namespace sluice::emulation {
@@ -19,10 +20,9 @@ inline void place_a_fragment(int lane, const uint32_t* fragment, WarpRows& a) {
   for (int i = 0; i < 4; ++i) a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = fragment[i];
 }
 
-// Adds A B to the sums of a warp: floats for BF16 operands, integers for bytes. Of each eight
+// Adds A B to the sums of a warp: floats for halves, integers for bytes. Of each eight
 // columns, lane 4g + t holds columns 2t and 2t + 1 of row g, and then those of row g + 8.
-template <typename Sum>
-void multiply_add(const WarpRows& a, const OperandRow* b, int columns,
+void multiply_add(DType type, const WarpRows& a, const OperandRow* b, int columns,
                   const std::array<void*, kWarpSize>& lane_sums);
 
 }  // namespace sluice::emulation

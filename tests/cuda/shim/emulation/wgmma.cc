@@ -75,7 +75,7 @@ void execute_wgmma(const LaneOperands& lanes, size_t index) {
   if (first.a_descriptor) read_rows(*first.a_descriptor, 16 * warp, a);
   std::array<OperandRow, kMaxColumns> b;
   read_rows(first.b_descriptor, 0, std::span(b).first(first.columns));
-  (first.integer ? multiply_add<int32_t> : multiply_add<float>)(a, b.data(), first.columns, sums);
+  multiply_add(first.type, a, b.data(), first.columns, sums);
 }
 
 void execute_wait(const LaneOperands& lanes) {

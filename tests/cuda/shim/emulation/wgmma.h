@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <optional>
 
+#include "base/dtype.h"
+
 namespace sluice::emulation {
 
 // One thread's operands.
 struct Wgmma {
   void* sums;
-  bool integer;
+  DType type;
   int columns;
   std::optional<uint64_t> a_descriptor;
   std::array<uint32_t, 4> a_fragment;  // if there is no descriptor

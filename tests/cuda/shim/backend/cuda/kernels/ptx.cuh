@@ -5,6 +5,10 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
+
+#include "base/dtype.h"
+#include "base/numbers.h"
 
 namespace sluice::cuda::ptx {
 
@@ -31,8 +35,29 @@ void prefetch_bulk(const void* global, int bytes);
 inline void fence_async_proxy() {}
 
 void load_matrices(uint32_t (&fragment)[4], const void* shared_row);
-void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
-void mma(int32_t* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+
+enum class Half { kBf16, kF16 };
+
+uint16_t narrow_to_f16(float value);
+inline float widen_f16(uint16_t bits) { return f16_to_float(bits); }
+
+template <Half kHalf = Half::kBf16>
+uint32_t narrow_pair(float low, float high) {
+  const auto narrow = kHalf == Half::kBf16 ? float_to_bf16 : narrow_to_f16;
+  return narrow(low) | uint32_t{narrow(high)} << 16;
+}
+
+template <Half kHalf, typename Sum>
+inline constexpr DType kOperandType = std::is_integral_v<Sum> ? DType::kInt8
+                                      : kHalf == Half::kBf16  ? DType::kBf16
+                                                              : DType::kF16;
+
+void mma(DType type, void* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+
+template <Half kHalf = Half::kBf16, typename Sum>
+void mma(Sum* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  mma(kOperandType<kHalf, Sum>, sums, a, b0, b1);
+}
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 

@@ -2,8 +2,6 @@
 
 // Stands in for the header of this name in src/, which says what each function does.
 
-#include <type_traits>
-
 #include "backend/cuda/kernels/ptx.cuh"
 #include "emulation/wgmma.h"
 
@@ -17,17 +15,23 @@ void wgmma_wait() {
   emulation::finish_wgmma_groups(kPending);
 }
 
+template <int kRegisters>
+void keep_only_registers() {}
+template <int kRegisters>
+void claim_registers() {}
+
 inline void pin(float& /*value*/) {}
 inline void pin(int32_t& /*value*/) {}
 
-template <typename Sum, int kSums>
+template <Half kHalf = Half::kBf16, typename Sum, int kSums>
 void wgmma(Sum (&sums)[kSums], uint64_t a, uint64_t b) {
-  emulation::issue_wgmma({sums, std::is_integral_v<Sum>, 2 * kSums, a, {}, b});
+  emulation::issue_wgmma({sums, kOperandType<kHalf, Sum>, 2 * kSums, a, {}, b});
 }
 
-template <int kSums>
+template <Half kHalf = Half::kBf16, int kSums>
 void wgmma(float (&sums)[kSums], const uint32_t (&a)[4], uint64_t b) {
-  emulation::issue_wgmma({sums, false, 2 * kSums, std::nullopt, {a[0], a[1], a[2], a[3]}, b});
+  emulation::issue_wgmma(
+      {sums, kOperandType<kHalf, float>, 2 * kSums, std::nullopt, {a[0], a[1], a[2], a[3]}, b});
 }
 
 }  // namespace sluice::cuda::ptx

@@ -8,16 +8,17 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int kLanes = 8;
-constexpr int kThreads = kDeltaColumns / 2 * kLanes;
-constexpr int kQuads = kDeltaKeyDim / kLanes / 4;
+constexpr int kScanColumns = 32;
+constexpr int kScanLanes = 8;
+constexpr int kScanThreads = kScanColumns / 2 * kScanLanes;
+constexpr int kQuads = kDeltaKeyDim / kScanLanes / 4;
 constexpr int kBatchTokens = 16;
 
 // What a block needs of one token, in shared memory.
 struct TokenInputs {
   float4 query[kDeltaKeyDim / 4];
   float4 key[kDeltaKeyDim / 4];
-  float2 values[kDeltaColumns / 2];
+  float2 values[kScanColumns / 2];
   float4 gates;
 };
 
@@ -35,22 +36,22 @@ __device__ float dot(const Column& a, const Column& b) {
 }
 
 // Returns the result of the lane's first column in even lanes, and of its second in odd ones.
-__device__ float advance(Column (&state)[2], const TokenInputs& token) {
+__device__ float advance_by_token(Column (&state)[2], const TokenInputs& token) {
   Column query;
   Column key;
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) {
-    query[i] = token.query[i * kLanes + thread_index() % kLanes];
-    key[i] = token.key[i * kLanes + thread_index() % kLanes];
+    query[i] = token.query[i * kScanLanes + thread_index() % kScanLanes];
+    key[i] = token.key[i * kScanLanes + thread_index() % kScanLanes];
   }
-  const float2 values = token.values[thread_index() / kLanes];
+  const float2 values = token.values[thread_index() / kScanLanes];
   const float decay = token.gates.x;
   const float beta = token.gates.y;
 
   float results[2];
 #pragma unroll
   for (int c = 0; c < 2; ++c) {
-    const float recalled = decay * warp_reduce<kLanes>(dot(state[c], key), Sum());
+    const float recalled = decay * warp_reduce<kScanLanes>(dot(state[c], key), Sum());
     const float delta = beta * ((c == 0 ? values.x : values.y) - recalled);
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
@@ -67,17 +68,18 @@ __device__ float advance(Column (&state)[2], const TokenInputs& token) {
   return result + __shfl_xor_sync(kAllLanes, result, 4);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    scan_kernel(StepView step, DeltaView layer, int batch_tokens) {
+__global__ void __launch_bounds__(kScanThreads)
+    scan_tokens_kernel(StepView step, DeltaView layer, int batch_tokens) {
   const SequenceInfo sequence = step.sequence_info[blockIdx.y];
+  if (sequence.chunks > 0) return;
   const int row_values = layer.value_heads * layer.padded_value_dim();
-  const int first_column = static_cast<int>(blockIdx.x) * kDeltaColumns;
+  const int first_column = static_cast<int>(blockIdx.x) * kScanColumns;
   const int head = first_column / layer.padded_value_dim();
   const int key_head = head / (layer.value_heads / layer.key_heads);
-  // In a slot, the state lies as the threads hold it.
-  const auto quad_in_slot = [&](int64_t slot, int quad) {
-    return layer.states + (slot * row_values + first_column) * kDeltaKeyDim +
-           (quad * kThreads + thread_index()) * 4;
+  const auto quad_in_slot = [&](int slot, int quad) {
+    const int column = first_column + thread_index() / kScanLanes * 2 + quad / kQuads;
+    return layer.state_column(slot, column) +
+           (quad % kQuads * kScanLanes + thread_index() % kScanLanes) * 4;
   };
   Column state[2] = {};
   if (sequence.read_slot >= 0) {
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
   const int32_t* write = step.lists + sequence.first_write;
   int write_after = write[0];
   float* result = layer.values + int64_t{sequence.first_row} * row_values + first_column +
-                  thread_index() / kLanes * 2 + thread_index() % 2;
+                  thread_index() / kScanLanes * 2 + thread_index() % 2;
   await_inputs();
   fetch(batches, 0);
   for (int done = 0, half = 0; done < sequence.rows; half ^= 1) {
@@ -118,10 +120,10 @@ __global__ void __launch_bounds__(kThreads)
     ptx::wait_for_copies();
     __syncthreads();
     fetch(batches + (half ^ 1) * batch_tokens, done);
-#pragma unroll 4
+#pragma unroll 1
     for (int token = 0; token < tokens; ++token, result += row_values) {
-      const float value = advance(state, batches[half * batch_tokens + token]);
-      if (thread_index() % kLanes < 2) *result = value;
+      const float value = advance_by_token(state, batches[half * batch_tokens + token]);
+      if (thread_index() % kScanLanes < 2) *result = value;
     }
     if (done <= write_after) continue;
 #pragma unroll
@@ -134,13 +136,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void scan_delta(const Gpu& gpu, const StepView& step, const DeltaView& layer) {
+void scan_tokens(const Gpu& gpu, const StepView& step, const DeltaView& layer) {
   const int batch_tokens = min(kBatchTokens, step.rows - step.sequences + 1);
   const Grid grid = {
-      .blocks = dim3(layer.value_heads * layer.padded_value_dim() / kDeltaColumns, step.sequences),
-      .threads = kThreads,
+      .blocks = dim3(layer.value_heads * layer.padded_value_dim() / kScanColumns, step.sequences),
+      .threads = kScanThreads,
       .shared_bytes = 2 * batch_tokens * static_cast<int>(sizeof(TokenInputs))};
-  launch(gpu, scan_kernel, grid, step, layer, batch_tokens);
+  launch(gpu, scan_tokens_kernel, grid, step, layer, batch_tokens);
 }
 
 }  // namespace sluice::cuda

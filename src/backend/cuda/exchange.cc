@@ -1,0 +1,92 @@
+#include "backend/cuda/exchange.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "sluice/error.h"
+
+namespace sluice::cuda {
+
+Exchange::Exchange(const Context& context, int rank, int ranks, const MoeSpec& spec,
+                   int hidden_size, std::chrono::milliseconds patience)
+    : context_(context),
+      spec_(spec),
+      hidden_size_(hidden_size),
+      rows_per_round_(context.limits().max_batched_tokens / ranks) {
+  if (ranks > kMaxRanks || rows_per_round_ == 0) {
+    throw PlanError(concat("there are ", ranks, " ranks; CUDA takes at most ", kMaxRanks,
+                           ", and no more than max_num_batched_tokens"));
+  }
+  ranks_.rank = rank;
+  ranks_.count = ranks;
+  ranks_.patience_ns = std::chrono::nanoseconds(patience).count();
+  ranks_.silent_rank = silent_rank_.data<int>();
+  *ranks_.silent_rank = -1;
+  Carver size;
+  carve_window(size);
+  window_ = context.zeroed(size.used());
+}
+
+Window Exchange::carve_window(Carver& carver) const {
+  const int rows = context_.limits().max_batched_tokens;
+  const size_t entries = size_t{1} * rows * spec_.slots();
+  return {.signals = carver.take<uint32_t>(size_t{kSignals} * kMaxRanks),
+          .rows = carve_encoded_rows(carver, rows, hidden_size_),
+          .experts = carver.take<int>(entries),
+          .results = carver.take<Bf16>(entries * padded_cols(hidden_size_))};
+}
+
+void Exchange::connect(std::span<char* const> windows) {
+  for (int rank = 0; rank < ranks_.count; ++rank) {
+    Carver carver(windows[rank]);
+    ranks_.windows[rank] = carve_window(carver);
+  }
+}
+
+// A rank sends again only after every other has signalled its results, and so has read its window.
+Branch Exchange::dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,
+                              int most_rows, Choices choices, float scale) const {
+  const Gpu& gpu = context_.gpu();
+  const Window& own = ranks_.windows[ranks_.rank];
+  for (int first_row = 0; first_row < most_rows; first_row += rows_per_round_) {
+    const int round_rows = std::min(rows_per_round_, most_rows - first_row);
+    send_rows(gpu, ranks_,
+              {.in = in,
+               .experts = choices.experts,
+               .slots = choices.slots,
+               .owners = experts.owners(),
+               .first_row = first_row,
+               .end_row = rows,
+               .round_rows = round_rows,
+               .sends_values = experts.takes_values(),
+               .sends_codes = experts.takes_codes()});
+    give_signal(gpu, ranks_, Signal::kRowsSent);
+
+    // This rank's own tokens fill the time until the others' arrive.
+    if (first_row == 0) experts.compute_own(in, rows, choices, own.results);
+    await_signal(gpu, ranks_, Signal::kRowsSent);
+
+    // The down GEMM stores each result straight into the window of the token's rank.
+    Bf16* results[kMaxRanks];
+    for (int rank = 0; rank < ranks_.count; ++rank) {
+      const Rows<Bf16> all = {ranks_.windows[rank].results, hidden_size_};
+      results[rank] = all[int64_t{first_row} * choices.slots];
+    }
+    experts.compute({.in = own.rows,
+                     .rows = ranks_.count * round_rows,
+                     .expert_of_entry = own.experts,
+                     .results = std::span(results, ranks_.count),
+                     .rows_per_result = round_rows});
+    give_signal(gpu, ranks_, Signal::kResultsSent);
+    await_signal(gpu, ranks_, Signal::kResultsSent);
+  }
+  return {.expert_rows = {own.results, hidden_size_}, .choices = choices, .scale = scale};
+}
+
+void Exchange::check_ranks() const {
+  if (*ranks_.silent_rank < 0) return;
+  throw DeviceError(concat("rank ", *ranks_.silent_rank, " did not answer rank ", ranks_.rank,
+                           " within ", ranks_.patience_ns / 1'000'000, " ms"));
+}
+
+}  // namespace sluice::cuda

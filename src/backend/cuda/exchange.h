@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+
+#include "backend/cuda/experts.h"
+#include "backend/cuda/kernels/exchange.h"
+
+namespace sluice::cuda {
+
+// One rank's end of the traffic between experts, for all layers. The device does all the waiting.
+class Exchange {
+ public:
+  Exchange(const Context& context, int rank, int ranks, const MoeSpec& spec, int hidden_size,
+           std::chrono::milliseconds patience);
+
+  // Every rank's `window`, as this rank's device can address it. All must have the same limits.
+  char* window() const { return window_.data(); }
+  void connect(std::span<char* const> windows);
+
+  // `CudaExperts::dispatch_ffn` over all ranks, with the same bits. Each rank calls it, even with
+  // no rows, and gives the same `most_rows`: the most that any of them has.
+  Branch dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows, int most_rows,
+                      Choices choices, float scale) const;
+
+  // After the stream has drained. Throws DeviceError if a rank fell silent: the results are void.
+  void check_ranks() const;
+
+ private:
+  Window carve_window(Carver& carver) const;
+
+  const Context& context_;
+  MoeSpec spec_;
+  int hidden_size_;
+  int rows_per_round_;  // all ranks' together fill one step's scratch memory
+  DeviceMemory window_;
+  PinnedMemory silent_rank_{sizeof(int)};
+  Ranks ranks_;
+};
+
+}  // namespace sluice::cuda

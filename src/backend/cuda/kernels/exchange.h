@@ -1,0 +1,48 @@
+#pragma once
+
+#include "backend/cuda/kernels/gemm.h"
+
+namespace sluice::cuda {
+
+enum class Signal { kRowsSent, kResultsSent };
+inline constexpr int kSignals = 2;
+
+// The part of a rank's memory that the other ranks write into.
+struct Window {
+  uint32_t* signals = nullptr;  // [kSignals, kMaxRanks]: how often each rank has given each
+  EncodedRows rows;             // [ranks x the round's rows]
+  int* experts = nullptr;       // [ranks x the round's rows, slots]: -1 unless it lives here
+  Bf16* results = nullptr;      // [this rank's tokens x slots] rows
+};
+
+struct Ranks {
+  int rank = 0;
+  int count = 1;
+  Window windows[kMaxRanks];
+  uint64_t patience_ns = 0;
+  int* silent_rank = nullptr;  // in the host's memory: -1, or one that outlasted the patience
+};
+
+// One round of a rank's tokens. Every rank gives each other `round_rows` places.
+struct Dispatch {
+  EncodedRows in;
+  const int* experts = nullptr;  // [tokens, slots]
+  int slots = 0;
+  const int* owners = nullptr;  // the rank of each expert
+  int first_row = 0;
+  int end_row = 0;  // of the tokens that this rank has
+  int round_rows = 0;
+  bool sends_values = false;
+  bool sends_codes = false;
+};
+
+// A token crosses once to each other rank that owns any of its experts.
+void send_rows(const Gpu& gpu, const Ranks& ranks, const Dispatch& dispatch);
+
+// Tells every rank that all the work queued before it is done.
+void give_signal(const Gpu& gpu, const Ranks& ranks, Signal signal);
+// Holds the stream until every rank has given the signal as often as this one, or has fallen
+// silent.
+void await_signal(const Gpu& gpu, const Ranks& ranks, Signal signal);
+
+}  // namespace sluice::cuda
