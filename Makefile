@@ -16,7 +16,7 @@ export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
-CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
+CXX_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
 	lint-python format wheel gpu-check clean
@@ -61,14 +61,14 @@ lint-python: .venv/installed-lint
 
 lint-cpp: .venv/installed
 	tools/require.sh clang-format clang-tidy googletest
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(CONFIGURE) -B build/lint -DSLUICE_BUILD_PYTHON=ON -DSLUICE_BUILD_TESTS=ON \
-		-DSLUICE_UNITY_BUILD=OFF --log-level=WARNING
-	run-clang-tidy -quiet -p build/lint '^$(CURDIR)/(src|tests|examples)/.*\.cc$$'
+		--log-level=WARNING
+	run-clang-tidy -quiet -p build/lint '\.(cc|cxx)$$'
 
 format: .venv/installed-lint
 	tools/require.sh clang-format
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 	ruff check --select I --fix
 	ruff format
 

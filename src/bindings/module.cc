@@ -23,7 +23,7 @@ namespace sluice::bindings {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
+using nb::literals::operator""_a;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Messages quote file and tensor names, which can hold any bytes.

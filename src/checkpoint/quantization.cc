@@ -13,7 +13,8 @@ constexpr const char* kImplemented =
 
 bool is_set(const Fields& fields, const std::string& key) {
   const Json* value = fields.find(key);
-  return value != nullptr && *value != false && *value != "" && !value->empty();
+  if (value == nullptr) return false;
+  return value->is_string() ? !fields.text(key).empty() : *value != false && !value->empty();
 }
 
 void check_modelslim(const Fields& description) {

@@ -64,8 +64,8 @@ const Step& Scheduler::schedule() {
     spare_rows -= rows;
     spare_outputs -= outputs;
   }
-  std::ranges::partition(scheduled_,
-                         [](const Scheduled& share) { return !share.sequence->scores(); });
+  std::partition(scheduled_.begin(), scheduled_.end(),
+                 [](const Scheduled& share) { return !share.sequence->scores(); });
 
   step_.tokens.clear();
   step_.positions.clear();

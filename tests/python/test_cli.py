@@ -61,8 +61,9 @@ class TestRun:
         result = cli("run", model, "hi", *flags.split())
         assert result.stdout == answer(llm, user("hi"), params=params) + "\n"
 
-    def test_raw_prompt_from_standard_input(self, cli, model, llm):
-        result = cli("run", model, "-", "--raw", *GREEDY_FLAGS, stdin="two\nlines")
+    @pytest.mark.parametrize("saved", ["two\nlines", "\ufefftwo\r\nlines"], ids=["unix", "windows"])
+    def test_raw_prompt_from_standard_input(self, cli, model, llm, saved):
+        result = cli("run", model, "-", "--raw", *GREEDY_FLAGS, stdin=saved)
         assert result.stdout == llm.generate("two\nlines", GREEDY)[0].outputs[0].text + "\n"
 
     def test_chat_remembers_until_cleared(self, cli, model, llm):

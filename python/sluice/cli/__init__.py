@@ -38,6 +38,9 @@ def main() -> None:
     # A model can write any character, whatever the locale can show.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # A prompt saved on Windows must not bring its byte-order mark and carriage returns along.
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     try:
         app(prog_name="sluice")
     except (Error, OSError, UnicodeDecodeError) as error:
