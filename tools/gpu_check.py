@@ -28,6 +28,7 @@ CHECKS = {
     "model-full": ("Four 35B layers against the CPU", ["model", "full"]),
     "moe-tiny": ("Tiny MoE layer, bits across batches", ["moe", "tiny"]),
     "moe-full": ("35B MoE layer, bits across batches", ["moe", "full"]),
+    "ranks": ("35B MoE layer, bits across ranks", ["ranks", "full"]),
 }
 
 LEAST_MOE_SPEEDUP = 1.5

@@ -1,5 +1,6 @@
 // Times one MoE layer of Qwen3.5-35B-A3B on the GPU under a CUDA graph: from encoded rows and a
-// given routing to the weighted sum in the residual stream. Prints one JSON object.
+// given routing to the weighted sum in the residual stream. As in the model, the last kernel also
+// norms and quantises the next input, so that cost is counted. Prints one JSON object.
 
 #include <algorithm>
 #include <chrono>
@@ -86,6 +87,9 @@ nlohmann::json time_layers() {
   const double bandwidth = measure_rates(context).bytes_per_second;
   CudaBuffer in(context, BufferKind::kMatrixInput, kHidden);
   const CudaBuffer residual(context, BufferKind::kResidual, kHidden);
+  const CudaBuffer next(context, BufferKind::kMatrixInput, kHidden);
+  const DeviceMemory ones = context.copy_of(std::vector(kHidden, 1.0F));
+  const RmsNorm norm = {ones.data<float>(), 1e-6F};
   in.write(kHidden,
            random_weight("x", Role::kVector, kMostTokens, kHidden, DType::kBf16, 1).read_floats());
 
@@ -106,7 +110,8 @@ nlohmann::json time_layers() {
           const Choices choices = {routings[i].experts.data<int>(),
                                    routings[i].weights.data<float>(), kSpec.slots()};
           const Branch branch = layers[i]->dispatch_ffn(in.encoded(), tokens, choices, 1);
-          add_branch(context.gpu(), tokens, branch, residual.floats());
+          add_branch_and_norm(context.gpu(), tokens, nullptr, branch, residual.floats(), norm,
+                              next.encoded());
         }
       });
       results.push_back({{"format", format == DType::kInt8 ? "w8a8" : "bf16"},

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backend/cuda/experts.h"
+#include "backend/cuda/kernels/probes.h"
 #include "backend/cuda/mixers.h"
 #include "backend/cuda/rates.h"
 #include "backend/cuda/router.h"
@@ -191,10 +192,10 @@ Device find_device() {
     throw DeviceError(concat(name, " has compute capability ", properties.major, '.',
                              properties.minor, ", and 8.0 or later is needed"));
   }
+  const bool hopper = runs_hopper_code();
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   check(cudaMemGetInfo(&free_bytes, &total_bytes), "querying the GPU's memory");
-  const bool hopper = properties.major == 9;
   return {.capabilities = cuda_capabilities(),
           .isa = hopper ? "sm90" : "sm80",
           .reason = concat(name, hopper ? " has wgmma and bulk copies" : " runs the mma kernels"),

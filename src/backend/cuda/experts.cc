@@ -85,6 +85,7 @@ void CudaExperts::compute(const ExpertWork& work) const {
 
   Gemm gate_up;
   gate_up.shape = shape;
+  gate_up.reads_weights_once = shape != largest_gemm_shape(context_.gpu());
   gate_up.group_count = grouping.group_count;
   gate_up.most_groups = most_groups(grouping.entry_count, shape.rows);
   gate_up.entries = grouping.entries;

@@ -40,6 +40,7 @@ GemmShape CudaLinear::shape_for(int rows) const {
 Gemm CudaLinear::gemm_for(const EncodedRows& in, int rows, float scale) const {
   Gemm gemm;
   gemm.shape = shape_for(rows);
+  gemm.reads_weights_once = rows <= gemm.shape.rows;
   gemm.in = in;
   gemm.rows = rows;
   std::ranges::copy(matrices_.views, gemm.parts);

@@ -99,7 +99,7 @@ class GemmBlock {
         is_first = is_first && line < stages_;
         await_free_stage();
         fetch_tiles(weights_of_stage(), tiles + line * kTileBytes, kTileBytes, slabs, slab_bytes,
-                    &control_.stage_filled[stage_.index]);
+                    &control_.stage_filled[stage_.index], gemm_.reads_weights_once);
       }
       is_first = false;
     });

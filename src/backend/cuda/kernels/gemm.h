@@ -51,6 +51,8 @@ struct Gemm {
 
   int column_tiles = 0;  // of all parts together, or of the widest group
 
+  bool reads_weights_once = false;  // then they need not push all else out of L2
+
   Epilogue epilogue = Epilogue::kBf16;
   float scale = 1;
   // Entry e is row e % entries_per_result of result e / entries_per_result, on any rank.

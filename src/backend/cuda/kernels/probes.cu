@@ -61,6 +61,12 @@ Grid filling_grid(const Gpu& gpu) {
 
 }  // namespace
 
+bool runs_hopper_code() {
+  cudaFuncAttributes attributes = {};
+  check(cudaFuncGetAttributes(&attributes, fill_kernel), "loading the kernels");
+  return attributes.ptxVersion == 90;
+}
+
 void fill_with_noise(const Gpu& gpu, void* memory, int64_t bytes) {
   launch(gpu, fill_kernel, filling_grid(gpu), static_cast<uint32_t*>(memory), bytes / 4);
 }

@@ -4,6 +4,9 @@
 
 namespace sluice::cuda {
 
+// Whether the driver chose the sm_90a code. Throws DeviceError if it can load none.
+bool runs_hopper_code();
+
 // Loops that do nothing else, to time. `sink` keeps their work from being optimised away.
 
 void fill_with_noise(const Gpu& gpu, void* memory, int64_t bytes);

@@ -94,14 +94,24 @@ __device__ inline void barrier_arrive_expecting([[maybe_unused]] uint64_t* barri
       : "memory"));
 }
 
-// Hopper: starts to copy a multiple of 16 aligned bytes, and counts them off on the barrier.
+// Hopper: starts to copy a multiple of 16 aligned bytes, and counts them off on the barrier. Bytes
+// that are `read_once` are the first to leave L2.
 __device__ inline void copy_bulk([[maybe_unused]] void* shared, [[maybe_unused]] const void* global,
-                                 [[maybe_unused]] int bytes, [[maybe_unused]] uint64_t* barrier) {
-  SLUICE_ON_HOPPER(asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier))
-      : "memory"));
+                                 [[maybe_unused]] int bytes, [[maybe_unused]] uint64_t* barrier,
+                                 [[maybe_unused]] bool read_once = false) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+#endif
 }
 
 // Hopper: a hint to bring a multiple of 16 aligned bytes into L2.

@@ -129,13 +129,13 @@ __device__ inline int arrivals_per_fetch() { return ptx::on_hopper() ? 1 : kWarp
 
 // One warp starts to copy `count` runs of `bytes`, `stride` apart, to consecutive shared memory.
 __device__ inline void fetch_tiles(char* shared, const char* global, int bytes, int count,
-                                   int64_t stride, uint64_t* landed) {
+                                   int64_t stride, uint64_t* landed, bool read_once = false) {
   if (ptx::on_hopper()) {
     if (lane_index() == 0) {
       ptx::barrier_arrive_expecting(landed, count * bytes);
 #pragma unroll 1
       for (int run = 0; run < count; ++run)
-        ptx::copy_bulk(shared + run * bytes, global + run * stride, bytes, landed);
+        ptx::copy_bulk(shared + run * bytes, global + run * stride, bytes, landed, read_once);
     }
     __syncwarp();
   } else {

@@ -174,7 +174,7 @@ void wait_for_copies() {
   copies.land_first(copies.issued.size());
 }
 
-void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier) {
+void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier, bool /*read_once*/) {
   emulation::require_hopper("cp.async.bulk");
   emulation::Mbarrier& state = emulation::mbarrier_at(barrier);
   state.bulk_copies.push_back(emulation::start_copy("cp.async.bulk", shared, global, bytes));

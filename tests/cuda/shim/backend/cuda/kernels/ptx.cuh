@@ -30,7 +30,8 @@ void barrier_wait(uint64_t* barrier, int parity);
 
 void copy_async(void* shared, const void* global);
 void wait_for_copies();
-void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier);
+void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier,
+               bool read_once = false);
 void prefetch_bulk(const void* global, int bytes);
 inline void fence_async_proxy() {}
 
