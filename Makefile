@@ -16,7 +16,7 @@ export MODEL PROMPT
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
-CXX_FILES = $(shell find include src tests examples benchmarks -name '*.h' -o -name '*.cc')
+CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
 	lint-python format wheel gpu-check clean
@@ -34,6 +34,8 @@ run: setup
 	@model="$${MODEL:-$$(python tools/pick_model.py)}" && printf '\n%s\n\n' "$$model: $$PROMPT" && \
 		sluice run -- "$$model" "$$PROMPT"
 
+# The tests are of the CPU and of an emulated GPU. A real one has gpu-check.
+test-cpp test-python: export CUDA_VISIBLE_DEVICES =
 test: test-cpp test-python
 
 test-cpp: setup

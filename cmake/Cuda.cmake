@@ -1,3 +1,13 @@
+# nvcc spends seconds on the headers of every file, so kernels are compiled in two units: the first
+# source, which is the GEMM, and the rest. Sets `result` to those files, which end in `suffix`.
+function(sluice_kernel_units result suffix first)
+  list(JOIN ARGN "\"\n#include \"" rest)
+  file(CONFIGURE OUTPUT gemm.${suffix} CONTENT "#include \"${first}\"  // NOLINT\n")
+  file(CONFIGURE OUTPUT kernels.${suffix} CONTENT "// NOLINTBEGIN\n#include \"${rest}\"\n// NOLINTEND\n")
+  set(folder ${CMAKE_CURRENT_BINARY_DIR})
+  set(${result} ${folder}/gemm.${suffix} ${folder}/kernels.${suffix} PARENT_SCOPE)
+endfunction()
+
 # Turns the CUDA back end on if there is an nvcc that can build it.
 find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 set(nvcc_is_recent OFF)

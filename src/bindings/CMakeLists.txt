@@ -8,6 +8,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
+if(TARGET sluice_cuda)
+  add_dependencies(_core sluice_cuda)
+endif()
 
 # Installed only when the component is named, so that a C++ install holds nothing of Python.
 install(TARGETS _core LIBRARY DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)

@@ -166,6 +166,7 @@ class Sizer {
                       "; a model of up to about ", fitting / 1'000'000,
                       " million parameters would fit in w8a8");
     }
+    if (plan_.device.capabilities.name != "cpu") advice += ". --device cpu uses the host's memory";
     throw PlanError(concat(
         "not enough memory: the model needs ", format_bytes(available + shortfall), " (weights ",
         format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches), ", working memory ",

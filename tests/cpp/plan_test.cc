@@ -3,6 +3,7 @@
 #include "plan/plan.h"
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/devices.h"
 #include "diagnostics/shapes.h"
 #include "sluice/error.h"
 #include "support/matchers.h"
@@ -61,6 +62,34 @@ TEST_F(Planner, OneFloatExpertKeepsTheDispatchInBf16) {
   const MoePlan moe = plan_with(64 * kGiB).moe.value();
   EXPECT_EQ(moe.expert_format, "mixed");
   EXPECT_EQ(moe.dispatch_dtype, DType::kBf16);
+}
+
+TEST_F(Planner, CudaRoundsOtherFloatsToBf16AndSaysSo) {
+  device_ = find_device("cuda:sm90");
+  checkpoint_.weights.head.stored = DType::kF16;
+  const Plan plan = plan_with(64 * kGiB);
+  EXPECT_EQ(plan.format_of(checkpoint_.weights.head), DType::kBf16);
+  EXPECT_THAT(plan.reasons.at("modules.head"), testing::HasSubstr("cuda has no f16 kernels"));
+  EXPECT_EQ(plan.state.conv_dtype, DType::kBf16);
+  EXPECT_THAT([&] { make_backend(plan); }, test::refuses<PlanError>("only for plans"));
+}
+
+TEST_F(Planner, CudaCountsHeadsAtTheSizeThatItStores) {
+  device_ = find_device("cuda:sm90");
+  const int64_t bytes_for_256 = plan_with(64 * kGiB).memory.kv_cache_bytes;
+  checkpoint_.spec.attention.head_dim = 96;
+  EXPECT_EQ(plan_with(64 * kGiB).memory.kv_cache_bytes, bytes_for_256 / 2);
+}
+
+TEST_F(Planner, CudaRefusesWhatItsKernelsCannotDo) {
+  device_ = find_device("cuda:sm90");
+  expect_refusal(4 * kGiB, "--device cpu uses the host's memory");
+  checkpoint_.weights.layers[1].moe.experts[3].gate.stored = DType::kInt8;
+  expect_refusal(64 * kGiB, "needs them alike; use --quantize w8a8");
+  options_.quantize = "w8a8";
+  EXPECT_EQ(plan_with(64 * kGiB).moe.value().expert_format, "w8a8");
+  checkpoint_.spec.attention.head_dim = 512;
+  expect_refusal(64 * kGiB, "attention head size is 512, and cuda takes at most 256");
 }
 
 TEST_F(Planner, TakesThreadsFromTheHostUnlessTold) {

@@ -26,17 +26,16 @@ if(SLUICE_BUILD_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   include(GoogleTest)
   add_subdirectory(shim)
 
-  # Source properties hold only in this folder, so nvcc still compiles the kernels elsewhere.
   # Unlike nvcc, GCC does not know that a thread's index is small, and warns of bounds in vain.
-  set_source_files_properties(${SLUICE_CUDA_KERNEL_SOURCES} PROPERTIES
-    LANGUAGE CXX COMPILE_OPTIONS "-O2;-Wno-array-bounds")
+  sluice_kernel_units(kernel_units cxx ${SLUICE_CUDA_KERNEL_SOURCES})
+  set_source_files_properties(${kernel_units} PROPERTIES COMPILE_OPTIONS -Wno-array-bounds)
   add_executable(sluice_cuda_tests
     checks/rank_checks.cc
     emulated_backend_test.cc
     scenario_test.cc
     shim_test.cc
     ${SLUICE_CUDA_HOST_SOURCES}
-    ${SLUICE_CUDA_KERNEL_SOURCES}
+    ${kernel_units}
   )
   sluice_compile_together(sluice_cuda_tests)
   set_source_files_properties(${SLUICE_CUDA_HOST_SOURCES} PROPERTIES UNITY_GROUP backend)

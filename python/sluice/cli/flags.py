@@ -53,7 +53,7 @@ class FlagGroup:
 DEVICE_FLAGS = FlagGroup(
     "Engine",
     {
-        "device": (str, "Where to run. The default, auto, takes the best device present."),
+        "device": (str, "Where to run: cpu, cuda, or auto, which takes a GPU if there is one."),
         "threads": (int, "CPU threads. By default, the cores that this process may use."),
     },
 )
