@@ -34,6 +34,7 @@ add_library(sluice_objects OBJECT
 # The rest describes, plans and checks, and gains nothing from a slower build.
 add_library(sluice_cold_objects OBJECT
   spec/device.cc
+  spec/dispatch.cc
   spec/model_spec.cc
   checkpoint/checkpoint.cc
   checkpoint/json_file.cc

@@ -1,0 +1,29 @@
+#include "spec/dispatch.h"
+
+#include <algorithm>
+
+namespace sluice {
+
+Placement Placement::contiguous(int experts, int ranks) {
+  Placement placement;
+  placement.experts_of_rank.resize(ranks);
+  for (int expert = 0; expert < experts; ++expert)
+    placement.experts_of_rank[expert * ranks / experts].push_back(expert);
+  return placement;
+}
+
+std::vector<int> Placement::owners_seen_from(int rank, int experts) const {
+  std::vector<std::vector<int>> holders(experts);
+  for (int holder = 0; holder < ranks(); ++holder) {
+    for (const int expert : experts_of_rank[holder]) holders[expert].push_back(holder);
+  }
+  std::vector<int> owners(experts);
+  for (int expert = 0; expert < experts; ++expert) {
+    const std::vector<int>& copies = holders[expert];
+    const bool has_copy = std::ranges::count(copies, rank) > 0;
+    owners[expert] = has_copy ? rank : copies[(rank + expert) % copies.size()];
+  }
+  return owners;
+}
+
+}  // namespace sluice

@@ -1,0 +1,51 @@
+#pragma once
+
+// How tokens travel to experts on other ranks.
+
+#include <cstddef>
+#include <vector>
+
+namespace sluice {
+
+// A token's row on the way to its experts. Elements come first, and then the scales.
+enum class WireFormat {
+  kBf16,
+  kInt8,   // `quantize_int8`, and an FP32 scale
+  kFp8,    // E4M3, and an FP32 scale
+  kMxFp8,  // E4M3, and an E8M0 scale for every 32
+  kMxFp4,  // E2M1, the even element in the low nibble, and an E8M0 scale for every 32
+};
+
+// Elements are padded with zeros to a multiple of 32.
+constexpr size_t wire_row_bytes(WireFormat format, int cols) {
+  const size_t blocks = (cols + 31) / 32;
+  switch (format) {
+    case WireFormat::kBf16:
+      return 64 * blocks;
+    case WireFormat::kMxFp8:
+      return 33 * blocks;
+    case WireFormat::kMxFp4:
+      return 17 * blocks;
+    default:
+      return 32 * blocks + sizeof(float);
+  }
+}
+
+enum class DispatchMode {
+  kNormal,      // counts go first, so each expert can start as soon as its own rows are in
+  kLowLatency,  // rows go at once, with no counts
+};
+
+// The routed experts of one layer that each rank holds. An expert may have several copies.
+struct Placement {
+  // Runs of near-equal length. With more ranks than experts, some get none.
+  static Placement contiguous(int experts, int ranks);
+
+  int ranks() const { return static_cast<int>(experts_of_rank.size()); }
+  // Where `rank` sends each expert's tokens: to its own copy, or else to one that its number picks.
+  std::vector<int> owners_seen_from(int rank, int experts) const;
+
+  std::vector<std::vector<int>> experts_of_rank;
+};
+
+}  // namespace sluice
