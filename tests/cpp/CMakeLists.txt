@@ -40,6 +40,7 @@ sluice_add_test(sluice_tests
   scheduler_test.cc
   text_test.cc
   thread_pool_test.cc
+  wire_test.cc
 )
 add_dependencies(sluice_tests sluice)
 target_compile_definitions(sluice_tests PRIVATE

@@ -160,6 +160,17 @@ void encode(DType format, const float* row, int cols, std::byte* encoded) {
   }
 }
 
+void encode_int8_wire(const std::byte* wire, int cols, std::byte* encoded) {
+  auto* codes = reinterpret_cast<Int8Format::Input*>(encoded + sizeof(RowHeader));
+  Words row_term{};
+  for (int i = 0; i < cols; i += kLanes) {
+    row_term += bits_as<Words>(Int8Format::store_inputs(widen(load<Bytes>(wire + i)), codes + i));
+  }
+  auto* header = reinterpret_cast<RowHeader*>(encoded);
+  header->scale = load<float>(wire + wire_row_bytes(WireFormat::kInt8, cols) - sizeof(float));
+  header->row_term = sum_lanes(row_term);
+}
+
 void gemm(const Gemm& gemm) {
   switch (gemm.matrix->format) {
     case DType::kInt8:

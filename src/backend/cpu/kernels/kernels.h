@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "base/dtype.h"
+#include "spec/dispatch.h"
 #include "spec/model_spec.h"
 
 namespace sluice::cpu {
@@ -108,6 +109,13 @@ struct Kernels {
   void (*gemm)(const Gemm& gemm);
   // Completes a panel of an INT8 matrix: what each output's sum holds for an input of zeros.
   void (*find_output_terms)(const PackedMatrix& matrix, int panel);
+
+  // Rounds a row to BF16 and then to `wire_row_bytes`, at any alignment. What is not finite stays
+  // so.
+  void (*to_wire)(WireFormat format, const float* row, int cols, std::byte* wire);
+  void (*from_wire)(WireFormat format, const std::byte* wire, int cols, float* row);
+  // The bytes that `encode` gives for INT8 weights, from an INT8 wire row's own codes and scale.
+  void (*encode_int8_wire)(const std::byte* wire, int cols, std::byte* encoded);
 
   void (*rms_norm)(const float* row, const float* weight, int cols, float eps, float* out);
   void (*swiglu)(const float* gate, const float* up, int cols, float* out);

@@ -176,6 +176,16 @@ SLUICE_INLINE Floats from_f16(Halves x) {
 #endif
 }
 
+SLUICE_INLINE Ints widen(Bytes x) {
+#if defined(__AVX512F__)
+  return bits_as<Ints>(_mm512_maskz_cvtepi8_epi32(0xFFFF, bits_as<__m128i>(x)));
+#elif defined(__AVX2__)
+  return bits_as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(x))));
+#else
+  return __builtin_convertvector(x, Ints);
+#endif
+}
+
 SLUICE_INLINE float sum_of_squares(const float* row, int cols) {
   Floats even{};
   Floats odd{};
