@@ -44,6 +44,8 @@ add_library(sluice_cold_objects OBJECT
   checkpoint/rope_config.cc
   checkpoint/safetensors.cc
   checkpoint/stored_tensors.cc
+  plan/exchange.cc
+  plan/placement_file.cc
   plan/plan.cc
   plan/precision.cc
   plan/sizing.cc

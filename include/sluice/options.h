@@ -12,12 +12,19 @@ using Token = int32_t;
 // How to run a model. The plan chooses whatever is left unset, and says why.
 struct EngineOptions {
   std::string device = "auto";
-  std::optional<int> threads;
+  std::optional<int> threads;     // per rank
   std::string quantize = "none";  // "none" runs the weights as stored; "w8a8" converts on loading
   std::optional<std::string> cache_memory;  // for KV pages and state slots, such as "8GiB"
   std::optional<int> max_model_len;         // prompt plus output, in tokens
   std::optional<int> max_num_seqs;          // sequences that run at once; more wait their turn
   std::optional<int> max_num_batched_tokens;
+
+  // Expert parallelism. The limits and `cache_memory` above are each rank's.
+  std::optional<int> ep_size;                   // the ranks that the experts are spread over
+  std::string moe = "auto";                     // or "fused", "unfused"
+  std::string dispatch_mode = "auto";           // or "normal", "low_latency"
+  std::string dispatch_dtype = "auto";          // or "bf16", "int8", "fp8", "mxfp8", "mxfp4"
+  std::optional<std::string> expert_placement;  // a file that says which rank holds which experts
 };
 
 // How to choose tokens. Unset fields take the checkpoint's defaults.

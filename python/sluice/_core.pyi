@@ -16,6 +16,11 @@ class EngineOptions:
     max_model_len: int | None
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
+    ep_size: int | None
+    moe: str
+    dispatch_mode: str
+    dispatch_dtype: str
+    expert_placement: str | None
 
 class SamplingParams:
     temperature: float | None

@@ -1,5 +1,6 @@
 """Engine options and sampling parameters. The C++ core checks their values."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, TypeVar
@@ -20,6 +21,11 @@ class EngineOptions(TypedDict, total=False):
     max_model_len: int | None
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
+    ep_size: int | None
+    moe: str | None
+    dispatch_mode: str | None
+    dispatch_dtype: str | None
+    expert_placement: str | os.PathLike[str] | None
 
 
 @dataclass(kw_only=True)
@@ -61,7 +67,8 @@ def core_options(options: EngineOptions) -> _core.EngineOptions:
     for name in options:
         if name not in known:
             raise PlanError(f"unknown option {name!r}; the options are {', '.join(known)}")
-    return fill(_core.EngineOptions(), options, PlanError)
+    values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    return fill(_core.EngineOptions(), values, PlanError)
 
 
 def core_params(params: SamplingParams) -> _core.SamplingParams:

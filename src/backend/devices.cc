@@ -30,6 +30,16 @@ Device imagined_h100() {
           .present = false};
 }
 
+Device imagined_ascend(std::string_view soc_name, int gibibytes) {
+  Device device = ascend_device(soc_name);
+  device.reason = concat(soc_name.empty() ? "a chip that cannot be identified" : soc_name, " with ",
+                         gibibytes, " GiB is assumed");
+  device.host_cpus = usable_cpus();
+  device.available_bytes = int64_t{gibibytes} << 30;
+  device.present = false;
+  return device;
+}
+
 }  // namespace
 
 Device find_device(const std::string& name) {
@@ -37,8 +47,18 @@ Device find_device(const std::string& name) {
   if (name == "cpu") return cpu::find_device();
   if (name == "cuda") return open_plugin(name).find_device();
   if (name == "cuda:sm90") return imagined_h100();
-  throw PlanError(
-      concat("device is \"", name, "\"; it must be auto, cpu or cuda, or cuda:sm90 for a plan"));
+  if (name == "ascend:a2") return imagined_ascend("Ascend910B", 64);
+  if (name == "ascend:a3") return imagined_ascend("Ascend910_93", 64);
+  if (name == "ascend:a5") return imagined_ascend("Ascend950", 96);
+  if (name == "ascend:310p") return imagined_ascend("Ascend310P", 44);
+  if (name == "ascend:unknown") return imagined_ascend("", 32);
+  if (name == "ascend") {
+    throw DeviceError(
+        "this build has no ascend back end; `sluice plan` takes ascend:a2, ascend:a3 or ascend:a5");
+  }
+  throw PlanError(concat("device is \"", name,
+                         "\"; it must be auto, cpu or cuda, or for a plan cuda:sm90, ascend:a2, "
+                         "ascend:a3, ascend:a5, ascend:310p or ascend:unknown"));
 }
 
 std::unique_ptr<Backend> make_backend(const Plan& plan) {

@@ -118,7 +118,12 @@ void bind_options(nb::module_& module) {
       .def_rw("cache_memory", &EngineOptions::cache_memory)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens);
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("ep_size", &EngineOptions::ep_size)
+      .def_rw("moe", &EngineOptions::moe)
+      .def_rw("dispatch_mode", &EngineOptions::dispatch_mode)
+      .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
+      .def_rw("expert_placement", &EngineOptions::expert_placement);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())

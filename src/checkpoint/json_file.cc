@@ -23,13 +23,13 @@ bool nests_within(const Json& value, int levels) {
   return true;
 }
 
+}  // namespace
+
 bool is_integer_within(const Json& value, int lowest, int highest) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
   return number == std::floor(number) && number >= lowest && number <= highest;
 }
-
-}  // namespace
 
 Json parse_json_object(std::string_view text, const std::string& origin) {
   Json value;

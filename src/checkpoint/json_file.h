@@ -16,6 +16,8 @@ using Json = nlohmann::json;
 // The safetensors format's own limit for a header; it serves for every JSON file of a model.
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;
 
+bool is_integer_within(const Json& value, int lowest, int highest);
+
 // Both throw CheckpointError unless the text is one JSON object.
 Json parse_json_object(std::string_view text, const std::string& origin);
 Json read_json_object(const std::filesystem::path& file);

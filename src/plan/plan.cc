@@ -1,8 +1,12 @@
 #include "plan/plan.h"
 
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "plan/exchange.h"
+#include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
 #include "plan/support.h"
@@ -10,6 +14,62 @@
 #include "spec/step.h"
 
 namespace sluice {
+namespace {
+
+using OrderedJson = nlohmann::ordered_json;
+
+std::vector<Placement> plan_placements(const PlacementShape& shape, const EngineOptions& options) {
+  if (options.expert_placement) return read_placements(*options.expert_placement, shape);
+  std::vector placements(shape.layers, Placement::contiguous(shape.experts, shape.ranks));
+  return placements;
+}
+
+void plan_experts(const ModelSpec& spec, const EngineOptions& options, Plan& plan) {
+  std::set<DType> formats;
+  for (const ModulePlan& module : plan.modules) {
+    if (module.role == Role::kExperts) formats.insert(module.computed);
+  }
+  if (formats.empty()) {
+    check_dense_options(options);
+    return;
+  }
+  MoePlan moe = plan_exchange(plan.device, formats, plan.ranks, options, plan.reasons);
+  moe.placements =
+      plan_placements({spec.count(FeedForward::kMoe), spec.moe.experts, plan.ranks}, options);
+  plan.reasons["moe.experts_per_rank"] = options.expert_placement
+                                             ? "at most; as expert_placement says"
+                                             : "at most; equal runs of experts, in order";
+  plan.moe = std::move(moe);
+}
+
+OrderedJson moe_json(const MoePlan& moe) {
+  const auto wire_if_used = [&](DispatchMode mode) {
+    return moe.mode.value_or(mode) == mode ? OrderedJson(wire_name(moe.wire_for(mode)))
+                                           : OrderedJson();
+  };
+  size_t most_experts = 0;
+  for (const Placement& placement : moe.placements) {
+    for (const std::vector<int>& experts : placement.experts_of_rank)
+      most_experts = std::max(most_experts, experts.size());
+  }
+  return {{"path", moe.fused ? "fused" : "unfused"},
+          {"expert_format", moe.expert_format},
+          {"dispatch_mode", moe.mode ? mode_name(*moe.mode) : "auto"},
+          {"dispatch_dtype", wire_name(moe.wire_for(moe.mode.value_or(DispatchMode::kNormal)))},
+          {"normal_dtype", wire_if_used(DispatchMode::kNormal)},
+          {"low_latency_dtype", wire_if_used(DispatchMode::kLowLatency)},
+          {"lossy", moe.lossy},
+          {"experts_per_rank", most_experts}};
+}
+
+// The same fields, all null.
+OrderedJson dense_json() {
+  OrderedJson json = moe_json({});
+  for (OrderedJson& value : json) value = nullptr;
+  return json;
+}
+
+}  // namespace
 
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
   constexpr int kMaxThreads = 1024;
@@ -21,10 +81,19 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   plan.device = device;
   plan.reasons["device.name"] = device.choice;
   plan.reasons["device.isa"] = device.reason;
-  plan.threads = options.threads.value_or(device.host_cpus);
+  if (device.query_failed) {
+    plan.warnings.push_back(concat("the device query failed, so only what every ",
+                                   device.capabilities.name, " device can do is used"));
+  }
+  plan.ranks = options.ep_size.value_or(1);
+  check_ranks(device, plan.ranks);
+  plan.reasons["device.ep_size"] = options.ep_size ? "as requested" : "one rank unless asked";
+  const int neighbours = device.sharing_ranks > 0 ? device.sharing_ranks : plan.ranks;
+  plan.threads = options.threads.value_or(std::max(1, device.host_cpus / neighbours));
   plan.reasons["device.threads"] =
       options.threads ? "as requested"
-                      : "the CPUs that the affinity mask and the cgroup's quota allow";
+                      : concat(neighbours > 1 ? "a rank's share of " : "",
+                               "the CPUs that the affinity mask and the cgroup's quota allow");
   plan.limits = limits;
 
   const Capabilities& capabilities = device.capabilities;
@@ -33,7 +102,10 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
                 .recurrent_dtype = DType::kF32};
   plan.reasons["state.kv_dtype"] = "it is what attention reads on " + capabilities.name;
   plan.reasons["state.conv_dtype"] =
-      "it is what the projection gives on " + capabilities.name + ", so saving it rounds nothing";
+      capabilities.half_dtype() == DType::kBf16
+          ? "it is what the projection gives on " + capabilities.name +
+                ", so saving it rounds nothing"
+          : "the device is not known to have bf16, so its projection gives f16";
   plan.reasons["state.recurrent_dtype"] = "rounding the state would compound with every token";
   return plan;
 }
@@ -52,8 +124,18 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   }
   plan_precision(checkpoint, options.quantize == "w8a8", plan);
   check_support(checkpoint, plan);
+  plan_experts(checkpoint.spec, options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
+}
+
+MoePlan plan_moe_operator(const Device& device, const std::set<DType>& expert_formats, int experts,
+                          int ranks, const EngineOptions& options) {
+  check_ranks(device, ranks);
+  Reasons reasons;
+  MoePlan moe = plan_exchange(device, expert_formats, ranks, options, reasons);
+  moe.placements = plan_placements({1, experts, ranks}, options);
+  return moe;
 }
 
 DType Plan::format_of(const Weight& weight) const {
@@ -68,8 +150,7 @@ void Plan::assign_formats(ModelWeights& weights) const {
 }
 
 std::string Plan::json() const {
-  using Json = nlohmann::ordered_json;
-  Json module_list = Json::array();
+  OrderedJson module_list = OrderedJson::array();
   int64_t parameters = 0;
   for (const ModulePlan& module : modules) {
     parameters += module.parameters;
@@ -79,14 +160,15 @@ std::string Plan::json() const {
                            {"matrices", module.matrices},
                            {"bytes", module.bytes}});
   }
-  Json json;
+  OrderedJson json;
   json["model"] = {{"type", model_type}, {"layers", layers}, {"parameters", parameters}};
   json["estimate"] = estimate;
-  json["device"] = {{"name", device.capabilities.name}, {"isa", device.isa}, {"threads", threads}};
+  json["device"] = {{"name", device.capabilities.name},
+                    {"isa", device.isa},
+                    {"ep_size", ranks},
+                    {"threads", threads}};
   json["modules"] = module_list;
-  json["moe"] = {{"path", moe ? Json(moe->path) : Json()},
-                 {"dispatch_dtype", moe ? Json(dtype_name(moe->dispatch_dtype)) : Json()},
-                 {"expert_format", moe ? Json(moe->expert_format) : Json()}};
+  json["moe"] = moe ? moe_json(*moe) : dense_json();
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},
                    {"conv_dtype", dtype_name(state.conv_dtype)},
                    {"recurrent_dtype", dtype_name(state.recurrent_dtype)}};
@@ -96,10 +178,12 @@ std::string Plan::json() const {
                     {"kv_pages", limits.kv_pages},
                     {"page_tokens", kPageTokens}};
   json["memory"] = {
-      {"weight_bytes", memory.weight_bytes}, {"kv_cache_bytes", memory.kv_cache_bytes},
-      {"state_bytes", memory.state_bytes},   {"activation_bytes", memory.activation_bytes},
-      {"total_bytes", memory.total_bytes()}, {"available_bytes", device.available_bytes}};
+      {"weight_bytes", memory.weight_bytes},     {"kv_cache_bytes", memory.kv_cache_bytes},
+      {"state_bytes", memory.state_bytes},       {"activation_bytes", memory.activation_bytes},
+      {"exchange_bytes", memory.exchange_bytes}, {"total_bytes", memory.total_bytes()},
+      {"sharing_ranks", memory.sharing_ranks},   {"available_bytes", device.available_bytes}};
   json["reasons"] = reasons;
+  json["warnings"] = warnings;
   return json.dump(2);
 }
 

@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "sluice/options.h"
 #include "spec/device.h"
+#include "spec/dispatch.h"
 
 namespace sluice {
 
@@ -23,9 +25,23 @@ struct ModulePlan {
 };
 
 struct MoePlan {
-  std::string path;
-  DType dispatch_dtype = DType::kBf16;
-  std::string expert_format;  // "w8a8", a float dtype's name, or "mixed"
+  bool fused = true;
+  std::optional<DispatchMode> mode;  // unset: chosen for each step
+  int low_latency_rows = 32;
+  WireFormat normal_wire = WireFormat::kBf16;
+  WireFormat low_latency_wire = WireFormat::kBf16;
+  bool lossy = false;                 // whether the wire changes results
+  std::string expert_format;          // "w8a8", a float dtype's name, or "mixed"
+  std::vector<Placement> placements;  // one for each MoE layer
+
+  // `most_rows` is the largest token count of any rank in the step, so all ranks agree.
+  DispatchMode mode_for(int most_rows) const {
+    return mode.value_or(most_rows <= low_latency_rows ? DispatchMode::kLowLatency
+                                                       : DispatchMode::kNormal);
+  }
+  WireFormat wire_for(DispatchMode step_mode) const {
+    return step_mode == DispatchMode::kNormal ? normal_wire : low_latency_wire;
+  }
 };
 
 struct StatePlan {
@@ -34,7 +50,7 @@ struct StatePlan {
   DType recurrent_dtype = DType::kF32;
 };
 
-// The most that any step or cache holds. Back ends size all their memory from this, at load time.
+// The most that a rank's steps and caches hold. Back ends size all their memory from this.
 struct Limits {
   int max_model_len = 0;
   int max_sequences = 0;
@@ -44,16 +60,22 @@ struct Limits {
   int state_slots = 0;
 };
 
+// Of the rank that needs the most.
 struct MemoryPlan {
   int64_t weight_bytes = 0;
   int64_t kv_cache_bytes = 0;
   int64_t state_bytes = 0;
   int64_t activation_bytes = 0;
+  int64_t exchange_bytes = 0;
+  int sharing_ranks = 1;  // that take this much from the device's `available_bytes`
 
   int64_t total_bytes() const {
-    return weight_bytes + kv_cache_bytes + state_bytes + activation_bytes;
+    return weight_bytes + kv_cache_bytes + state_bytes + activation_bytes + exchange_bytes;
   }
 };
+
+// By the dotted name of a field of the plan's JSON.
+using Reasons = std::map<std::string, std::string>;
 
 // Every choice about how a model runs. No other code makes these.
 struct Plan {
@@ -61,13 +83,15 @@ struct Plan {
   int layers = 0;
   bool estimate = false;
   Device device;
-  int threads = 1;
-  std::vector<ModulePlan> modules;
+  int ranks = 1;
+  int threads = 1;                  // per rank
+  std::vector<ModulePlan> modules;  // of the whole model
   std::optional<MoePlan> moe;
   StatePlan state;
   Limits limits;
   MemoryPlan memory;
-  std::map<std::string, std::string> reasons;  // by the dotted name of a field of the JSON
+  Reasons reasons;
+  std::vector<std::string> warnings;
 
   DType format_of(const Weight& weight) const;
   // Sets the `format` of each weight.
@@ -75,10 +99,16 @@ struct Plan {
   std::string json() const;
 };
 
-// A pure function. Throws PlanError, with what would work, if the request is impossible.
+// A pure function, but for reading `expert_placement`. Throws PlanError, with what would work, if
+// the request is impossible.
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options);
 
 // Enough of a plan to make a back end and run single ops on it.
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits);
+
+// For the operator on its own: one layer, whose routed experts are computed in `expert_formats`.
+// `ranks` takes the place of `ep_size`.
+MoePlan plan_moe_operator(const Device& device, const std::set<DType>& expert_formats, int experts,
+                          int ranks, const EngineOptions& options);
 
 }  // namespace sluice

@@ -1,7 +1,6 @@
 #include "plan/precision.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "base/text.h"
@@ -26,7 +25,7 @@ DType choose_format(const Weight& weight, const Capabilities& device, bool to_w8
                            " columns, and INT8 allows ", kMaxInt8Columns));
   }
   const bool supported = std::ranges::count(device.weight_formats, wanted) > 0;
-  return supported ? wanted : DType::kBf16;
+  return supported ? wanted : device.half_dtype();
 }
 
 std::string explain(const ModulePlan& module, const Capabilities& device, bool to_w8a8) {
@@ -43,30 +42,7 @@ std::string explain(const ModulePlan& module, const Capabilities& device, bool t
                  : concat("the checkpoint stores ", dtype_name(module.stored));
 }
 
-void plan_moe(Plan& plan) {
-  std::set<DType> formats;
-  for (const ModulePlan& module : plan.modules) {
-    if (module.role == Role::kExperts) formats.insert(module.computed);
-  }
-  if (formats.empty()) return;
-  const bool int8 = formats == std::set{DType::kInt8};
-  const std::string_view format = int8                  ? "w8a8"
-                                  : formats.size() == 1 ? dtype_name(*formats.begin())
-                                                        : "mixed";
-  plan.moe = {.path = "fused",
-              .dispatch_dtype = int8 ? DType::kInt8 : DType::kBf16,
-              .expert_format = std::string(format)};
-  plan.reasons["moe.path"] = concat(plan.device.capabilities.name,
-                                    " fuses dispatch, FFN and combine for every expert format");
-  plan.reasons["moe.expert_format"] =
-      "it follows from the expert tensors and `quantize`, whatever config.json says";
-  plan.reasons["moe.dispatch_dtype"] = int8 ? "the experts take per-token int8, so each token is "
-                                              "quantised once and nothing more is lost"
-                                            : "float experts take bf16 rows, with no scales";
-}
-
-}  // namespace
-
+// Groups the weights by role and stored dtype, and chooses what each group is computed in.
 std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabilities& device,
                                      bool to_w8a8) {
   std::map<std::pair<Role, DType>, ModulePlan> groups;
@@ -85,6 +61,33 @@ std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabili
   return modules;
 }
 
+}  // namespace
+
+int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, bool to_w8a8) {
+  const auto bytes = [&](const Weight& weight) {
+    return weight.bytes(choose_format(weight, plan.device.capabilities, to_w8a8));
+  };
+  int64_t on_every_rank = 0;
+  weights.for_each([&](const Weight& weight) {
+    if (weight.role != Role::kExperts) on_every_rank += bytes(weight);
+  });
+  if (!plan.moe) return on_every_rank;
+
+  std::vector<int64_t> expert_bytes(plan.ranks);
+  auto placement = plan.moe->placements.begin();
+  for (const LayerWeights& layer : weights.layers) {
+    if (layer.moe.experts.empty()) continue;
+    for (int rank = 0; rank < plan.ranks; ++rank) {
+      for (const int id : placement->experts_of_rank[rank]) {
+        const FfnWeights& expert = layer.moe.experts[id];
+        expert_bytes[rank] += bytes(expert.gate) + bytes(expert.up) + bytes(expert.down);
+      }
+    }
+    ++placement;
+  }
+  return on_every_rank + std::ranges::max(expert_bytes);
+}
+
 void plan_precision(const Checkpoint& checkpoint, bool to_w8a8, Plan& plan) {
   const Capabilities& device = plan.device.capabilities;
   plan.modules = plan_modules(checkpoint.weights, device, to_w8a8);
@@ -94,7 +97,6 @@ void plan_precision(const Checkpoint& checkpoint, bool to_w8a8, Plan& plan) {
     reason +=
         concat(reason.empty() ? "" : "; for other matrices, ", explain(module, device, to_w8a8));
   }
-  plan_moe(plan);
 }
 
 }  // namespace sluice

@@ -1,16 +1,15 @@
 #pragma once
 
-#include <vector>
+#include <cstdint>
 
 #include "plan/plan.h"
 
 namespace sluice {
 
-// Groups the weights by role and stored dtype, and chooses what each group is computed in.
-std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabilities& device,
-                                     bool to_w8a8);
+// What the rank with the most holds: its own experts, and every other weight.
+int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, bool to_w8a8);
 
-// Fills in the plan's modules and MoE, with their reasons.
+// Fills in the plan's modules, with their reasons.
 void plan_precision(const Checkpoint& checkpoint, bool to_w8a8, Plan& plan);
 
 }  // namespace sluice

@@ -18,18 +18,15 @@ constexpr int kScoringRows = 32;       // rows of logits per step when a whole p
 constexpr int kTypicalContext = 4096;  // what each running sequence is given by default
 constexpr int kShortestContext = 256;  // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
+constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
+constexpr int64_t kQueueBytes = 4 << 20;       // for messages from each other rank
+constexpr int64_t kMaxInboxRows = 8192;
 
 int checked(const char* name, std::optional<int> value, int fallback, int highest) {
   if (value && (*value < 1 || *value > highest)) {
     throw PlanError(concat(name, " is ", *value, "; it must be from 1 to ", highest));
   }
   return value.value_or(fallback);
-}
-
-int64_t total_bytes(const std::vector<ModulePlan>& modules) {
-  int64_t bytes = 0;
-  for (const ModulePlan& module : modules) bytes += module.bytes;
-  return bytes;
 }
 
 int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, const Limits& limits) {
@@ -45,6 +42,20 @@ int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, cons
   const int64_t moe = spec.moe.slots() * per_slot + int64_t{spec.moe.experts} * 4;
   return device.runtime_bytes + limits.max_batched_tokens * (dense + moe) +
          limits.max_outputs * (spec.vocab_size + hidden) * 4;
+}
+
+int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
+  if (plan.ranks == 1 || !plan.moe) return 0;
+  const size_t row_bytes = std::max(wire_row_bytes(plan.moe->normal_wire, spec.hidden_size),
+                                    wire_row_bytes(plan.moe->low_latency_wire, spec.hidden_size));
+  const int64_t rows =
+      std::min(kMaxInboxRows, int64_t{plan.ranks} * plan.limits.max_batched_tokens);
+  return (plan.ranks - 1) * kQueueBytes + rows * static_cast<int64_t>(row_bytes);
+}
+
+int ranks_sharing_memory(const Plan& plan) {
+  if (plan.device.sharing_ranks > 0) return plan.device.sharing_ranks;
+  return plan.device.capabilities.name == "cpu" ? plan.ranks : 1;
 }
 
 class Sizer {
@@ -71,11 +82,18 @@ class Sizer {
 
   void run() {
     read_options();
-    plan_.memory.weight_bytes = total_bytes(plan_.modules);
+    plan_.memory.sharing_ranks = ranks_sharing_memory(plan_);
+    plan_.memory.weight_bytes =
+        rank_weight_bytes(checkpoint_.weights, plan_, options_.quantize == "w8a8");
+    plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_.device.capabilities, limits_);
     fill(cache_budget());
     plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
     plan_.memory.state_bytes = limits_.state_slots * slot_bytes_;
+    if (plan_.ranks > 1) {
+      plan_.reasons["memory.weight_bytes"] = "a rank holds its own experts and every other weight";
+      plan_.reasons["memory.total_bytes"] = "for each rank, like the limits";
+    }
   }
 
  private:
@@ -115,11 +133,16 @@ class Sizer {
 
   int64_t least_state_bytes() const { return options_.max_num_seqs.value_or(1) * slot_bytes_; }
 
-  // The most that the caches may take.
+  int64_t working_bytes() const {
+    const MemoryPlan& memory = plan_.memory;
+    const int64_t headroom = kHeadroomBytes + (memory.sharing_ranks - 1) * kWorkerBytes;
+    return memory.activation_bytes + memory.exchange_bytes + headroom / memory.sharing_ranks;
+  }
+
+  // The most that a rank's caches may take.
   int64_t cache_budget() const {
-    const int64_t fixed =
-        plan_.memory.weight_bytes + plan_.memory.activation_bytes + kHeadroomBytes;
-    const int64_t room = plan_.device.available_bytes - fixed;
+    const int64_t share = plan_.device.available_bytes / plan_.memory.sharing_ranks;
+    const int64_t room = share - plan_.memory.weight_bytes - working_bytes();
     const int64_t least = least_kv_bytes() + least_state_bytes();
     if (!options_.cache_memory) {
       if (least > room) refuse_for_memory(least, room);
@@ -143,10 +166,10 @@ class Sizer {
   [[noreturn]] void refuse_for_memory(int64_t caches, int64_t room) const {
     const MemoryPlan& memory = plan_.memory;
     const int64_t available = plan_.device.available_bytes;
-    const int64_t shortfall = caches - room;
+    const int sharing = memory.sharing_ranks;
+    const int64_t shortfall = (caches - room) * sharing;
     const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + slot_bytes_;
-    const int64_t int8_bytes =
-        total_bytes(plan_modules(checkpoint_.weights, plan_.device.capabilities, /*to_w8a8=*/true));
+    const int64_t int8_bytes = rank_weight_bytes(checkpoint_.weights, plan_, /*to_w8a8=*/true);
 
     std::string advice;
     if (room >= smallest_caches) {
@@ -160,17 +183,23 @@ class Sizer {
                       format_bytes(int8_bytes));
     } else if (room + memory.activation_bytes / 2 >= smallest_caches) {
       advice = "It would fit with a lower max_num_batched_tokens";
+    } else if (sharing > 1) {
+      advice = "Each rank repeats all but the routed experts: lower ep_size, or use more hosts";
     } else {
       const int64_t fitting = std::max<int64_t>(0, room + memory.weight_bytes - smallest_caches);
       advice = concat("Even with --quantize w8a8 its weights take ", format_bytes(int8_bytes),
                       "; a model of up to about ", fitting / 1'000'000,
                       " million parameters would fit in w8a8");
     }
-    if (plan_.device.capabilities.name != "cpu") advice += ". --device cpu uses the host's memory";
+    if (plan_.device.capabilities.name != "cpu") {
+      if (plan_.moe) advice += ". A higher --ep-size spreads the experts over more devices";
+      advice += ". --device cpu uses the host's memory";
+    }
+    const std::string each = sharing > 1 ? concat("on each of ", sharing, " ranks, ") : "";
     throw PlanError(concat(
-        "not enough memory: the model needs ", format_bytes(available + shortfall), " (weights ",
-        format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches), ", working memory ",
-        format_bytes(memory.activation_bytes + kHeadroomBytes), ") and ", format_bytes(available),
+        "not enough memory: the model needs ", format_bytes(available + shortfall), " (", each,
+        "weights ", format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches),
+        ", working memory ", format_bytes(working_bytes()), ") and ", format_bytes(available),
         " is available, which is ", format_bytes(shortfall), " short. ", advice));
   }
 

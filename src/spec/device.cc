@@ -1,9 +1,62 @@
 #include "spec/device.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 namespace sluice {
+namespace {
+
+Capabilities ascend_capabilities(DType half, const ExchangeCapabilities& exchange) {
+  return {.name = "ascend",
+          .weight_formats = {half, DType::kInt8},
+          .kv_dtype = half,
+          .conv_dtype = half,
+          .activation_bytes = 2,
+          .default_batched_tokens = 4096,
+          .default_sequences = 128,
+          .max_experts = 1024,
+          .max_top_k = 16,
+          .mixes_gate_and_up = false,
+          .expert_value_bytes = 7,
+          .runtime_bytes = 2LL << 30,
+          .exchange = exchange};
+}
+
+// Between hosts, which have eight chips each, normal mode carries only BF16.
+constexpr ExchangeCapabilities kA2Exchange = {.max_ranks = 384,
+                                              .max_normal_int8_ranks = 8,
+                                              .max_low_latency_int8_ranks = kAnySize,
+                                              .low_latency_rows = 256};
+constexpr ExchangeCapabilities kA3Exchange = {.max_ranks = 768,
+                                              .max_fused_ranks = 32,
+                                              .max_normal_int8_ranks = kAnySize,
+                                              .max_low_latency_int8_ranks = kAnySize,
+                                              .low_latency_rows = 512};
+// INT8 in low-latency mode has not been confirmed on hardware.
+constexpr ExchangeCapabilities kA5Exchange = {
+    .max_ranks = 1024, .max_normal_int8_ranks = kAnySize, .low_latency_rows = 512};
+constexpr ExchangeCapabilities kLeastAscendExchange = {.max_ranks = 8, .low_latency_rows = 256};
+
+struct AscendChip {
+  std::string_view soc_prefix;
+  std::string_view name;
+  DType half;
+  ExchangeCapabilities exchange;
+};
+
+constexpr std::array<AscendChip, 4> kAscendChips = {{
+    {"Ascend910B", "a2", DType::kBf16, kA2Exchange},
+    {"Ascend910_93", "a3", DType::kBf16, kA3Exchange},
+    {"Ascend950", "a5", DType::kBf16, kA5Exchange},
+    {"Ascend310P", "310p", DType::kF16, kLeastAscendExchange},
+}};
+
+}  // namespace
+
+DType Capabilities::half_dtype() const {
+  return std::ranges::count(weight_formats, DType::kBf16) > 0 ? DType::kBf16 : DType::kF16;
+}
 
 int Capabilities::stored_head_dim(int head_dim) const {
   if (least_head_dim == 0) return head_dim;
@@ -17,7 +70,15 @@ Capabilities cpu_capabilities() {
           .conv_dtype = DType::kF32,
           .activation_bytes = 4,
           .default_batched_tokens = 1024,
-          .default_sequences = 16};
+          .default_sequences = 16,
+          .exchange = {.max_ranks = 64,
+                       .max_fused_ranks = 64,
+                       .fuses_any_wire = true,
+                       .fuses_mixed_experts = true,
+                       .decodes_rows = true,
+                       .max_normal_int8_ranks = kAnySize,
+                       .max_low_latency_int8_ranks = kAnySize,
+                       .low_latency_rows = 32}};
 }
 
 Capabilities cuda_capabilities() {
@@ -40,7 +101,28 @@ Capabilities cuda_capabilities() {
           .least_delta_key_dim = 128,
           .delta_value_granule = 64,
           .expert_value_bytes = 7,
-          .runtime_bytes = 1LL << 30};
+          .runtime_bytes = 1LL << 30,
+          .exchange = {.max_ranks = 16,
+                       .max_fused_ranks = 16,
+                       .has_unfused = false,
+                       .fuses_mixed_experts = true,
+                       .max_normal_int8_ranks = kAnySize,
+                       .max_low_latency_int8_ranks = kAnySize,
+                       .low_latency_rows = kAnySize,
+                       .sends_counts = false}};
+}
+
+Device ascend_device(std::string_view soc_name) {
+  for (const AscendChip& chip : kAscendChips) {
+    if (!soc_name.starts_with(chip.soc_prefix)) continue;
+    return {.capabilities = ascend_capabilities(chip.half, chip.exchange),
+            .isa = std::string(chip.name),
+            .reason = "the chip is an " + std::string(soc_name)};
+  }
+  return {.capabilities = ascend_capabilities(DType::kF16, kLeastAscendExchange),
+          .isa = "unknown",
+          .reason = "the chip could not be identified",
+          .query_failed = true};
 }
 
 }  // namespace sluice

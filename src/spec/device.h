@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -9,6 +10,21 @@
 namespace sluice {
 
 inline constexpr int kAnySize = INT32_MAX;
+
+// How a kind of device moves tokens between ranks. Every device carries BF16 rows in both modes.
+struct ExchangeCapabilities {
+  int max_ranks = 1;
+  int max_fused_ranks = 0;  // 0: it has no fused operator
+  bool has_unfused = true;
+  bool fuses_any_wire = false;  // if not, the fused operator carries only what its experts take
+  bool fuses_mixed_experts = false;  // whether its experts may differ in format
+  bool decodes_rows = false;         // whether every wire format can be decoded on arrival
+  // The most ranks between which each mode carries INT8 rows.
+  int max_normal_int8_ranks = 0;
+  int max_low_latency_int8_ranks = 0;
+  int low_latency_rows = 0;  // `auto` takes low latency up to this many tokens on a rank
+  bool sends_counts = true;  // if not, normal mode uses fixed slots too
+};
 
 // What a kind of device can do, and the sizes that suit it.
 struct Capabilities {
@@ -37,6 +53,10 @@ struct Capabilities {
   int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
   int64_t runtime_bytes = 0;
 
+  ExchangeCapabilities exchange;
+
+  // BF16 if its kernels take that, or else F16.
+  DType half_dtype() const;
   int stored_head_dim(int head_dim) const;
 };
 
@@ -49,9 +69,17 @@ struct Device {
   int64_t available_bytes = 0;
   bool present = true;  // if not, it can only be planned for
   std::string choice = "as requested";
+  // The ranks that share `host_cpus` and `available_bytes`. 0: all ranks are on this host, and each
+  // has an accelerator to itself.
+  int sharing_ranks = 0;
+  bool query_failed = false;  // so `capabilities` are the least that its kind has
 };
 
 Capabilities cpu_capabilities();
 Capabilities cuda_capabilities();
+
+// The NPU whose runtime reports this SoC name, such as "Ascend910B3". A name that is unknown, or
+// empty because the query failed, gets only what every NPU can do.
+Device ascend_device(std::string_view soc_name);
 
 }  // namespace sluice

@@ -4,6 +4,15 @@
 
 namespace sluice {
 
+std::string_view wire_name(WireFormat format) {
+  constexpr std::array kNames = {"bf16", "int8", "fp8", "mxfp8", "mxfp4"};
+  return kNames.at(static_cast<size_t>(format));
+}
+
+std::string_view mode_name(DispatchMode mode) {
+  return mode == DispatchMode::kNormal ? "normal" : "low_latency";
+}
+
 Placement Placement::contiguous(int experts, int ranks) {
   Placement placement;
   placement.experts_of_rank.resize(ranks);

@@ -2,7 +2,9 @@
 
 // How tokens travel to experts on other ranks.
 
+#include <array>
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 namespace sluice {
@@ -15,6 +17,12 @@ enum class WireFormat {
   kMxFp8,  // E4M3, and an E8M0 scale for every 32
   kMxFp4,  // E2M1, the even element in the low nibble, and an E8M0 scale for every 32
 };
+
+inline constexpr std::array kWireFormats = {WireFormat::kBf16, WireFormat::kInt8, WireFormat::kFp8,
+                                            WireFormat::kMxFp8, WireFormat::kMxFp4};
+
+// As the `dispatch_dtype` option spells it.
+std::string_view wire_name(WireFormat format);
 
 // Elements are padded with zeros to a multiple of 32.
 constexpr size_t wire_row_bytes(WireFormat format, int cols) {
@@ -36,6 +44,9 @@ enum class DispatchMode {
   kLowLatency,  // rows go at once, with no counts
 };
 
+// As the `dispatch_mode` option spells it.
+std::string_view mode_name(DispatchMode mode);
+
 // The routed experts of one layer that each rank holds. An expert may have several copies.
 struct Placement {
   // Runs of near-equal length. With more ranks than experts, some get none.
@@ -44,6 +55,8 @@ struct Placement {
   int ranks() const { return static_cast<int>(experts_of_rank.size()); }
   // Where `rank` sends each expert's tokens: to its own copy, or else to one that its number picks.
   std::vector<int> owners_seen_from(int rank, int experts) const;
+
+  bool operator==(const Placement&) const = default;
 
   std::vector<std::vector<int>> experts_of_rank;
 };

@@ -48,7 +48,7 @@ TEST_F(Planner, QuantizesAllButTheSmallMatrices) {
     if (module.computed != DType::kInt8) in_float.push_back(module.role);
   }
   EXPECT_THAT(in_float, testing::ElementsAre(Role::kDeltaGates, Role::kRouter, Role::kVector));
-  EXPECT_EQ(plan.moe.value().dispatch_dtype, DType::kInt8);
+  EXPECT_EQ(plan.moe.value().normal_wire, WireFormat::kInt8);
 }
 
 TEST_F(Planner, OneFloatExpertKeepsTheDispatchInBf16) {
@@ -61,7 +61,7 @@ TEST_F(Planner, OneFloatExpertKeepsTheDispatchInBf16) {
   checkpoint_.weights.layers[2].moe.experts[7].up.stored = DType::kBf16;
   const MoePlan moe = plan_with(64 * kGiB).moe.value();
   EXPECT_EQ(moe.expert_format, "mixed");
-  EXPECT_EQ(moe.dispatch_dtype, DType::kBf16);
+  EXPECT_EQ(moe.normal_wire, WireFormat::kBf16);
 }
 
 TEST_F(Planner, CudaRoundsOtherFloatsToBf16AndSaysSo) {

@@ -29,7 +29,9 @@ def plan_of(folder, **options):
 )
 def test_moe_path(make_model, layout, quantize, experts, dispatch):
     plan = plan_of(make_model(layout=layout), quantize=quantize)
-    assert plan["moe"] == {"path": "fused", "expert_format": experts, "dispatch_dtype": dispatch}
+    moe = plan["moe"]
+    assert (moe["path"], moe["expert_format"]) == ("fused", experts)
+    assert moe["dispatch_dtype"] == dispatch
     assert plan["state"]["recurrent_dtype"] == "f32"
     assert plan["reasons"]["moe.path"]
 

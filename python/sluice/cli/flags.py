@@ -13,6 +13,12 @@ Command = Callable[..., None]
 MODEL_HELP = "A checkpoint folder or a hub id."
 JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON object.")]
 
+# SGLang's names for the same choices.
+ALIASES = {
+    "dispatch_mode": ("--dispatch-mode", "--deepep-mode"),
+    "dispatch_dtype": ("--dispatch-dtype", "--deepep-dispatcher-output-dtype"),
+}
+
 
 @dataclass(frozen=True)
 class FlagGroup:
@@ -43,7 +49,8 @@ class FlagGroup:
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
                 annotation=Annotated[
-                    kind | None, typer.Option(help=text, rich_help_panel=self.title)
+                    kind | None,
+                    typer.Option(*ALIASES.get(name, ()), help=text, rich_help_panel=self.title),
                 ],
             )
             for name, (kind, text) in self.flags.items()
@@ -54,7 +61,7 @@ DEVICE_FLAGS = FlagGroup(
     "Engine",
     {
         "device": (str, "Where to run: cpu, cuda, or auto, which takes a GPU if there is one."),
-        "threads": (int, "CPU threads. By default, the cores that this process may use."),
+        "threads": (int, "CPU threads per rank. By default, the ranks share the usable cores."),
     },
 )
 
@@ -67,6 +74,11 @@ ENGINE_FLAGS = FlagGroup(
         "max_model_len": (int, "The longest prompt plus output, in tokens."),
         "max_num_seqs": (int, "Sequences that run at once."),
         "max_num_batched_tokens": (int, "Tokens in one step."),
+        "ep_size": (int, "Ranks to spread the experts over. The limits above are each rank's."),
+        "moe": (str, "auto, fused or unfused. fused fails if the device cannot fuse."),
+        "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),
+        "dispatch_dtype": (str, "auto, which is never lossy, bf16, int8, fp8, mxfp8 or mxfp4."),
+        "expert_placement": (str, "A file that says which rank holds which experts."),
     },
 )
 

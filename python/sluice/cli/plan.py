@@ -33,6 +33,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
     print(f"{model['type']}: {model['layers']} layers, {size} parameters")
     if plan["estimate"]:
         print("This is an estimate from the config, since the weights are not here.")
+    for warning in plan["warnings"]:
+        print(f"Warning: {warning}")
 
     print()
     print_table(
