@@ -83,7 +83,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
-	rm -rf build dist python/sluice/*.so
+	rm -rf build dist python/sluice/*.so python/sluice/sluice_worker
 
 # pip links python/sluice into the environment without compiling. `setup` adds the extension, from
 # the same build tree as the C++ tests.

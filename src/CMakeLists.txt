@@ -7,12 +7,19 @@ target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-c
 
 # In each list, a folder uses only those above it. First, what runs per weight or per step.
 add_library(sluice_objects OBJECT
+  base/affinity.cc
   base/dtype.cc
   base/host.cc
   base/text.cc
   base/thread_pool.cc
   checkpoint/random_tensors.cc
   checkpoint/weight.cc
+  comm/board.cc
+  comm/messages.cc
+  comm/rendezvous.cc
+  comm/shared_memory.cc
+  moe/exchange.cc
+  moe/traffic.cc
   backend/cpu/attention.cc
   backend/cpu/cpu_backend.cc
   backend/cpu/experts.cc
@@ -26,6 +33,7 @@ add_library(sluice_objects OBJECT
   backend/cpu/sampler.cc
   model/decoder.cc
   engine/engine.cc
+  engine/orders.cc
   engine/requests.cc
   engine/runner.cc
   engine/scheduler.cc
@@ -57,6 +65,8 @@ add_library(sluice_cold_objects OBJECT
   backend/reference/moe.cc
   backend/reference/reference_backend.cc
   backend/reference/sampler.cc
+  engine/rank_group.cc
+  engine/workers.cc
   diagnostics/benchmark.cc
   diagnostics/op_cases.cc
   diagnostics/roofline.cc
@@ -89,3 +99,9 @@ target_link_libraries(sluice_core INTERFACE sluice_headers Threads::Threads ${CM
 foreach(library IN LISTS object_libraries)
   target_sources(sluice_core INTERFACE $<TARGET_OBJECTS:${library}>)
 endforeach()
+
+# A rank of --ep-size. The engine looks for it beside itself.
+add_executable(sluice_worker worker/main.cc)
+target_link_libraries(sluice_worker PRIVATE sluice_core sluice_warnings)
+set_target_properties(sluice_worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+install(TARGETS sluice_worker RUNTIME DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)

@@ -41,7 +41,8 @@ std::unique_ptr<CudaExperts> random_layer(Context& context, Packer& packer, int 
   }
   weights.shared = experts.back();
   experts.pop_back();
-  return std::make_unique<CudaExperts>(context, packer, kSpec, weights);
+  return std::make_unique<CudaExperts>(context, packer, kSpec, weights,
+                                       Placement::contiguous(kSpec.experts, 1), 0);
 }
 
 struct RandomRouting {

@@ -69,6 +69,8 @@ class SLUICE_API Engine {
   std::vector<Output> generate(std::vector<Request> requests);
   // The logits after each token: [tokens, vocab_size].
   std::vector<float> logits(const std::vector<Token>& tokens);
+  // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
+  std::vector<std::vector<int64_t>> expert_load();
 
   int vocab_size() const;
   int max_model_len() const;

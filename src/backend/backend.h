@@ -7,6 +7,8 @@
 
 #include "base/function_ref.h"
 #include "checkpoint/model_weights.h"
+#include "moe/exchange_log.h"
+#include "spec/dispatch.h"
 #include "spec/model_spec.h"
 #include "spec/step.h"
 
@@ -69,7 +71,9 @@ class Backend {
   virtual Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec,
                                              const DeltaWeights& weights) = 0;
   virtual Owned<Router> load_router(const MoeSpec& spec, const MoeWeights& weights) = 0;
-  virtual Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights) = 0;
+  // Reads only the experts that this rank holds.
+  virtual Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights,
+                                      const Placement& placement) = 0;
 
   // Runs the ops that `forward` calls, on this step. Calls that share a non-null `program` promise
   // the same ops on the same handles, so a back end may record them once and replay them.
@@ -107,6 +111,11 @@ class Backend {
   virtual void read(const Buffer& buffer, int first_row, std::span<float> values) = 0;
   // Sets the first rows of a buffer, each `cols` wide.
   virtual void write(Buffer& buffer, int cols, std::span<const float> values) = 0;
+  // Sets the first tokens' experts and weights, each [tokens, slots]. Expert -1 is skipped.
+  virtual void write_routing(Routing& routing, std::span<const int32_t> experts,
+                             std::span<const float> weights) = 0;
+  // Null if the device keeps none.
+  virtual ExchangeLog* exchange_log() { return nullptr; }
   // Tokens routed to each expert since loading.
   virtual std::vector<int64_t> expert_load(const Router& router) = 0;
 

@@ -61,13 +61,22 @@ Device find_device(const std::string& name) {
                          "ascend:a3, ascend:a5, ascend:310p or ascend:unknown"));
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan) {
+void check_can_run(const Plan& plan) {
   const std::string& name = plan.device.capabilities.name;
   if (!plan.device.present) {
     throw PlanError(
         concat("device ", name, ':', plan.device.isa, " is only for plans; to run, use ", name));
   }
-  return name == "cpu" ? cpu::make_backend(plan) : open_plugin(name).make_backend(plan);
+  if (name != "cpu" && plan.ranks > 1) {
+    throw PlanError(concat("the engine runs only one rank on ", name,
+                           "; leave out ep_size, or use --device cpu"));
+  }
+}
+
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
+  check_can_run(plan);
+  const std::string& name = plan.device.capabilities.name;
+  return name == "cpu" ? cpu::make_backend(plan, transport) : open_plugin(name).make_backend(plan);
 }
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/backend.h"
+#include "comm/transport.h"
 #include "plan/plan.h"
 #include "spec/device.h"
 
@@ -12,7 +13,11 @@ namespace sluice {
 // The device that the `device` option means on this machine. Throws PlanError if there is none.
 Device find_device(const std::string& name);
 
-// Uses the plan's device, threads, limits and state dtypes.
-std::unique_ptr<Backend> make_backend(const Plan& plan);
+// Throws PlanError if the plan is only for looking at.
+void check_can_run(const Plan& plan);
+
+// Uses the plan's device, threads, limits and state dtypes. `transport` joins its ranks, if there
+// are several.
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
 
 }  // namespace sluice

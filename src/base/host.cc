@@ -101,4 +101,18 @@ int64_t peak_resident_bytes() {
   return number_after("/proc/self/status", "VmHWM:").value_or(0) * 1024;
 }
 
+// dladdr would give a program's name only as it was typed.
+fs::path beside_engine(const std::string& name) {
+  const auto address = reinterpret_cast<uintptr_t>(&beside_engine);
+  std::ifstream maps("/proc/self/maps");
+  uintptr_t first = 0;
+  uintptr_t end = 0;
+  char dash = 0;
+  for (std::string rest; maps >> std::hex >> first >> dash >> end && std::getline(maps, rest);) {
+    if (first <= address && address < end)
+      return fs::path(rest.substr(rest.find('/'))).replace_filename(name);
+  }
+  return name;
+}
+
 }  // namespace sluice

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 namespace sluice {
 
@@ -15,5 +16,8 @@ int64_t available_memory(const std::filesystem::path& root = "/");
 
 // The largest resident size that this program has had.
 int64_t peak_resident_bytes();
+
+// The file of this name beside the library or program that holds the engine.
+std::filesystem::path beside_engine(const std::string& name);
 
 }  // namespace sluice

@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
+add_dependencies(_core sluice_worker)
 if(TARGET sluice_cuda)
   add_dependencies(_core sluice_cuda)
 endif()

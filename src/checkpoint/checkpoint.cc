@@ -99,6 +99,7 @@ Checkpoint open_checkpoint(const fs::path& folder, Weights weights) {
   const Fields config(json, config_file.string() + ": ");
 
   Checkpoint checkpoint;
+  checkpoint.origin.folder = fs::absolute(folder);
   checkpoint.spec = read_model_spec(config);
   add_end_tokens(config, checkpoint.sampling_defaults);
   add_end_tokens(text_config(config), checkpoint.sampling_defaults);
@@ -128,9 +129,15 @@ Checkpoint random_checkpoint(const std::string& config_json) {
   const Json json = parse_json_object(config_json, "the config");
   RandomTensors tensors([](const std::string&, Role) { return DType::kBf16; });
   Checkpoint checkpoint;
+  checkpoint.origin.random_config = config_json;
   checkpoint.spec = read_model_spec(Fields(json, ""));
   checkpoint.weights = describe_weights(checkpoint.spec, tensors);
   return checkpoint;
+}
+
+Checkpoint reopen_checkpoint(const CheckpointOrigin& origin) {
+  return origin.folder.empty() ? random_checkpoint(origin.random_config)
+                               : open_checkpoint(origin.folder);
 }
 
 }  // namespace sluice

@@ -10,8 +10,15 @@
 
 namespace sluice {
 
+// Enough for another process to describe the same model. One of the two is set.
+struct CheckpointOrigin {
+  std::string folder;
+  std::string random_config;
+};
+
 // A described model: only configs and tensor headers have been read.
 struct Checkpoint {
+  CheckpointOrigin origin;
   ModelSpec spec;
   ModelWeights weights;
   SamplingParams sampling_defaults;  // its `stop_token_ids` are the end-of-sequence tokens
@@ -25,5 +32,7 @@ Checkpoint open_checkpoint(const std::filesystem::path& folder,
 
 // The model that the text of a config.json describes, with random BF16 weights.
 Checkpoint random_checkpoint(const std::string& config_json);
+
+Checkpoint reopen_checkpoint(const CheckpointOrigin& origin);
 
 }  // namespace sluice

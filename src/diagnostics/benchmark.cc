@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "diagnostics/roofline.h"
 #include "diagnostics/shapes.h"
-#include "engine/step_loop.h"
+#include "engine/rank_group.h"
 
 namespace sluice {
 namespace {
@@ -37,7 +37,7 @@ class Workload {
   Measurement prefill(int tokens) {
     Measurement measurement;
     const auto sequence = start(tokens, 1);
-    while (!loop_.scheduler().idle()) timed_step(measurement);
+    while (!loop_.idle()) timed_step(measurement);
     check_health(*sequence);
     return measurement;
   }
@@ -48,13 +48,15 @@ class Workload {
     for (int i = 0; i < batch; ++i) sequences.push_back(start(std::max(depth, 1), longest_output));
     // Sequences that finish their prompts early are already decoding by the time the last does.
     Measurement untimed;
-    const Sequence& last = *sequences.back();
-    while (last.length() == last.prompt_length && !last.finished()) timed_step(untimed);
+    for (const auto& sequence : sequences) {
+      while (sequence->length() == sequence->prompt_length && !sequence->finished())
+        timed_step(untimed);
+    }
 
     Measurement measurement;
     for (int step = 0; step < steps; ++step) timed_step(measurement);
     for (const auto& sequence : sequences) sequence->cancelled = true;
-    loop_.scheduler().retire();
+    loop_.retire();
     for (const auto& sequence : sequences) check_health(*sequence);
     return measurement;
   }
@@ -69,7 +71,7 @@ class Workload {
     request.params.max_tokens = max_tokens;
     request.params.ignore_eos = true;
     auto sequence = loop_.factory().to_generate(std::move(request));
-    loop_.scheduler().add(*sequence);
+    loop_.add(*sequence);
     return sequence;
   }
 
@@ -78,28 +80,30 @@ class Workload {
   }
 
   void timed_step(Measurement& measurement) {
-    const auto load_before = loop_.decoder().expert_load();
+    const auto load_before = loop_.expert_load();
     const auto start = Clock::now();
     loop_.step();
     measurement.seconds += seconds_since(start);
 
     Work& work = measurement.work;
     ++work.steps;
-    for (const Scheduled& share : loop_.scheduler().scheduled()) {
-      const int64_t end = share.sequence->computed;
-      ++work.sequences;
-      work.rows += share.rows;
-      work.outputs += share.outputs;
-      work.keys_read += end;
-      work.keys_attended += share.rows * (2 * end - share.rows + 1) / 2;
+    for (int rank = 0; rank < loop_.ranks(); ++rank) {
+      for (const Scheduled& share : loop_.scheduled(rank)) {
+        const int64_t end = share.sequence->computed;
+        ++work.sequences;
+        work.rows += share.rows;
+        work.outputs += share.outputs;
+        work.keys_read += end;
+        work.keys_attended += share.rows * (2 * end - share.rows + 1) / 2;
+      }
     }
-    const auto load = loop_.decoder().expert_load();
+    const auto load = loop_.expert_load();
     for (size_t layer = 0; layer < load.size(); ++layer) {
       for (size_t expert = 0; expert < load[layer].size(); ++expert) {
         work.experts_hit += load[layer][expert] > load_before[layer][expert] ? 1 : 0;
       }
     }
-    loop_.scheduler().retire();
+    loop_.retire();
   }
 
   StepLoop& loop_;
@@ -140,10 +144,10 @@ int longest_output(const BenchmarkOptions& benchmark, int batched_tokens) {
   return static_cast<int>(std::min<int64_t>(benchmark.decode + 1 + waiting, 1 << 25));
 }
 
-// Unless the user has chosen, the caches are just large enough for the workload.
-Plan plan_for(const BenchmarkOptions& benchmark, const Checkpoint& checkpoint,
-              EngineOptions options) {
-  const Device device = find_device(options.device);
+// Unless the user has chosen, the caches are just large enough for the workload. It sets the
+// options that it plans with.
+Plan plan_for(const BenchmarkOptions& benchmark, const Checkpoint& checkpoint, const Device& device,
+              EngineOptions& options) {
   const int batched_tokens = options.max_num_batched_tokens.value_or(
       std::max(device.capabilities.default_batched_tokens, benchmark.batch));
   const int decoded = std::max(benchmark.depth, 1) + longest_output(benchmark, batched_tokens);
@@ -194,9 +198,12 @@ std::string run_benchmark(const BenchmarkOptions& benchmark, const EngineOptions
                               ? open_checkpoint(benchmark.model)
                               : shaped_checkpoint(benchmark.shape, benchmark.layers);
   const ModelSpec spec = checkpoint.spec;
-  const Plan plan = plan_for(benchmark, checkpoint, options);
+  auto ranks = std::make_unique<RankGroup>(checkpoint, options);
+  EngineOptions planned = ranks->options();
+  const Plan plan = plan_for(benchmark, checkpoint, ranks->device(), planned);
   Json report = {{"device", plan.device.capabilities.name},
                  {"isa", plan.device.isa},
+                 {"ep_size", plan.ranks},
                  {"threads", plan.threads},
                  {"expert_format", plan.moe ? Json(plan.moe->expert_format) : Json()},
                  {"layers", plan.layers},
@@ -210,9 +217,10 @@ std::string run_benchmark(const BenchmarkOptions& benchmark, const EngineOptions
   std::optional<Measurement> decode;
   {
     const auto start = Clock::now();
-    StepLoop loop(std::move(checkpoint), plan, make_backend(plan), progress);
+    const auto loop = ranks->load(std::move(checkpoint), planned, plan, progress);
+    const ScopedAffinity pinned = ranks->pin_to_front_node();
     report["load_s"] = seconds_since(start);
-    Workload workload(loop, spec.vocab_size);
+    Workload workload(*loop, spec.vocab_size);
     workload.prefill(std::clamp(benchmark.prefill, 1, plan.limits.max_batched_tokens));  // warms up
     prefill = median_of(benchmark.repeat, benchmark.prefill > 0,
                         [&] { return workload.prefill(benchmark.prefill); });
@@ -221,11 +229,15 @@ std::string run_benchmark(const BenchmarkOptions& benchmark, const EngineOptions
       return workload.decode(benchmark.decode, benchmark.depth, benchmark.batch, longest);
     });
   }
+  ranks.reset();
   report["weight_bytes"] = plan.memory.weight_bytes;
   report["peak_rss_bytes"] = peak_resident_bytes();
 
-  // The probe comes last so that its buffer adds nothing to the peak.
-  const DeviceRates rates = make_backend(plan)->measure_rates();
+  // The probe comes last so that its buffer adds nothing to the peak. It has all ranks' threads.
+  Plan alone = plan;
+  alone.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
+  alone.ranks = 1;
+  const DeviceRates rates = make_backend(alone)->measure_rates();
   report["bandwidth_gb_s"] = rates.bytes_per_second / 1e9;
   report["int8_gop_s"] = rates.int8_ops_per_second / 1e9;
   report["float_gflop_s"] = rates.float_ops_per_second / 1e9;

@@ -20,7 +20,7 @@ struct BenchmarkOptions {
 };
 
 // Times the production step loop, then probes the device's limits. Returns one JSON object:
-//   device, isa, threads, expert_format, layers, experts, prefill, decode, depth, batch,
+//   device, isa, ep_size, threads, expert_format, layers, experts, prefill, decode, depth, batch,
 //   load_s, weight_bytes, peak_rss_bytes, bandwidth_gb_s, int8_gop_s, float_gflop_s,
 // and for each PHASE of prefill and decode (null if skipped):
 //   PHASE_tok_s, PHASE_limit_tok_s, PHASE_share_of_limit (0 to 1),

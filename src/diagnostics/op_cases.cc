@@ -224,7 +224,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
     weights.shared_gate = random_matrix("shared_gate", 1, hidden, DType::kBf16);
   }
   const auto router = backend.load_router(spec, weights);
-  const auto experts = backend.load_experts(spec, weights);
+  const auto experts = backend.load_experts(spec, weights, Placement::contiguous(spec.experts, 1));
   const auto routing = backend.make_routing(spec);
 
   OpResult result = {.cols = hidden, .values = {}};

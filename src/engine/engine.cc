@@ -4,6 +4,7 @@
 
 #include "backend/devices.h"
 #include "base/text.h"
+#include "engine/rank_group.h"
 #include "engine/runner.h"
 
 namespace sluice {
@@ -78,14 +79,18 @@ void Stream::cancel(size_t index) {
 struct Engine::Impl {
   Impl(Checkpoint checkpoint, const EngineOptions& options, const LoadProgress& progress)
       : vocab_size(checkpoint.spec.vocab_size),
-        plan(make_plan(checkpoint, find_device(options.device), options)),
-        loop(std::move(checkpoint), plan, make_backend(plan), progress),
-        runner(loop) {}
+        ranks(checkpoint, options),
+        plan(make_plan(checkpoint, ranks.device(), ranks.options())),
+        loop(ranks.load(std::move(checkpoint), ranks.options(), plan, progress)) {
+    const ScopedAffinity pinned = ranks.pin_to_front_node();
+    runner = std::make_unique<Runner>(*loop);
+  }
 
   int vocab_size;
+  RankGroup ranks;
   Plan plan;
-  StepLoop loop;
-  Runner runner;
+  std::unique_ptr<StepLoop> loop;
+  std::unique_ptr<Runner> runner;
 };
 
 Engine::Engine(const std::filesystem::path& model, const EngineOptions& options,
@@ -100,13 +105,13 @@ Stream Engine::submit(std::vector<Request> requests) {
   for (Request& request : requests) {
     try {
       tickets.push_back(
-          std::make_shared<Ticket>(impl_->loop.factory().to_generate(std::move(request))));
+          std::make_shared<Ticket>(impl_->loop->factory().to_generate(std::move(request))));
     } catch (const RequestError& error) {
       if (requests.size() == 1) throw;
       throw RequestError(concat("request ", tickets.size(), ": ", error.what()));
     }
   }
-  return Stream(std::make_unique<Stream::Impl>(impl_->runner, tickets));
+  return Stream(std::make_unique<Stream::Impl>(*impl_->runner, tickets));
 }
 
 std::vector<Output> Engine::generate(std::vector<Request> requests) {
@@ -125,14 +130,16 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
 std::vector<float> Engine::logits(const std::vector<Token>& tokens) {
   std::vector<float> logits;
   const std::vector tickets = {
-      std::make_shared<Ticket>(impl_->loop.factory().to_score(tokens, logits))};
-  for (Stream stream(std::make_unique<Stream::Impl>(impl_->runner, tickets)); !stream.done();) {
+      std::make_shared<Ticket>(impl_->loop->factory().to_score(tokens, logits))};
+  for (Stream stream(std::make_unique<Stream::Impl>(*impl_->runner, tickets)); !stream.done();) {
     for (const Output& news : stream.next()) {
       if (news.finish_reason == FinishReason::kError) throw RequestError(news.error);
     }
   }
   return logits;
 }
+
+std::vector<std::vector<int64_t>> Engine::expert_load() { return impl_->runner->expert_load(); }
 
 int Engine::vocab_size() const { return impl_->vocab_size; }
 int Engine::max_model_len() const { return impl_->plan.limits.max_model_len; }

@@ -20,6 +20,16 @@ void Runner::submit(std::span<const std::shared_ptr<Ticket>> tickets) {
   mailbox_->work_arrived.notify_one();
 }
 
+std::vector<std::vector<int64_t>> Runner::expert_load() {
+  std::unique_lock lock(mailbox_->mutex);
+  mailbox_->wants_load = true;
+  mailbox_->work_arrived.notify_one();
+  mailbox_->progressed.wait(lock,
+                            [&] { return !mailbox_->wants_load || !mailbox_->failure.empty(); });
+  if (!mailbox_->failure.empty()) throw DeviceError(mailbox_->failure);
+  return mailbox_->expert_load;
+}
+
 void Runner::serve() {
   try {
     while (exchange()) loop_.step();
@@ -40,13 +50,20 @@ void Runner::serve() {
 
 bool Runner::exchange() {
   std::unique_lock lock(mailbox_->mutex);
-  loop_.scheduler().retire();
+  loop_.retire();
   publish();
-  mailbox_->work_arrived.wait(
-      lock, [&] { return mailbox_->closing || !live_.empty() || !mailbox_->arrivals.empty(); });
+  mailbox_->work_arrived.wait(lock, [&] {
+    return mailbox_->closing || !live_.empty() || !mailbox_->arrivals.empty() ||
+           mailbox_->wants_load;
+  });
+  if (mailbox_->wants_load) {
+    mailbox_->expert_load = loop_.expert_load();
+    mailbox_->wants_load = false;
+    mailbox_->progressed.notify_all();
+  }
   for (const auto& ticket : mailbox_->arrivals) {
     live_.push_back(ticket);
-    loop_.scheduler().add(*ticket->sequence);
+    loop_.add(*ticket->sequence);
   }
   mailbox_->arrivals.clear();
   return !mailbox_->closing;

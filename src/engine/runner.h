@@ -32,6 +32,8 @@ struct Mailbox {
   std::condition_variable work_arrived;
   std::condition_variable progressed;
   std::vector<std::shared_ptr<Ticket>> arrivals;
+  bool wants_load = false;
+  std::vector<std::vector<int64_t>> expert_load;  // the answer to that
   bool closing = false;
   std::string failure;  // what stopped the device for good, if anything has
 };
@@ -45,6 +47,8 @@ class Runner {
   ~Runner();
 
   void submit(std::span<const std::shared_ptr<Ticket>> tickets);
+  // As it stands between two steps.
+  std::vector<std::vector<int64_t>> expert_load();
   const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
 
  private:

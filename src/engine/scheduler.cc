@@ -47,7 +47,7 @@ void Scheduler::release(Sequence& sequence) {
   --running_;
 }
 
-const Step& Scheduler::schedule() {
+Step& Scheduler::schedule() {
   scheduled_.clear();
   int spare_rows = limits_.max_batched_tokens;
   int spare_outputs = limits_.max_outputs;

@@ -25,10 +25,11 @@ class Scheduler {
 
   // The sequence must stay alive until it has finished and `retire` has been called.
   void add(Sequence& sequence) { queue_.push_back(&sequence); }
+  size_t sequences() const { return queue_.size(); }
   bool idle() const { return queue_.empty(); }
 
   // Builds the next step. The sequences that sample come before those that score.
-  const Step& schedule();
+  Step& schedule();
   std::span<const Scheduled> scheduled() const { return scheduled_; }
 
   // Lets go of the sequences that have finished or been cancelled.

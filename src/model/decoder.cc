@@ -3,7 +3,7 @@
 namespace sluice {
 
 Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& weights,
-                 const LoadProgress& progress)
+                 std::span<const Placement> placements, const LoadProgress& progress)
     : backend_(backend), spec_(spec) {
   int64_t total = 0;
   weights.for_each([&](const Weight& weight) { total += weight.bytes(weight.stored); });
@@ -18,7 +18,7 @@ Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& we
   count(weights.embedding);
   for (size_t index = 0; index < spec.layers.size(); ++index) {
     report(done);
-    layers_.push_back(load_layer(spec.layers[index], weights.layers[index]));
+    layers_.push_back(load_layer(spec.layers[index], weights.layers[index], placements));
     weights.layers[index].for_each(count);
   }
   report(done);
@@ -28,7 +28,8 @@ Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& we
   report(total);
 }
 
-Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& weights) {
+Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& weights,
+                                   std::span<const Placement>& placements) {
   Layer layer;
   layer.mixer_norm = backend_.load_norm(weights.mixer_norm, spec_.norm_eps);
   if (kind.mixer == Mixer::kAttention) {
@@ -46,7 +47,8 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
   layer.feed_forward_norm = backend_.load_norm(weights.feed_forward_norm, spec_.norm_eps);
   if (kind.feed_forward == FeedForward::kMoe) {
     layer.router = backend_.load_router(spec_.moe, weights.moe);
-    layer.experts = backend_.load_experts(spec_.moe, weights.moe);
+    layer.experts = backend_.load_experts(spec_.moe, weights.moe, placements.front());
+    placements = placements.subspan(1);
   } else {
     layer.gate_up = load_linear({weights.dense.gate, weights.dense.up});
     layer.down = load_linear({weights.dense.down});

@@ -17,7 +17,7 @@ class Decoder {
  public:
   // Loads the weights, whose formats the plan has set, into the back end.
   Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& weights,
-          const LoadProgress& progress);
+          std::span<const Placement> placements, const LoadProgress& progress);
 
   // Returns the logits of the step's output rows, which last until the next call.
   Buffer& forward(const Step& step);
@@ -40,7 +40,9 @@ class Decoder {
     Owned<Linear> down;
   };
 
-  Layer load_layer(const LayerSpec& kind, const LayerWeights& weights);
+  // An MoE layer uses up the first of the placements.
+  Layer load_layer(const LayerSpec& kind, const LayerWeights& weights,
+                   std::span<const Placement>& placements);
   Owned<Linear> load_linear(const std::vector<Weight>& parts) {
     return backend_.load_linear(parts);
   }

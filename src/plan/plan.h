@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -96,6 +97,10 @@ struct Plan {
   DType format_of(const Weight& weight) const;
   // Sets the `format` of each weight.
   void assign_formats(ModelWeights& weights) const;
+  // One for each MoE layer.
+  std::span<const Placement> placements() const {
+    return moe ? std::span(moe->placements) : std::span<const Placement>();
+  }
   std::string json() const;
 };
 

@@ -33,6 +33,7 @@ struct Step {
   std::vector<int32_t> positions;
   std::vector<StepSequence> sequences;
   std::vector<int32_t> output_rows;  // the rows that want logits, ascending
+  int most_rows = 0;  // of any rank in this step, all of which take it, even with no rows
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }

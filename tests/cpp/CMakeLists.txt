@@ -23,6 +23,7 @@ function(sluice_add_test name)
   target_link_libraries(${name} PRIVATE
     sluice_core sluice_test_support sluice_kernels_wide GTest::gmock_main)
   sluice_compile_together(${name})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
 endfunction()
 
@@ -53,3 +54,20 @@ target_compile_definitions(sluice_tests PRIVATE
 # On its own, since it replaces the allocator.
 sluice_add_test(sluice_allocation_tests allocation_test.cc)
 target_link_options(sluice_allocation_tests PRIVATE LINKER:--wrap=aligned_alloc)
+
+sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc)
+add_dependencies(sluice_rank_tests sluice_worker)
+
+# ThreadSanitizer cannot join the other sanitizers, and needs only the exchange and its transport.
+if(NOT SLUICE_SANITIZE)
+  set(sources base/text.cc spec/dispatch.cc comm/board.cc comm/messages.cc comm/rendezvous.cc
+    comm/shared_memory.cc moe/exchange.cc moe/traffic.cc)
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+  add_executable(sluice_race_tests exchange_test.cc ${sources})
+  target_link_libraries(sluice_race_tests PRIVATE sluice_test_options GTest::gmock_main)
+  target_compile_options(sluice_race_tests PRIVATE -fsanitize=thread)
+  target_link_options(sluice_race_tests PRIVATE -fsanitize=thread)
+  # Older runtimes fail to start where the kernel randomises addresses widely.
+  add_test(NAME ThreadSanitizer COMMAND setarch -R $<TARGET_FILE:sluice_race_tests>)
+  set_target_properties(sluice_race_tests PROPERTIES UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
+endif()

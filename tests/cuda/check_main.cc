@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "backend/devices.h"
 #include "checks/checks.h"
 #include "diagnostics/benchmark.h"
 
@@ -70,7 +69,7 @@ bool check(const std::string& command, Arguments arguments) {
     std::cout << (finding.passed ? "ok    " : "FAIL  ") << finding.name << ": " << finding.detail
               << std::endl;
   };
-  const auto gpu = [] { return Target{find_device("cuda"), make_backend}; };
+  const auto gpu = [] { return real_target("cuda"); };
   if (command == "ops" && arguments.size() <= 1) {
     check_ops(gpu(), arguments.empty() ? "" : arguments[0], report);
   } else if (command == "model") {

@@ -28,8 +28,9 @@ const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&
 
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const Plan& plan, const Kernels& kernels)
-      : context_(kernels, plan.threads, plan.limits) {}
+  CpuBackend(const Plan& plan, const Kernels& kernels, Transport* transport)
+      : context_(kernels, plan.threads, plan.limits),
+        moe_workspace_(plan.moe.value_or(MoePlan()), transport) {}
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
     const Limits& limits = context_.limits;
@@ -69,8 +70,9 @@ class CpuBackend : public Backend {
     return std::make_unique<CpuRouter>(context_, spec, weights, router_scores_);
   }
 
-  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights) override {
-    return std::make_unique<CpuExperts>(context_, spec, weights, moe_workspace_);
+  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights,
+                              const Placement& placement) override {
+    return std::make_unique<CpuExperts>(context_, spec, weights, placement, moe_workspace_);
   }
 
   void run(const Step& step, const void* /*program*/, FunctionRef<void()> forward) override {
@@ -129,7 +131,7 @@ class CpuBackend : public Backend {
   void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
                             float scale, Buffer& residual) override {
     static_cast<const CpuExperts&>(experts).dispatch_ffn_combine(
-        own(in), step_->rows(), static_cast<const CpuRouting&>(routing), scale, own(residual));
+        own(in), *step_, static_cast<const CpuRouting&>(routing), scale, own(residual));
   }
 
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
@@ -148,6 +150,17 @@ class CpuBackend : public Backend {
     own(buffer).cols = cols;
     std::ranges::copy(values, own(buffer).row(0));
   }
+
+  void write_routing(Routing& routing, std::span<const int32_t> experts,
+                     std::span<const float> weights) override {
+    auto& written = static_cast<CpuRouting&>(routing);
+    for (size_t pair = 0; pair < experts.size(); ++pair) {
+      written.experts[pair] = experts[pair];
+      written.weights[pair] = experts[pair] < 0 ? 0 : weights[pair];
+    }
+  }
+
+  ExchangeLog* exchange_log() override { return &moe_workspace_.log; }
 
   std::vector<int64_t> expert_load(const Router& router) override {
     return static_cast<const CpuRouter&>(router).load();
@@ -180,12 +193,13 @@ Device find_device() {
           .available_bytes = available_memory()};
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan) {
-  return make_backend(plan, *isa_named(plan.device.isa).kernels);
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
+  return make_backend(plan, *isa_named(plan.device.isa).kernels, transport);
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels) {
-  return std::make_unique<CpuBackend>(plan, kernels);
+std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels,
+                                      Transport* transport) {
+  return std::make_unique<CpuBackend>(plan, kernels, transport);
 }
 
 }  // namespace sluice::cpu

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "comm/transport.h"
 #include "plan/plan.h"
 #include "spec/device.h"
 
@@ -12,7 +13,9 @@ namespace sluice::cpu {
 // This machine's CPU, with its best instruction set unless SLUICE_CPU_ISA names another.
 Device find_device();
 
-std::unique_ptr<Backend> make_backend(const Plan& plan);
-std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels);
+// `transport` joins the plan's ranks, if there are several.
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
+std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels,
+                                      Transport* transport = nullptr);
 
 }  // namespace sluice::cpu

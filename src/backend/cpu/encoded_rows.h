@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <utility>
 
 #include "backend/cpu/kernels/kernels.h"
 
@@ -33,6 +34,22 @@ class EncodedRows {
       const auto format = static_cast<DType>(i);
       if (regions_[i].stride > 0)
         kernels_->encode(format, values, cols_, row(memory, format, index));
+    }
+  }
+
+  // INT8 rows reach INT8 weights as they are. `floats` is room for a row.
+  void encode_wire(WireFormat wire_format, const std::byte* wire, float* floats, std::byte* memory,
+                   int index) const {
+    bool decoded = false;
+    for (int i = 0; i < kDTypeCount; ++i) {
+      const auto format = static_cast<DType>(i);
+      if (regions_[i].stride == 0) continue;
+      if (format == DType::kInt8 && wire_format == WireFormat::kInt8) {
+        kernels_->encode_int8_wire(wire, cols_, row(memory, format, index));
+        continue;
+      }
+      if (!std::exchange(decoded, true)) kernels_->from_wire(wire_format, wire, cols_, floats);
+      kernels_->encode(format, floats, cols_, row(memory, format, index));
     }
   }
 

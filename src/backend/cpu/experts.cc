@@ -1,7 +1,6 @@
 #include "backend/cpu/experts.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "backend/cpu/packing.h"
@@ -11,142 +10,144 @@ namespace {
 
 enum MatrixIndex { kGate, kUp, kDown };
 
-std::vector<Weight> in_order_of_use(const MoeWeights& weights) {
-  std::vector<Weight> matrices;
-  const auto add = [&](const FfnWeights& ffn) {
-    matrices.insert(matrices.end(), {ffn.gate, ffn.up, ffn.down});
-  };
-  std::ranges::for_each(weights.experts, add);
-  if (weights.shared.gate.present()) add(weights.shared);
-  return matrices;
-}
-
 }  // namespace
 
 CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& weights,
-                       MoeWorkspace& workspace)
+                       const Placement& placement, MoeWorkspace& workspace)
     : context_(context),
-      spec_(spec),
       workspace_(workspace),
-      matrices_(pack(context, in_order_of_use(weights))),
-      hidden_size_(matrices_.front().cols),
+      shape_{.moe = spec,
+             .hidden_size = weights.experts.front().gate.cols,
+             .max_tokens = context.limits.max_batched_tokens,
+             .ranks = placement.ranks(),
+             .wire = workspace.plan.wire_for(
+                 workspace.plan.mode_for(context.limits.max_batched_tokens))},
+      first_matrix_(spec.experts + 1),
       widest_(round_up(std::max(spec.width, spec.shared_width), 16)),
-      batch_rows_(gemm_block_rows(context.kernels, matrices_.front())),
-      inputs_(context.kernels, hidden_size_, context.limits.max_batched_tokens) {
-  for (size_t i = 0; i < matrices_.size(); ++i) {
-    if (i % 3 != kDown) inputs_.add_format(matrices_[i].format);
+      routed_inputs_(context.kernels, shape_.hidden_size, shape_.most_inputs()),
+      shared_inputs_(context.kernels, shape_.hidden_size, shape_.max_tokens) {
+  if (!workspace.exchange)
+    workspace.exchange.emplace(shape_, workspace.transport, workspace.plan.fused, workspace.log);
+  const int rank = workspace.exchange->rank();
+  owners_ = placement.owners_seen_from(rank, spec.experts);
+
+  std::vector<Weight> held;
+  const auto hold = [&](int expert, const FfnWeights& ffn, EncodedRows& inputs) {
+    first_matrix_[expert] = static_cast<int>(held.size());
+    held.insert(held.end(), {ffn.gate, ffn.up, ffn.down});
+    inputs.add_format(ffn.gate.format);
+    inputs.add_format(ffn.up.format);
+  };
+  for (const int expert : placement.experts_of_rank[rank])
+    hold(expert, weights.experts[expert], routed_inputs_);
+  if (spec.shared_width > 0) hold(spec.experts, weights.shared, shared_inputs_);
+  if (!held.empty()) {
+    matrices_ = pack(context, held);
+    batch_rows_ = gemm_block_rows(context.kernels, matrices_.front());
   }
-  context.encoded_inputs.reserve(inputs_.bytes());
+
   const size_t hidden_row = widest_ * sizeof(float);
   const size_t encoded_row = context.kernels.encoded_bytes(DType::kF32, widest_);
   context.reserve_scratch(
-      std::max(batch_rows_ * (hidden_row + encoded_row), hidden_size_ * sizeof(float)));
-
-  const size_t pairs = static_cast<size_t>(context.limits.max_batched_tokens) * spec.slots();
-  workspace.pairs.reserve(pairs);
-  workspace.cursors.reserve(spec.experts + 1);
-  workspace.batches.reserve(spec.experts + 1 + pairs / batch_rows_);
-  workspace.hidden.reserve(
-      std::min<size_t>(pairs, static_cast<size_t>(context.balanced_tasks()) * batch_rows_) *
-      hidden_row);
-  workspace.results.reserve(pairs * hidden_size_ * sizeof(uint16_t));
+      std::max(batch_rows_ * (hidden_row + encoded_row), shape_.hidden_size * sizeof(float)));
+  context.encoded_inputs.reserve(shared_inputs_.bytes());
+  workspace.routed_inputs.reserve(routed_inputs_.bytes());
+  workspace.wire.reserve(shape_.max_tokens * wire_row_bytes(shape_.wire, shape_.hidden_size));
+  workspace.hidden.reserve(hidden_row * batch_rows_ * context.balanced_tasks());
+  workspace.results.reserve(sizeof(uint16_t) * shape_.max_tokens * spec.slots() *
+                            shape_.hidden_size);
 }
 
-void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, int rows, const CpuRouting& routing,
-                                      float scale, CpuBuffer& residual) const {
+void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
+                                      const CpuRouting& routing, float scale,
+                                      CpuBuffer& residual) const {
   const Kernels& kernels = context_.kernels;
-  context_.for_each_row(rows, [&](int row, int thread) {
+  const int cols = shape_.hidden_size;
+  // Rows that stay here pass through the wire format too, so no result depends on the placement.
+  context_.for_each_row(step.rows(), [&](int row, int thread) {
+    std::byte* wire = workspace_.wire.data() + row * wire_row_bytes(shape_.wire, cols);
+    kernels.to_wire(shape_.wire, in.row(row), cols, wire);
+    accept_row(wire, row, thread);
     auto* rounded = context_.scratch<float>(thread);
-    kernels.round_to_bf16(in.row(row), hidden_size_, rounded);
-    inputs_.encode(rounded, context_.encoded_inputs.data(), row);
+    kernels.round_to_bf16(in.row(row), cols, rounded);
+    shared_inputs_.encode(rounded, context_.encoded_inputs.data(), row);
   });
-  group_by_expert(rows, routing);
-  run_batches();
 
-  context_.for_each_row(rows, [&](int row, int) {
-    const size_t pair = static_cast<size_t>(row) * spec_.slots();
-    if (routing.experts[pair] < 0) {
-      std::fill_n(residual.row(row), hidden_size_, NAN);
-      return;
-    }
-    kernels.combine(workspace_.results.data<uint16_t>() + pair * hidden_size_,
-                    &routing.weights[pair], spec_.slots(), hidden_size_, scale, residual.row(row));
+  auto* const results = workspace_.results.data<uint16_t>();
+  workspace_.exchange.value().run({.worker = *this,
+                                   .owners = owners_,
+                                   .mode = workspace_.plan.mode_for(step.most_rows),
+                                   .tokens = step.rows(),
+                                   .experts = routing.experts.data(),
+                                   .rows = workspace_.wire.data(),
+                                   .results = results});
+
+  const int slots = shape_.moe.slots();
+  context_.for_each_row(step.rows(), [&](int row, int) {
+    const size_t pair = static_cast<size_t>(row) * slots;
+    kernels.combine(results + pair * cols, &routing.weights[pair], slots, cols, scale,
+                    residual.row(row));
   });
 }
 
-void CpuExperts::group_by_expert(int rows, const CpuRouting& routing) const {
-  const int pairs = rows * spec_.slots();
-  std::vector<int32_t>& cursors = workspace_.cursors;
-  cursors.assign(spec_.experts + 1, 0);
-  for (int pair = 0; pair < pairs; ++pair) {
-    if (routing.experts[pair] >= 0) ++cursors[routing.experts[pair]];
-  }
+void CpuExperts::accept_row(const std::byte* wire, int input, int thread) const {
+  routed_inputs_.encode_wire(shape_.wire, wire, context_.scratch<float>(thread),
+                             workspace_.routed_inputs.data(), input);
+}
 
-  workspace_.batches.clear();
-  int placed = 0;
-  for (int expert = 0; expert <= spec_.experts; ++expert) {
-    const int count = std::exchange(cursors[expert], placed);
-    const int batches = ceil_div(count, batch_rows_);
-    for (int batch = 0; batch < batches; ++batch) {
-      const Span span(count, batches, batch);
-      workspace_.batches.push_back({expert, placed + span.begin, span.size()});
-    }
-    placed += count;
-  }
+void CpuExperts::accept(int first_input, int count, const std::byte* rows, size_t stride) const {
+  context_.for_each_row(count, [&](int row, int thread) {
+    accept_row(rows + row * stride, first_input + row, thread);
+  });
+}
+
+void CpuExperts::compute(std::span<ExpertBatch> batches) const {
   // The longest first, so that threads finish together.
-  std::ranges::sort(workspace_.batches, {},
-                    [](const ExpertBatch& batch) { return std::pair(-batch.rows, batch.first); });
-
-  workspace_.pairs.resize(placed);
-  for (int pair = 0; pair < pairs; ++pair) {
-    if (routing.experts[pair] >= 0) workspace_.pairs[cursors[routing.experts[pair]]++] = pair;
-  }
-}
-
-void CpuExperts::run_batches() const {
-  const std::vector<ExpertBatch>& batches = workspace_.batches;
+  std::ranges::sort(batches, {}, [](const ExpertBatch& batch) {
+    return std::pair(-std::ssize(batch.rows), batch.expert);
+  });
   const auto count = static_cast<int>(batches.size());
-  if (count == 0) return;
   const int parts = ceil_div(context_.balanced_tasks(), count);
+  const size_t hidden_floats = static_cast<size_t>(batch_rows_) * widest_;
   if (parts == 1) {
     // A thread takes a batch all the way, and its hidden rows never leave that core's cache.
     context_.pool.run(count, [&](int task, int thread) {
       auto* hidden = context_.scratch<float>(thread);
       gate_and_up(batches[task], 0, 1, hidden);
-      down(batches[task], 0, 1, hidden,
-           reinterpret_cast<std::byte*>(hidden + static_cast<size_t>(batch_rows_) * widest_));
+      down(batches[task], 0, 1, hidden, reinterpret_cast<std::byte*>(hidden + hidden_floats));
     });
     return;
   }
   // Too few batches to go round, so threads share each one's outputs.
-  const auto hidden_of = [&](const ExpertBatch& batch) {
-    return workspace_.hidden.data<float>() + static_cast<size_t>(batch.first) * widest_;
-  };
+  auto* const hidden = workspace_.hidden.data<float>();
   context_.pool.run(count * parts, [&](int task, int) {
-    const ExpertBatch& batch = batches[task / parts];
-    gate_and_up(batch, task % parts, parts, hidden_of(batch));
+    gate_and_up(batches[task / parts], task % parts, parts, hidden + task / parts * hidden_floats);
   });
   context_.pool.run(count * parts, [&](int task, int thread) {
-    const ExpertBatch& batch = batches[task / parts];
-    down(batch, task % parts, parts, hidden_of(batch), context_.scratch(thread));
+    down(batches[task / parts], task % parts, parts, hidden + task / parts * hidden_floats,
+         context_.scratch(thread));
   });
 }
 
 void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const {
   const std::byte* inputs[kMaxGemmRows];
   void* outputs[kMaxGemmRows];
+  const auto rows = static_cast<int>(batch.rows.size());
   for (const MatrixIndex index : {kGate, kUp}) {
     const PackedMatrix& weights = matrix(batch.expert, index);
-    for (int row = 0; row < batch.rows; ++row) {
-      const int token = workspace_.pairs[batch.first + row] / spec_.slots();
-      inputs[row] = inputs_.row(context_.encoded_inputs.data(), weights.format, token);
+    for (int row = 0; row < rows; ++row) {
+      const int input = batch.rows[row].input;
+      inputs[row] =
+          batch.expert == shape_.moe.experts
+              ? shared_inputs_.row(context_.encoded_inputs.data(), weights.format, input)
+              : routed_inputs_.row(workspace_.routed_inputs.data(), weights.format, input);
       outputs[row] = hidden + static_cast<size_t>(row) * widest_;
     }
     const Span panels(weights.panels, parts, part);
     context_.kernels.gemm({.matrix = &weights,
                            .first_panel = panels.begin,
                            .end_panel = panels.end,
-                           .rows = batch.rows,
+                           .rows = rows,
                            .inputs = inputs,
                            .outputs = outputs,
                            .epilogue = index == kGate ? Epilogue::kStore : Epilogue::kSwiglu});
@@ -159,19 +160,19 @@ void CpuExperts::down(const ExpertBatch& batch, int part, int parts, const float
   const size_t encoded_row = context_.kernels.encoded_bytes(weights.format, weights.cols);
   const std::byte* inputs[kMaxGemmRows];
   void* outputs[kMaxGemmRows];
-  for (int row = 0; row < batch.rows; ++row) {
+  const auto rows = static_cast<int>(batch.rows.size());
+  for (int row = 0; row < rows; ++row) {
     std::byte* encoded = scratch + row * encoded_row;
     context_.kernels.encode(weights.format, hidden + static_cast<size_t>(row) * widest_,
                             weights.cols, encoded);
     inputs[row] = encoded;
-    const size_t pair = workspace_.pairs[batch.first + row];
-    outputs[row] = workspace_.results.data<uint16_t>() + pair * hidden_size_;
+    outputs[row] = batch.rows[row].result;
   }
   const Span panels(weights.panels, parts, part);
   context_.kernels.gemm({.matrix = &weights,
                          .first_panel = panels.begin,
                          .end_panel = panels.end,
-                         .rows = batch.rows,
+                         .rows = rows,
                          .inputs = inputs,
                          .outputs = outputs,
                          .epilogue = Epilogue::kStoreBf16});

@@ -1,56 +1,64 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "backend/cpu/encoded_rows.h"
 #include "backend/cpu/router.h"
+#include "moe/exchange.h"
 
 namespace sluice::cpu {
 
-// Some of the rows that go to one expert: a range of `MoeWorkspace::pairs`.
-struct ExpertBatch {
-  int expert = 0;
-  int first = 0;
-  int rows = 0;
-};
-
-// The working memory of `dispatch_ffn_combine`, which all layers share.
-// A pair is a token and one of its slots, numbered token * slots + slot.
+// What `dispatch_ffn_combine` works with, which all layers share.
 struct MoeWorkspace {
-  std::vector<int32_t> pairs;  // grouped by expert
-  std::vector<int32_t> cursors;
-  std::vector<ExpertBatch> batches;
-  Block hidden;   // FP32 [pairs, widest expert], only when threads share batches
-  Block results;  // BF16 [pairs, hidden size]
+  MoeWorkspace(MoePlan planned, Transport* ranks) : plan(std::move(planned)), transport(ranks) {}
+
+  const MoePlan plan;
+  Transport* const transport;  // null for a rank on its own
+  ExchangeLog log;
+  std::optional<Exchange> exchange;
+  Block wire;           // this rank's tokens, in the wire format
+  Block routed_inputs;  // its own and its guests', encoded from the wire format
+  Block hidden;         // FP32 [batches, rows, widest expert], only when threads share batches
+  Block results;        // BF16 [tokens, slots, hidden size]
 };
 
-class CpuExperts : public Experts {
+// The experts of one layer that this rank holds, and the shared one.
+class CpuExperts final : public Experts, private ExpertWorker {
  public:
   CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& weights,
-             MoeWorkspace& workspace);
+             const Placement& placement, MoeWorkspace& workspace);
 
-  void dispatch_ffn_combine(const CpuBuffer& in, int rows, const CpuRouting& routing, float scale,
-                            CpuBuffer& residual) const;
+  void dispatch_ffn_combine(const CpuBuffer& in, const Step& step, const CpuRouting& routing,
+                            float scale, CpuBuffer& residual) const;
 
  private:
-  void group_by_expert(int rows, const CpuRouting& routing) const;
-  void run_batches() const;
-  // Each does part `part` of `parts` of the outputs. `hidden` is [batch.rows, widest_].
+  int most_batch_rows() const override { return batch_rows_; }
+  int batches_at_once() const override { return context_.balanced_tasks(); }
+  void accept(int first_input, int count, const std::byte* rows, size_t stride) const override;
+  void compute(std::span<ExpertBatch> batches) const override;
+
+  void accept_row(const std::byte* wire, int input, int thread) const;
+  // Each does part `part` of `parts` of the outputs. `hidden` is [the batch's rows, widest_].
   void gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const;
   void down(const ExpertBatch& batch, int part, int parts, const float* hidden,
             std::byte* scratch) const;
 
-  const PackedMatrix& matrix(int expert, int index) const { return matrices_[3 * expert + index]; }
+  const PackedMatrix& matrix(int expert, int index) const {
+    return matrices_[first_matrix_[expert] + index];
+  }
 
   Context& context_;
-  MoeSpec spec_;
   MoeWorkspace& workspace_;
-  std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert, the shared one last
-  int hidden_size_;
+  ExchangeShape shape_;
+  std::vector<int> owners_;
+  std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert held
+  std::vector<int> first_matrix_;       // of each expert, if held
   int widest_;
-  int batch_rows_;
-  EncodedRows inputs_;
+  int batch_rows_ = kMaxGemmRows;
+  EncodedRows routed_inputs_;
+  EncodedRows shared_inputs_;  // never on the wire, so never lossy
 };
 
 }  // namespace sluice::cpu

@@ -40,6 +40,7 @@ void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
 void CpuRouter::choose(float* scores, int32_t* experts, float* weights) const {
   if (std::isnan(context_.kernels.finite_max(scores, gates_.outputs()))) {
     std::fill_n(experts, spec_.slots(), -1);
+    std::fill_n(weights, spec_.slots(), NAN);
     return;
   }
   // An insertion sort of the best so far; most scores are turned away by one comparison.

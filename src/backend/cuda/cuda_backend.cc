@@ -64,8 +64,9 @@ class CudaBackend : public Backend {
     return std::make_unique<CudaRouter>(context_, packer_, spec, weights);
   }
 
-  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights) override {
-    return std::make_unique<CudaExperts>(context_, packer_, spec, weights);
+  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights,
+                              const Placement& placement) override {
+    return std::make_unique<CudaExperts>(context_, packer_, spec, weights, placement, 0);
   }
 
   void run(const Step& step, const void* program, FunctionRef<void()> forward) override {
@@ -147,6 +148,16 @@ class CudaBackend : public Backend {
 
   void write(Buffer& buffer, int cols, std::span<const float> values) override {
     own(buffer).write(cols, values);
+  }
+
+  void write_routing(Routing& routing, std::span<const int32_t> experts,
+                     std::span<const float> weights) override {
+    std::vector<float> used(weights.begin(), weights.end());
+    for (size_t pair = 0; pair < used.size(); ++pair)
+      used[pair] = experts[pair] < 0 ? 0 : used[pair];
+    const Choices choices = static_cast<CudaRouting&>(routing).choices();
+    context_.copy(choices.experts, experts.data(), experts.size_bytes());
+    context_.copy(choices.weights, used.data(), weights.size_bytes());
   }
 
   std::vector<int64_t> expert_load(const Router& router) override {

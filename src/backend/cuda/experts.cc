@@ -7,18 +7,19 @@
 namespace sluice::cuda {
 
 CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
-                         const MoeWeights& weights, Placement placement)
+                         const MoeWeights& weights, const Placement& placement, int rank)
     : context_(context),
       spec_(spec),
       hidden_size_(weights.experts.front().down.rows),
       expert_count_(spec.experts + (spec.shared_width > 0 ? 1 : 0)) {
-  placement.owners.resize(expert_count_, placement.rank);
+  std::vector<int> owners = placement.owners_seen_from(rank, spec.experts);
+  owners.resize(expert_count_, rank);
   std::vector<MatrixSource> sources;
   for (int index = 0; index < expert_count_; ++index) {
     const FfnWeights& expert = index < spec.experts ? weights.experts[index] : weights.shared;
     if (index < spec.experts)
       (expert.gate.format == DType::kInt8 ? takes_codes_ : takes_values_) = true;
-    if (placement.owners[index] != placement.rank) continue;
+    if (owners[index] != rank) continue;
     // SwiGLU then fills whole lines of BF16, with zeros past the expert's width.
     sources.push_back({{&expert.gate, &expert.up}, /*interleaved=*/true, kLineBytes});
     sources.push_back({{&expert.down}});
@@ -28,14 +29,14 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
   std::vector<ExpertView> views(expert_count_);
   auto matrix = matrices_.views.begin();
   for (int index = 0; index < expert_count_; ++index) {
-    if (placement.owners[index] != placement.rank) continue;
+    if (owners[index] != rank) continue;
     ExpertView& view = views[index];
     view.gate_up = *matrix++;
     view.down = *matrix++;
     has_int8_down_ = has_int8_down_ || view.down.int8;
     widest_ = std::max(widest_, view.gate_up.outputs / 2);
   }
-  owners_ = context.copy_of(placement.owners);
+  owners_ = context.copy_of(owners);
   views_ = context.copy_of(views);
   Carver size;
   carve_scratch(size);

@@ -16,17 +16,11 @@ struct ExpertWork {
   int rows_per_result = 0;
 };
 
-// Where a layer's routed experts live. Every rank has the shared one.
-struct Placement {
-  int rank = 0;
-  std::vector<int> owners;  // the rank of each expert; empty if this rank has them all
-};
-
 // One rank's experts of one layer.
 class CudaExperts : public Experts {
  public:
   CudaExperts(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights,
-              Placement placement = {});
+              const Placement& placement, int rank);
 
   const int* owners() const { return owners_.data<int>(); }
   // Which forms of a token the routed experts of any rank take.

@@ -42,6 +42,7 @@ Row ReferenceExperts::weighted_sum(Values x, const std::vector<Choice>& choices)
   const Row input = rounded_to_bf16(x);
   Row sum(x.size(), choices.empty() ? NAN : 0);
   for (const Choice& choice : choices) {
+    if (choice.expert < 0) continue;
     const Ffn& ffn = experts_[choice.expert];
     const Row result =
         rounded_to_bf16(ffn.down.times(swiglu(ffn.gate.times(input), ffn.up.times(input))));

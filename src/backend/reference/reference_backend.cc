@@ -25,6 +25,9 @@ struct ReferenceLinear : Linear {
 };
 
 struct ReferenceRouting : Routing {
+  explicit ReferenceRouting(int slot_count) : slots(slot_count) {}
+
+  size_t slots;
   std::vector<std::vector<Choice>> choices;
 };
 
@@ -58,8 +61,8 @@ class ReferenceBackend : public Backend {
     return buffer;
   }
 
-  Owned<Routing> make_routing(const MoeSpec& /*spec*/) override {
-    return std::make_unique<ReferenceRouting>();
+  Owned<Routing> make_routing(const MoeSpec& spec) override {
+    return std::make_unique<ReferenceRouting>(spec.slots());
   }
 
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
@@ -88,7 +91,8 @@ class ReferenceBackend : public Backend {
     return std::make_unique<ReferenceRouter>(spec, weights);
   }
 
-  Owned<Experts> load_experts(const MoeSpec& /*spec*/, const MoeWeights& weights) override {
+  Owned<Experts> load_experts(const MoeSpec& /*spec*/, const MoeWeights& weights,
+                              const Placement& /*placement*/) override {
     return std::make_unique<ReferenceExperts>(weights);
   }
 
@@ -176,6 +180,14 @@ class ReferenceBackend : public Backend {
     rows(buffer).clear();
     for (auto row = values.begin(); row != values.end(); row += cols)
       rows(buffer).emplace_back(row, row + cols);
+  }
+
+  void write_routing(Routing& routing, std::span<const int32_t> experts,
+                     std::span<const float> weights) override {
+    auto& written = static_cast<ReferenceRouting&>(routing);
+    written.choices.assign(experts.size() / written.slots, {});
+    for (size_t pair = 0; pair < experts.size(); ++pair)
+      written.choices[pair / written.slots].push_back({experts[pair], weights[pair]});
   }
 
   std::vector<int64_t> expert_load(const Router& router) override {

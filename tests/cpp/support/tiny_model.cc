@@ -62,17 +62,17 @@ const Sequence& TinyModel::score(std::vector<Token> tokens) {
 }
 
 const Sequence& TinyModel::enqueue(std::unique_ptr<Sequence> sequence) {
-  loop_.scheduler().add(*sequence);
+  loop_.add(*sequence);
   return *sequences_.emplace_back(std::move(sequence));
 }
 
 void TinyModel::step() {
   loop_.step();
-  loop_.scheduler().retire();
+  loop_.retire();
 }
 
 void TinyModel::finish() {
-  while (!loop_.scheduler().idle()) step();
+  while (!loop_.idle()) step();
 }
 
 std::vector<float> TinyModel::logits(std::vector<Token> tokens) {

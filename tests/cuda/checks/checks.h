@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/devices.h"
 #include "plan/plan.h"
 
 namespace sluice::checks {
@@ -16,6 +17,10 @@ struct Target {
   Device device;
   std::function<std::unique_ptr<Backend>(const Plan&)> make_backend;
 };
+
+inline Target real_target(const std::string& device) {
+  return {find_device(device), [](const Plan& plan) { return make_backend(plan); }};
+}
 
 struct Finding {
   std::string name;

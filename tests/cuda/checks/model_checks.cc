@@ -2,7 +2,6 @@
 #include <cstring>
 #include <iomanip>
 
-#include "backend/devices.h"
 #include "base/text.h"
 #include "checks/checks.h"
 #include "checks/scenario.h"
@@ -28,7 +27,7 @@ void check_model(const Target& target, Size size, const std::string& quantize,
   const std::vector<Phase> first = scenario.run();
   const std::vector<Phase> second = scenario.run();
   const std::vector<Phase> expected =
-      Scenario({find_device("cpu"), make_backend}, checkpoint, size, quantize).run();
+      Scenario(real_target("cpu"), checkpoint, size, quantize).run();
 
   const bool int8 = quantize == "w8a8";
   for (size_t i = 0; i < expected.size(); ++i) {

@@ -22,7 +22,8 @@ class MoeLayer {
     backend_ = target.make_backend(plan_without_model(target.device, {}, limits));
     const MoeWeights weights = random_layer(shape, format);
     router_ = backend_->load_router(shape.spec, weights);
-    experts_ = backend_->load_experts(shape.spec, weights);
+    experts_ =
+        backend_->load_experts(shape.spec, weights, Placement::contiguous(shape.spec.experts, 1));
     routing_ = backend_->make_routing(shape.spec);
     in_ = backend_->make_buffer(BufferKind::kMatrixInput, hidden_);
     residual_ = backend_->make_buffer(BufferKind::kResidual, hidden_);

@@ -45,13 +45,13 @@ Tokens random_tokens(const MoeShape& shape, int rows, int choices, std::mt19937&
 
 class Rank {
  public:
-  Rank(const MoeShape& shape, const MoeWeights& weights, const cuda::Placement& placement,
-       int ranks, std::chrono::milliseconds patience)
+  Rank(const MoeShape& shape, const MoeWeights& weights, const Placement& placement, int rank,
+       std::chrono::milliseconds patience)
       : shape_(shape),
         plan_(
             plan_without_model(cuda::find_device(), {}, {.max_batched_tokens = shape.batches[0]})),
-        experts_(context_, packer_, shape.spec, weights, placement),
-        exchange_(context_, placement.rank, ranks, shape.spec, shape.hidden, patience) {}
+        experts_(context_, packer_, shape.spec, weights, placement, rank),
+        exchange_(context_, rank, placement.ranks(), shape.spec, shape.hidden, patience) {}
 
   cuda::Exchange& exchange() { return exchange_; }
 
@@ -106,14 +106,14 @@ using Ranks = std::vector<std::unique_ptr<Rank>>;
 // The first `top_k` experts live on rank 1. With four ranks, the last has no routed expert.
 Ranks connected_ranks(const MoeShape& shape, const MoeWeights& weights, int count,
                       std::chrono::milliseconds patience) {
-  std::vector<int> owners(shape.spec.experts, 1);
-  for (int expert = shape.spec.top_k; expert < shape.spec.experts; ++expert)
-    owners[expert] = expert * 5 % std::min(count, 3);
+  Placement placement = {std::vector<std::vector<int>>(count)};
+  for (int expert = 0; expert < shape.spec.experts; ++expert)
+    placement.experts_of_rank[expert < shape.spec.top_k ? 1 : expert * 5 % std::min(count, 3)]
+        .push_back(expert);
   Ranks ranks;
   std::vector<char*> windows;
   for (int rank = 0; rank < count; ++rank) {
-    ranks.push_back(
-        std::make_unique<Rank>(shape, weights, cuda::Placement{rank, owners}, count, patience));
+    ranks.push_back(std::make_unique<Rank>(shape, weights, placement, rank, patience));
     windows.push_back(ranks.back()->exchange().window());
   }
   for (const auto& rank : ranks) rank->exchange().connect(windows);
@@ -155,7 +155,7 @@ void check_ranks(Size size, DType format, const Report& report) {
   if (size == Size::kTiny) shape.batches = {96};
   const MoeWeights weights = random_layer(shape, format);
   const int many = shape.batches[0] * 3 / 4;  // several rounds' worth
-  Rank alone(shape, weights, {}, 1, 0ms);
+  Rank alone(shape, weights, Placement::contiguous(shape.spec.experts, 1), 0, 0ms);
   std::mt19937 random(7);
 
   for (const int count : {2, 4}) {

@@ -1,0 +1,142 @@
+#include "comm/rendezvous.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+namespace sluice {
+namespace {
+
+using MeetingClock = std::chrono::steady_clock;
+
+struct Introduction {
+  int32_t rank;
+  int32_t size;
+};
+
+// A Unix socket's address in the abstract namespace.
+struct MeetingPlace {
+  explicit MeetingPlace(const std::string& name) {
+    constexpr size_t kLongestName = 80;
+    if (name.empty() || name.size() > kLongestName)
+      throw PlanError(concat("a group's name must have from 1 to ", kLongestName, " bytes"));
+    address.sun_family = AF_UNIX;
+    concat("sluice-", geteuid(), '-', name)
+        .copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+  }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+
+  sockaddr_un address = {};
+};
+
+FileDescriptor new_socket() {
+  return FileDescriptor(
+      checked_call(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), "open a socket"));
+}
+
+bool is_same_user(const FileDescriptor& connection) {
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  return getsockopt(connection.number(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+bool readable_by(const FileDescriptor& socket, MeetingClock::time_point deadline) {
+  pollfd wanted = {.fd = socket.number(), .events = POLLIN, .revents = 0};
+  while (MeetingClock::now() < deadline) {
+    if (poll(&wanted, 1, 100) > 0) return true;
+  }
+  return false;
+}
+
+// One byte, with room for a file descriptor beside it.
+struct FileMessage {
+  FileMessage() {
+    header.msg_iov = &payload;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  char byte = 0;
+  iovec payload = {&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
+  msghdr header = {};
+};
+
+void send_file(const FileDescriptor& connection, const FileDescriptor& file) {
+  FileMessage message;
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  const int number = file.number();
+  std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
+  checked_call(sendmsg(connection.number(), &message.header, MSG_NOSIGNAL), "reach a joining rank");
+}
+
+[[noreturn]] void give_up(const Meeting& meeting, const std::string& ranks) {
+  throw DeviceError(concat("rank ", ranks, " did not join group \"", meeting.name, "\" within ",
+                           std::chrono::duration<double>(meeting.timeout).count(), " s"));
+}
+
+}  // namespace
+
+void offer_file(const Meeting& meeting, const FileDescriptor& file) {
+  const auto deadline = MeetingClock::now() + meeting.timeout;
+  const MeetingPlace place(meeting.name);
+  const FileDescriptor listener = new_socket();
+  if (bind(listener.number(), place.get(), sizeof(place.address)) != 0)
+    throw DeviceError(concat("group \"", meeting.name, "\" already has a rank 0"));
+  checked_call(listen(listener.number(), meeting.size), "listen for ranks");
+
+  std::vector<FileDescriptor> connections(meeting.size);
+  std::vector<int> missing;
+  for (int rank = 1; rank < meeting.size; ++rank) missing.push_back(rank);
+  while (!missing.empty()) {
+    if (!readable_by(listener, deadline)) give_up(meeting, join(missing));
+    FileDescriptor connection(accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC));
+    Introduction guest = {};
+    if (!is_same_user(connection) || !readable_by(connection, deadline) ||
+        recv(connection.number(), &guest, sizeof(guest), 0) != sizeof(guest))
+      continue;
+    if (guest.size != meeting.size) {
+      throw DeviceError(concat("rank ", guest.rank, " expects ", guest.size, " ranks in group \"",
+                               meeting.name, "\", and rank 0 expects ", meeting.size));
+    }
+    if (std::erase(missing, guest.rank) == 0)
+      throw DeviceError(concat("group \"", meeting.name, "\" has two of rank ", guest.rank));
+    connections[guest.rank] = std::move(connection);
+  }
+  for (int rank = 1; rank < meeting.size; ++rank) send_file(connections[rank], file);
+}
+
+FileDescriptor fetch_file(const Meeting& meeting, int rank) {
+  const auto deadline = MeetingClock::now() + meeting.timeout;
+  const MeetingPlace place(meeting.name);
+  const FileDescriptor connection = new_socket();
+  while (connect(connection.number(), place.get(), sizeof(place.address)) != 0) {
+    if (MeetingClock::now() > deadline) give_up(meeting, "0");
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  if (!is_same_user(connection))
+    throw DeviceError(concat("group \"", meeting.name, "\" is held by another user"));
+  const Introduction self = {rank, meeting.size};
+  FileMessage message;
+  if (send(connection.number(), &self, sizeof(self), MSG_NOSIGNAL) < 0 ||
+      !readable_by(connection, deadline) ||
+      recvmsg(connection.number(), &message.header, MSG_CMSG_CLOEXEC) <= 0 ||
+      CMSG_FIRSTHDR(&message.header) == nullptr) {
+    throw DeviceError(concat("group \"", meeting.name, "\" did not form; rank 0 has the cause"));
+  }
+  int number = -1;
+  std::memcpy(&number, CMSG_DATA(CMSG_FIRSTHDR(&message.header)), sizeof(number));
+  return FileDescriptor(number);
+}
+
+}  // namespace sluice

@@ -1,0 +1,23 @@
+#pragma once
+
+// How processes of one user on one host come to share memory that has no name in any file system,
+// and so cannot outlive them. Each function throws DeviceError, naming the ranks that are missing.
+
+#include <chrono>
+#include <string>
+
+#include "comm/file_descriptor.h"
+
+namespace sluice {
+
+struct Meeting {
+  std::string name;
+  int size = 0;
+  std::chrono::milliseconds timeout{};
+};
+
+// Rank 0 hands the file to every other rank, once all have come.
+void offer_file(const Meeting& meeting, const FileDescriptor& file);
+FileDescriptor fetch_file(const Meeting& meeting, int rank);
+
+}  // namespace sluice

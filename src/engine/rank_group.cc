@@ -1,0 +1,210 @@
+#include "engine/rank_group.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+#include <sstream>
+
+#include "backend/devices.h"
+#include "base/numbers.h"
+#include "base/text.h"
+#include "comm/mpi_transport.h"
+#include "comm/shared_memory.h"
+#include "engine/orders.h"
+
+namespace sluice {
+namespace {
+
+// Covers every tensor's name, shape and dtype, and the values of some first rows, so that two
+// fine-tunes of one model differ too.
+uint64_t fingerprint(const Checkpoint& checkpoint) {
+  constexpr int kExpertsPerSample = 97;
+  uint64_t hash = 0;
+  int expert_matrices = 0;
+  const auto mix_in = [&](const std::string& bytes) {
+    for (const unsigned char byte : bytes) hash = mix_bits(hash + byte);
+  };
+  checkpoint.weights.for_each([&](const Weight& weight) {
+    mix_in(concat(weight.name, weight.rows, 'x', weight.cols, dtype_name(weight.stored)));
+    if (weight.role == Role::kExperts && expert_matrices++ % kExpertsPerSample != 0) return;
+    std::string row(size_t{1} * weight.cols * dtype_bytes(weight.stored), 0);
+    float scale = 0;
+    weight.source->read(0, 1, row.data(), &scale);
+    mix_in(row);
+  });
+  return hash;
+}
+
+std::string plan_with_placements(const Plan& plan) {
+  std::ostringstream text;
+  text << plan.json() << '\n';
+  for (const Placement& placement : plan.moe.value().placements) {
+    for (const std::vector<int>& experts : placement.experts_of_rank)
+      text << "experts " << join(experts) << '\n';
+  }
+  return text.str();
+}
+
+// All that a worker needs to make the front's plan again, and to check that it has.
+struct Briefing {
+  template <typename Visit>
+  void for_each_field(Visit visit) {
+    const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
+    visit_all(origin.folder, origin.random_config, options.device, options.threads,
+              options.quantize, options.cache_memory, options.max_model_len, options.max_num_seqs,
+              options.max_num_batched_tokens, options.ep_size, options.moe, options.dispatch_mode,
+              options.dispatch_dtype, options.expert_placement, host_cpus, available_bytes,
+              sharing_ranks, model, plan);
+  }
+
+  CheckpointOrigin origin;
+  EngineOptions options;
+  int host_cpus = 0;
+  int64_t available_bytes = 0;
+  int sharing_ranks = 0;
+  uint64_t model = 0;
+  std::string plan;
+};
+
+void require_same_plan(const std::string& own, const std::string& fronts) {
+  std::istringstream own_lines(own);
+  std::istringstream front_lines(fronts);
+  for (std::string line, other;
+       std::getline(own_lines, line) && std::getline(front_lines, other);) {
+    if (line == other) continue;
+    const auto trimmed = [](const std::string& text) {
+      return text.substr(text.find_first_not_of(' '), 200);
+    };
+    throw DeviceError(
+        concat("its plan has ", trimmed(line), " where rank 0's has ", trimmed(other)));
+  }
+}
+
+void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint) {
+  Message message;
+  message.receive(transport, 0);
+  Briefing briefing;
+  briefing.for_each_field([&](auto& field) { message.take(field); });
+  if (!checkpoint) checkpoint = reopen_checkpoint(briefing.origin);
+  if (fingerprint(*checkpoint) != briefing.model) throw DeviceError("its model is not rank 0's");
+
+  Device device = find_device(briefing.options.device);
+  device.host_cpus = briefing.host_cpus;
+  device.available_bytes = briefing.available_bytes;
+  device.sharing_ranks = briefing.sharing_ranks;
+  const Plan plan = make_plan(*checkpoint, device, briefing.options);
+  require_same_plan(plan_with_placements(plan), briefing.plan);
+
+  const std::unique_ptr<Backend> backend = make_backend(plan, &transport);
+  plan.assign_formats(checkpoint->weights);
+  Decoder decoder(*backend, checkpoint->spec, checkpoint->weights, plan.placements(), {});
+  const int vocab_size = checkpoint->spec.vocab_size;
+  checkpoint.reset();
+  message.clear();
+  message.send(transport, 0);
+  follow_orders(transport, *backend, decoder, vocab_size);
+}
+
+}  // namespace
+
+void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint) {
+  try {
+    load_and_follow(transport, std::move(checkpoint));
+  } catch (const std::exception& error) {
+    transport.fail(error.what());
+    throw;
+  }
+}
+
+RankGroup::RankGroup(const Checkpoint& checkpoint, const EngineOptions& options)
+    : options_(options), device_(find_device(options.device)) {
+  if (launched_by_mpi()) join_mpi(checkpoint);
+}
+
+// The ranks plan alike, for the least that any of them has.
+void RankGroup::join_mpi(const Checkpoint& checkpoint) {
+  transport_ = join_mpi_world();
+  if (options_.ep_size.value_or(transport_->size()) != transport_->size()) {
+    throw PlanError(concat("ep_size is ", *options_.ep_size, ", but mpirun started ",
+                           transport_->size(), " ranks; leave it out"));
+  }
+  options_.ep_size = transport_->size();
+  // mpirun may or may not have bound each rank to its own cores.
+  const int neighbours = mpi_ranks_on_this_host();
+  const int share_of_host = static_cast<int>(std::thread::hardware_concurrency()) / neighbours;
+  device_.host_cpus = std::clamp(share_of_host, 1, device_.host_cpus);
+  device_.available_bytes /= neighbours;
+  device_.sharing_ranks = 1;
+
+  Message message;
+  if (transport_->rank() > 0) {
+    message.put(device_.host_cpus);
+    message.put(device_.available_bytes);
+    message.send(*transport_, 0);
+    serve_rank(*transport_, checkpoint);
+    transport_.reset();
+    std::exit(EXIT_SUCCESS);
+  }
+  for (int rank = 1; rank < transport_->size(); ++rank) {
+    message.receive(*transport_, rank);
+    device_.host_cpus = std::min(device_.host_cpus, message.take_array<int>().front());
+    device_.available_bytes =
+        std::min(device_.available_bytes, message.take_array<int64_t>().front());
+  }
+}
+
+RankGroup::~RankGroup() {
+  if (transport_ == nullptr || workers_) return;
+  if (!ranks_await_orders_) {
+    transport_->fail("it could not load the model");
+    return;
+  }
+  try {
+    Message stop;
+    stop.put(Order::kStop);
+    for (int rank = 1; rank < transport_->size(); ++rank) stop.send(*transport_, rank);
+  } catch (const std::exception& error) {
+    transport_->fail(error.what());
+  }
+}
+
+ScopedAffinity RankGroup::pin_to_front_node() const {
+  const int ranks = launched_by_mpi() ? 1 : options_.ep_size.value_or(1);
+  return ScopedAffinity(numa_cpus_of_rank(0, ranks));
+}
+
+std::unique_ptr<StepLoop> RankGroup::load(Checkpoint checkpoint, const EngineOptions& options,
+                                          const Plan& plan, const LoadProgress& progress) {
+  check_can_run(plan);
+  if (plan.ranks > 1 && transport_ == nullptr) {
+    const std::string name = concat("engine-", getpid(), '-', std::random_device()());
+    workers_.emplace(name, plan.ranks);
+    transport_ = join_shared_memory(name, 0, plan.ranks, kRankDeadline);
+  }
+  Message message;
+  if (plan.ranks > 1) {
+    Briefing briefing = {checkpoint.origin,         options,
+                         device_.host_cpus,         device_.available_bytes,
+                         device_.sharing_ranks,     fingerprint(checkpoint),
+                         plan_with_placements(plan)};
+    briefing.for_each_field([&](const auto& field) { message.put(field); });
+    for (int rank = 1; rank < plan.ranks; ++rank) message.send(*transport_, rank);
+  }
+
+  // A worker's failure need not wait for the end of the front's own loading.
+  const LoadProgress watchful = [&](int64_t done, int64_t total) {
+    if (transport_ != nullptr) transport_->wait_until([] { return true; });
+    if (progress) progress(done, total);
+  };
+  const ScopedAffinity pinned = pin_to_front_node();
+  auto loop =
+      std::make_unique<StepLoop>(std::move(checkpoint), plan, make_backend(plan, transport_.get()),
+                                 transport_.get(), watchful);
+  for (int rank = 1; rank < plan.ranks; ++rank) message.receive(*transport_, rank);
+  ranks_await_orders_ = true;
+  return loop;
+}
+
+}  // namespace sluice

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/affinity.h"
+#include "engine/step_loop.h"
+#include "engine/workers.h"
+
+namespace sluice {
+
+// The ranks of one engine, as the front sees them: itself alone, the workers that it starts, or
+// the processes of an mpirun.
+class RankGroup {
+ public:
+  // Under mpirun, any rank but the first serves the front here, and then ends its process.
+  RankGroup(const Checkpoint& checkpoint, const EngineOptions& options);
+  RankGroup(const RankGroup&) = delete;
+  RankGroup& operator=(const RankGroup&) = delete;
+  ~RankGroup();
+
+  // What to plan with.
+  const EngineOptions& options() const { return options_; }
+  const Device& device() const { return device_; }
+
+  // Loads the model on every rank, by the plan that `options` give. The loop must not outlive the
+  // group. Throws DeviceError if the ranks differ in their model or plan.
+  std::unique_ptr<StepLoop> load(Checkpoint checkpoint, const EngineOptions& options,
+                                 const Plan& plan, const LoadProgress& progress);
+
+  // For the calling thread and those that it starts, while the result lives.
+  ScopedAffinity pin_to_front_node() const;
+
+ private:
+  void join_mpi(const Checkpoint& checkpoint);
+
+  EngineOptions options_;
+  Device device_;
+  std::unique_ptr<Transport> transport_;
+  std::optional<WorkerProcesses> workers_;
+  bool ranks_await_orders_ = false;
+};
+
+// A worker's whole life. With no checkpoint of its own, it opens the front's.
+void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint);
+
+}  // namespace sluice

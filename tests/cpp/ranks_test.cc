@@ -1,0 +1,120 @@
+// The whole tiny model over worker processes, against one rank.
+
+#include <gmock/gmock.h>
+#include <sched.h>
+
+#include "base/host.h"
+#include "base/text.h"
+#include "engine/rank_group.h"
+#include "support/files.h"
+#include "support/tiny_model.h"
+
+namespace sluice {
+namespace {
+
+struct Outcome {
+  std::vector<std::vector<float>> logits;
+  std::vector<std::vector<Token>> tokens;
+  std::vector<std::vector<int64_t>> expert_load;
+
+  bool operator==(const Outcome&) const = default;
+};
+
+EngineOptions options_for(int ranks, const std::string& quantize) {
+  EngineOptions options;
+  options.device = "cpu";
+  options.threads = ranks == 2 ? 2 : 1;
+  options.ep_size = ranks;
+  options.quantize = quantize;
+  options.max_num_batched_tokens = 48;
+  return options;
+}
+
+// Five sequences: some ranks have several, and with eight, some have none.
+Outcome outcome_of(const EngineOptions& options) {
+  Checkpoint checkpoint = random_checkpoint(test::tiny_config());
+  RankGroup group(checkpoint, options);
+  const Plan plan = make_plan(checkpoint, group.device(), options);
+  const auto loop = group.load(std::move(checkpoint), options, plan, {});
+
+  Outcome outcome;
+  outcome.logits.resize(2);
+  std::vector<std::unique_ptr<Sequence>> sequences;
+  for (const int length : {70, 1, 9}) {
+    Request request = test::sampled_request(test::random_tokens(length, length), 12);
+    request.params.frequency_penalty = length == 1 ? 0.5F : 0;
+    sequences.push_back(loop->factory().to_generate(std::move(request)));
+  }
+  sequences.push_back(loop->factory().to_score(test::random_tokens(75), outcome.logits[0]));
+  sequences.push_back(loop->factory().to_score(test::random_tokens(3), outcome.logits[1]));
+  for (const auto& sequence : sequences) loop->add(*sequence);
+  for (; !loop->idle(); loop->retire()) loop->step();
+  for (const auto& sequence : sequences) {
+    EXPECT_EQ(sequence->finish_reason, FinishReason::kLength);
+    outcome.tokens.push_back(sequence->tokens);
+  }
+  outcome.expert_load = loop->expert_load();
+  return outcome;
+}
+
+class OverRanks : public testing::TestWithParam<std::tuple<int, const char*>> {};
+
+TEST_P(OverRanks, EveryPathModeAndLosslessWireGivesTheBitsOfOneRank) {
+  const auto [ranks, quantize] = GetParam();
+  const Outcome expected = outcome_of(options_for(1, quantize));
+  EngineOptions options = options_for(ranks, quantize);
+  for (const char* path : {"fused", "unfused"}) {
+    for (const char* mode : {"auto", "normal", "low_latency"}) {
+      for (const char* wire : {"bf16", "int8"}) {
+        options.moe = path;
+        options.dispatch_mode = mode;
+        options.dispatch_dtype = wire;
+        if (options.quantize == "none" && options.dispatch_dtype == "int8") continue;
+        EXPECT_TRUE(outcome_of(options) == expected) << path << ' ' << mode << ' ' << wire;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , OverRanks, testing::Combine(testing::Values(1, 2, 3, 4, 8), testing::Values("none", "w8a8")),
+    [](const auto& test) { return concat(std::get<1>(test.param), '_', std::get<0>(test.param)); });
+
+TEST(OverRanksWith, ALossyWireChangesResultsButNotByTheNumberOfRanks) {
+  const Outcome lossless = outcome_of(options_for(1, "none"));
+  for (const char* wire : {"int8", "fp8", "mxfp8", "mxfp4"}) {
+    EngineOptions one = options_for(1, "none");
+    EngineOptions three = options_for(3, "none");
+    one.dispatch_dtype = three.dispatch_dtype = wire;
+    const Outcome lossy = outcome_of(one);
+    EXPECT_TRUE(lossy.logits != lossless.logits) << wire;
+    EXPECT_TRUE(outcome_of(three) == lossy) << wire;
+  }
+}
+
+TEST(NumaNodes, AreSharedOutOnlyEvenly) {
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof(allowed), &allowed);
+  if (!CPU_ISSET(0, &allowed) || !CPU_ISSET(1, &allowed)) GTEST_SKIP() << "needs CPUs 0 and 1";
+  const test::ScratchFolder root;
+  root.write("sys/devices/system/node/online", "0-1,3\n");
+  root.write("sys/devices/system/node/node0/cpulist", "0,8000-8003\n");
+  root.write("sys/devices/system/node/node1/cpulist", "\n");
+  root.write("sys/devices/system/node/node3/cpulist", "1\n");
+  using testing::ElementsAre;
+  EXPECT_THAT(numa_cpus_of_rank(1, 2, root.path()), ElementsAre(1));
+  EXPECT_THAT(numa_cpus_of_rank(1, 4, root.path()), ElementsAre(0));
+  EXPECT_THAT(numa_cpus_of_rank(2, 4, root.path()), ElementsAre(1));
+  EXPECT_THAT(numa_cpus_of_rank(1, 3, root.path()), ElementsAre());
+  EXPECT_THAT(numa_cpus_of_rank(0, 1, root.path()), ElementsAre());
+
+  const int before = usable_cpus(root.path());
+  {
+    const ScopedAffinity pinned({1});
+    EXPECT_EQ(sched_getcpu(), 1);
+  }
+  EXPECT_EQ(usable_cpus(root.path()), before);
+}
+
+}  // namespace
+}  // namespace sluice
