@@ -58,6 +58,8 @@ add_library(sluice_cold_objects OBJECT
   plan/precision.cc
   plan/sizing.cc
   plan/support.cc
+  comm/mpi_library.cc
+  comm/mpi_transport.cc
   backend/devices.cc
   backend/plugin.cc
   backend/reference/math.cc
