@@ -4,6 +4,7 @@
 
 #include "backend/devices.h"
 #include "base/text.h"
+#include "comm/mpi_transport.h"
 #include "engine/rank_group.h"
 #include "engine/runner.h"
 
@@ -146,9 +147,13 @@ int Engine::max_model_len() const { return impl_->plan.limits.max_model_len; }
 std::string Engine::plan_json() const { return impl_->plan.json(); }
 
 std::string plan_json(const std::filesystem::path& model, const EngineOptions& options) {
-  return make_plan(open_checkpoint(model, Weights::kMayBeAbsent), find_device(options.device),
-                   options)
-      .json();
+  Device device = find_device(options.device);
+  EngineOptions planned = options;
+  if (launched_by_mpi()) {
+    planned.ep_size = options.ep_size.value_or(mpi_world_size());
+    device.sharing_ranks = mpi_ranks_on_this_host();
+  }
+  return make_plan(open_checkpoint(model, Weights::kMayBeAbsent), device, planned).json();
 }
 
 }  // namespace sluice
