@@ -9,6 +9,7 @@ target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-c
 add_library(sluice_objects OBJECT
   base/affinity.cc
   base/dtype.cc
+  base/files.cc
   base/host.cc
   base/text.cc
   base/thread_pool.cc
@@ -52,6 +53,7 @@ add_library(sluice_cold_objects OBJECT
   checkpoint/rope_config.cc
   checkpoint/safetensors.cc
   checkpoint/stored_tensors.cc
+  plan/balance.cc
   plan/exchange.cc
   plan/placement_file.cc
   plan/plan.cc

@@ -4,6 +4,7 @@ from sluice.api import LLM
 from sluice.errors import CheckpointError, DeviceError, Error, PlanError, RequestError
 from sluice.options import SamplingParams
 from sluice.outputs import CompletionOutput, RequestOutput
+from sluice.placement import write_placement
 
 __all__ = [
     "LLM",
@@ -15,4 +16,5 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "write_placement",
 ]

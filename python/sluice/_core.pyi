@@ -67,6 +67,14 @@ class Engine:
 
 def plan_json(model: Path, options: EngineOptions) -> str: ...
 
+class Imbalance:
+    before: float
+    after: float
+
+def write_placement(
+    file: Path, load: Sequence[Sequence[int]], ep_size: int, redundant: int
+) -> Imbalance: ...
+
 class BenchmarkOptions:
     model: Path
     shape: str

@@ -18,6 +18,7 @@
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
 #include "sluice/engine.h"
+#include "sluice/placement.h"
 
 namespace sluice::bindings {
 namespace {
@@ -173,6 +174,15 @@ void bind_engine(nb::module_& module) {
   module.def("plan_json", &plan_json, "model"_a, "options"_a, WithoutGil());
 }
 
+void bind_placement(nb::module_& module) {
+  nb::class_<Imbalance>(module, "Imbalance")
+      .def_ro("before", &Imbalance::before)
+      .def_ro("after", &Imbalance::after);
+
+  module.def("write_placement", &write_placement, "file"_a, "load"_a, "ep_size"_a, "redundant"_a,
+             WithoutGil());
+}
+
 void bind_diagnostics(nb::module_& module) {
   nb::class_<BenchmarkOptions>(module, "BenchmarkOptions")
       .def(nb::init<>())
@@ -215,5 +225,6 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(sluice::bindings::translate_exception);
   sluice::bindings::bind_options(module);
   sluice::bindings::bind_engine(module);
+  sluice::bindings::bind_placement(module);
   sluice::bindings::bind_diagnostics(module);
 }

@@ -185,7 +185,7 @@ class ExchangePlanner {
       return "the experts take per-token int8, so each token is quantised once and nothing more "
              "is lost";
     }
-    return concat(device_, " is not known to carry int8 between ", ranks_, " ranks in ",
+    return concat(device_, " with ep_size ", ranks_, " is not known to carry int8 in ",
                   join(without_int8, " or "),
                   " mode, so there it sends bf16 and quantises on arrival, with the same result");
   }

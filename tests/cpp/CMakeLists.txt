@@ -30,11 +30,13 @@ endfunction()
 sluice_add_test(sluice_tests
   checkpoint_test.cc
   engine_test.cc
+  exchange_plan_test.cc
   host_test.cc
   install_test.cc
   int8_test.cc
   numbers_test.cc
   ops_test.cc
+  placement_test.cc
   plan_test.cc
   same_bits_test.cc
   sampler_test.cc

@@ -5,7 +5,9 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices.h"
 #include "diagnostics/shapes.h"
+#include "plan/placement_file.h"
 #include "sluice/error.h"
+#include "support/files.h"
 #include "support/matchers.h"
 
 namespace sluice {
@@ -97,6 +99,52 @@ TEST_F(Planner, TakesThreadsFromTheHostUnlessTold) {
   EXPECT_EQ(plan_with(64 * kGiB).threads, 48);
   options_.threads = 3;
   EXPECT_EQ(plan_with(64 * kGiB).threads, 3);
+}
+
+TEST_F(Planner, RanksShareTheCpusOfTheirHost) {
+  device_.host_cpus = 7;
+  options_.ep_size = 3;
+  EXPECT_EQ(plan_with(64 * kGiB).threads, 2);
+  options_.ep_size = 8;
+  EXPECT_EQ(plan_with(64 * kGiB).threads, 1);
+  device_.sharing_ranks = 2;
+  EXPECT_EQ(plan_with(64 * kGiB).threads, 3);
+}
+
+TEST_F(Planner, ARankHoldsItsOwnExpertsAndAllTheRest) {
+  constexpr int64_t kExpertBytes = int64_t{3} * 2048 * 512 * 2;
+  const MemoryPlan alone = plan_with(64 * kGiB).memory;
+  EXPECT_EQ(alone.exchange_bytes, 0);
+  options_.ep_size = 3;
+  const MemoryPlan shared = plan_with(64 * kGiB).memory;
+  EXPECT_EQ(shared.weight_bytes, alone.weight_bytes - kExpertBytes * 4 * (256 - 86));
+  EXPECT_EQ(shared.exchange_bytes, 2 * (4 << 20) + 3 * 1024 * 4096);
+
+  std::vector placements(4, Placement::contiguous(256, 3));
+  placements[2].experts_of_rank[0].push_back(255);
+  const test::ScratchFolder folder;
+  folder.write("placement.json", placements_json(placements));
+  options_.expert_placement = folder.path() / "placement.json";
+  const Plan placed = plan_with(64 * kGiB);
+  EXPECT_EQ(placed.moe.value().placements, placements);
+  EXPECT_EQ(placed.memory.weight_bytes, shared.weight_bytes + kExpertBytes);
+}
+
+TEST_F(Planner, RanksOnOneHostMustFitTogether) {
+  options_.ep_size = 4;
+  EXPECT_LE(4 * plan_with(18 * kGiB).memory.total_bytes(), 18 * kGiB);
+  expect_refusal(7 * kGiB, "on each of 4 ranks, weights 3.7 GiB.*lower ep_size");
+  device_.sharing_ranks = 1;
+  EXPECT_LE(plan_with(7 * kGiB).memory.total_bytes(), 7 * kGiB);
+}
+
+TEST_F(Planner, EachRankHasAnAcceleratorToItself) {
+  device_ = find_device("cuda:sm90");
+  expect_refusal(7 * kGiB, "A higher --ep-size spreads the experts");
+  options_.ep_size = 4;
+  EXPECT_GT(plan_with(7 * kGiB).memory.total_bytes(), 5 * kGiB);
+  options_.ep_size = 17;
+  expect_refusal(64 * kGiB, "on cuda it must be from 1 to 16");
 }
 
 TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {

@@ -109,3 +109,39 @@ def test_unknown_instruction_set(model, monkeypatch):
     monkeypatch.setenv("SLUICE_CPU_ISA", "mmx")
     with pytest.raises(PlanError, match="mmx"):
         LLM(model)
+
+
+def test_sglangs_flags_are_aliases(cli, model):
+    ours = ["--dispatch-mode", "normal", "--dispatch-dtype", "mxfp4"]
+    theirs = ["--deepep-mode", "normal", "--deepep-dispatcher-output-dtype", "mxfp4"]
+    for flags in (ours, theirs):
+        moe = json.loads(cli("plan", model, "--device", "cpu", "--json", *flags).stdout)["moe"]
+        assert (moe["dispatch_mode"], moe["dispatch_dtype"]) == ("normal", "mxfp4")
+        assert moe["lossy"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtypes"),
+    [
+        ("auto", ["int8", "int8", "bf16"]),
+        ("normal", ["int8", "int8", None]),
+        ("low_latency", ["bf16", None, "bf16"]),
+    ],
+)
+def test_a5_shows_the_wire_format_of_each_mode(model, mode, dtypes):
+    plan = plan_of(model, device="ascend:a5", ep_size=8, quantize="w8a8", dispatch_mode=mode)
+    assert [plan["moe"][f"{key}_dtype"] for key in ("dispatch", "normal", "low_latency")] == dtypes
+    assert ("on arrival" in plan["reasons"]["moe.dispatch_dtype"]) == ("bf16" in dtypes)
+
+
+def test_an_unknown_chip_warns_once(cli, model):
+    result = cli("plan", model, "--device", "ascend:unknown", "--ep-size", 2)
+    assert (result.returncode, result.stdout.count("Warning: the device query failed")) == (0, 1)
+
+
+@pytest.mark.parametrize("option", [{"ep_size": 2}, {"moe": "fused"}, {"expert_placement": "x"}])
+def test_a_dense_model_refuses_what_needs_experts(tmp_path, option):
+    write_json(tmp_path / "config.json", tiny_config("qwen3_5"))
+    assert set(plan_of(tmp_path)["moe"].values()) == {None}
+    with pytest.raises(PlanError, match=f"no routed experts; leave {next(iter(option))} unset"):
+        plan_of(tmp_path, **option)
