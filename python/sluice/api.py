@@ -101,6 +101,12 @@ class LLM:
         """The logits after each token of the prompt: [tokens, vocabulary]."""
         return self._engine.logits(self._encode(prompt).prompt_token_ids)
 
+    def expert_load(self) -> "NDArray[np.int64]":
+        """The tokens routed to each expert since loading: [MoE layers, experts]."""
+        import numpy as np
+
+        return np.array(self._engine.expert_load(), np.int64)
+
     def _run(self, results: list[RequestOutput], params: BatchParams) -> list[RequestOutput]:
         """Generates from the prompts of `results`, into their outputs."""
         each = params if isinstance(params, Sequence) else [params] * len(results)

@@ -92,6 +92,10 @@ class ClosableEngine {
     return {data, {tokens.size(), columns}, owner};
   }
 
+  std::vector<std::vector<int64_t>> expert_load() const {
+    return run_interruptibly([engine = open()] { return engine->expert_load(); });
+  }
+
   int vocab_size() const { return open()->vocab_size(); }
   std::string plan_json() const { return open()->plan_json(); }
 
@@ -167,6 +171,7 @@ void bind_engine(nb::module_& module) {
            "model"_a, "options"_a, "progress"_a)
       .def("submit", &ClosableEngine::submit, "requests"_a)
       .def("logits", &ClosableEngine::logits, "tokens"_a)
+      .def("expert_load", &ClosableEngine::expert_load)
       .def("vocab_size", &ClosableEngine::vocab_size)
       .def("plan_json", &ClosableEngine::plan_json)
       .def("close", &ClosableEngine::close);

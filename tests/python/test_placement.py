@@ -1,11 +1,12 @@
 """From counts of load to a placement file, and back into a plan."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
-from sluice import Error, PlanError, write_placement
+from sluice import LLM, Error, PlanError, write_placement
 from sluice.locate import plan_model
 from sluice.options import core_options
 from synthetic.configs import tiny_config
@@ -43,3 +44,43 @@ def test_writing_follows_a_link_and_needs_a_folder(tmp_path):
     assert json.loads(target.read_text())["version"] == 1
     with pytest.raises(Error, match=r"cannot write .*No such file"):
         write_placement(tmp_path / "missing" / "placement.json", [[1, 2]], ep_size=2)
+
+
+def test_the_load_counts_every_choice_of_every_token(model):
+    with LLM(model, device="cpu") as llm:
+        assert not llm.expert_load().any()
+        llm.logits(list(range(50)))
+        load = llm.expert_load()
+    assert (load.shape, load.dtype) == ((LAYERS, EXPERTS), np.int64)
+    assert (load.sum(axis=1) == 50 * tiny_config()["num_experts_per_tok"]).all()
+
+
+class TestBalanceCommand:
+    def test_its_file_changes_no_logit(self, cli, model, tmp_path):
+        text, out = tmp_path / "sample.txt", tmp_path / "placement.json"
+        text.write_text("A sample that is longer than the context. " * 60, encoding="utf-8-sig")
+        flags = ["--text", text, "--out", out, "--ep-size", 3, "--redundant", 4]
+        result = cli("balance", model, "--device", "cpu", *flags)
+        after, before = map(float, re.findall(r"\d\.\d\d", result.stdout.splitlines()[-1]))
+        assert 1 <= after < before
+
+        tokens = list(range(40))
+        with LLM(model, device="cpu") as alone:
+            expected = alone.logits(tokens)
+        with LLM(model, device="cpu", ep_size=3, expert_placement=out) as placed:
+            np.testing.assert_array_equal(placed.logits(tokens), expected)
+
+    @pytest.mark.parametrize(
+        ("content", "out", "cause"),
+        [
+            (b" \n", "placement.json", "holds no text"),
+            (b"caf\xe9", "placement.json", "is not UTF-8"),
+            (b"text", "missing/placement.json", "its folder is missing"),
+        ],
+    )
+    def test_bad_input_writes_nothing(self, cli, model, tmp_path, content, out, cause):
+        text = tmp_path / "sample.txt"
+        text.write_bytes(content)
+        result = cli("balance", model, "--text", text, "--out", tmp_path / out, "--ep-size", 2)
+        assert (result.returncode, cause in result.stderr) == (1, True)
+        assert list(tmp_path.iterdir()) == [text]

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from sluice.cli.balance import balance
 from sluice.cli.bench import bench
 from sluice.cli.plan import plan
 from sluice.cli.run import run
@@ -15,7 +16,7 @@ from sluice.cli.terminal import print_error
 from sluice.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, plan, bench, selftest):
+for command in (run, plan, balance, bench, selftest):
     app.command()(command)
 
 
