@@ -67,8 +67,10 @@ class SLUICE_API Engine {
   Stream submit(std::vector<Request> requests);
   // Runs the requests to their end. One that fails on the way has `kError`; the rest go on.
   std::vector<Output> generate(std::vector<Request> requests);
-  // The logits after each token: [tokens, vocab_size].
-  std::vector<float> logits(const std::vector<Token>& tokens);
+  // The logits after each token: [tokens, vocab_size]. `poll` is called several times a second
+  // during the wait, and may throw to give up.
+  std::vector<float> logits(const std::vector<Token>& tokens,
+                            const std::function<void()>& poll = {});
 
   int vocab_size() const;
   int max_model_len() const;

@@ -39,7 +39,8 @@ class LLM:
         tokenizer_file = folder / "tokenizer.json"
         self._tokenizer = Tokenizer(tokenizer_file) if os.path.lexists(tokenizer_file) else None
         with loading_bar() as progress:
-            self._engine = _core.Engine(folder, native_options, progress)
+            # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
+            self._engine = _core.Engine(os.fspath(folder), native_options, progress)
 
     def __enter__(self) -> Self:
         return self

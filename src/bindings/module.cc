@@ -14,7 +14,6 @@
 #include <system_error>
 #include <utility>
 
-#include "bindings/interruptible.h"
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
 #include "sluice/engine.h"
@@ -56,6 +55,12 @@ void translate_exception(const std::exception_ptr& exception, void* /*payload*/)
   }
 }
 
+// Runs Python's signal handlers, and throws what they raise.
+void check_signals() {
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Each report is also the moment at which Ctrl-C ends a load. `report` must outlive the result.
 LoadProgress forward_progress(nb::handle report) {
   return [report](int64_t done, int64_t total) {
@@ -81,9 +86,13 @@ class ClosableEngine {
   }
 
   nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens) const {
-    const size_t columns = open()->vocab_size();
-    auto values = std::make_unique<std::vector<float>>(
-        run_interruptibly([engine = open(), tokens] { return engine->logits(tokens); }));
+    const auto engine = open();
+    const size_t columns = engine->vocab_size();
+    auto values = std::make_unique<std::vector<float>>();
+    {
+      const nb::gil_scoped_release unlocked;
+      *values = engine->logits(tokens, check_signals);
+    }
     float* data = values->data();
     const nb::capsule owner(values.release(), [](void* vector) noexcept {
       delete static_cast<std::vector<float>*>(vector);

@@ -122,12 +122,21 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
   return outputs;
 }
 
-std::vector<float> Engine::logits(const std::vector<Token>& tokens) {
+std::vector<float> Engine::logits(const std::vector<Token>& tokens,
+                                  const std::function<void()>& poll) {
+  constexpr std::chrono::milliseconds kPollInterval(50);
   std::vector<float> logits;
   const std::vector tickets = {
       std::make_shared<Ticket>(impl_->loop.factory().to_score(tokens, logits))};
   for (Stream stream(std::make_unique<Stream::Impl>(impl_->runner, tickets)); !stream.done();) {
-    for (const Output& news : stream.next()) {
+    try {
+      if (poll) poll();
+    } catch (...) {
+      stream.cancel(0);
+      while (!stream.done()) stream.next();  // the step in flight still writes to `logits`
+      throw;
+    }
+    for (const Output& news : stream.next(kPollInterval)) {
       if (news.finish_reason == FinishReason::kError) throw RequestError(news.error);
     }
   }

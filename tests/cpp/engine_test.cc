@@ -78,6 +78,15 @@ TEST_F(EngineApi, CancellingEndsOnlyThatRequest) {
   EXPECT_THAT([&] { stream.cancel(2); }, test::refuses<RequestError>("request 2 of 2"));
 }
 
+TEST_F(EngineApi, GivingUpOnLogitsLetsLaterRequestsRun) {
+  Engine engine = load();
+  const auto give_up_soon = [polls = 0]() mutable {
+    if (++polls == 2) throw std::domain_error("enough");
+  };
+  EXPECT_THROW(engine.logits(std::vector<Token>(kContext), give_up_soon), std::domain_error);
+  EXPECT_EQ(engine.generate({request(2)})[0].tokens.size(), 12U);
+}
+
 TEST_F(EngineApi, AStreamOutlivesItsEngine) {
   Stream stream = load().submit({request(3, kContext)});
   EXPECT_EQ(drain(stream, 1), std::vector{FinishReason::kCancelled});
