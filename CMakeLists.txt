@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(sluice VERSION 0.1.0 LANGUAGES CXX)
 
-option(SLUICE_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(SLUICE_BUILD_PYTHON "Build the Python module" OFF)
 option(SLUICE_BUILD_TESTS "Build the C++ tests" OFF)
 option(SLUICE_BUILD_GPU_CHECK "Build the checks for a real GPU, which need no GoogleTest" OFF)
 option(SLUICE_WERROR "Treat warnings as errors" OFF)
