@@ -42,10 +42,13 @@ sluice_add_test(sluice_tests
   thread_pool_test.cc
 )
 add_dependencies(sluice_tests sluice)
+if(SLUICE_SANITIZE)
+  set(sanitizer_flag -fsanitize=${SLUICE_SANITIZE})
+endif()
 target_compile_definitions(sluice_tests PRIVATE
   SLUICE_CMAKE="${CMAKE_COMMAND}"
   SLUICE_COMPILER="${CMAKE_CXX_COMPILER}"
-  SLUICE_SANITIZER_FLAG="$<$<BOOL:${SLUICE_SANITIZE}>:-fsanitize=${SLUICE_SANITIZE}>"
+  SLUICE_SANITIZER_FLAG="${sanitizer_flag}"
   SLUICE_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   SLUICE_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
