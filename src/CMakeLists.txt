@@ -71,11 +71,17 @@ add_library(sluice_cold_objects OBJECT
   backend/reference/sampler.cc
   engine/rank_group.cc
   engine/workers.cc
+  operator/moe_group.cc
+  operator/moe_operator.cc
+  operator/views.cc
   diagnostics/benchmark.cc
+  diagnostics/moe_benchmark.cc
+  diagnostics/moe_workload.cc
   diagnostics/op_cases.cc
   diagnostics/roofline.cc
   diagnostics/selftest.cc
   diagnostics/shapes.cc
+  diagnostics/slow_link.cc
 )
 target_compile_options(sluice_cold_objects PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
 

@@ -26,10 +26,14 @@ packages_of() {
   case $manager:$1 in
     apt-get:compiler) echo g++ ;;
     apt-get:googletest) echo libgtest-dev libgmock-dev ;;
+    apt-get:ip) echo iproute2 ;;
+    apt-get:mpirun) echo openmpi-bin ;;
     apt-get:python-headers) echo python3-dev ;;
     apt-get:python-venv) echo python3-venv ;;
     dnf:compiler) echo gcc-c++ ;;
     dnf:googletest) echo gtest-devel gmock-devel ;;
+    dnf:ip) echo iproute ;;
+    dnf:mpirun) echo openmpi ;;
     dnf:python-headers) echo python3-devel ;;
     dnf:python-venv) echo python3 ;;
     dnf:clang-*) echo clang-tools-extra ;;

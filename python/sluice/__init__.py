@@ -1,5 +1,6 @@
 """Inference for Qwen3.5-class models. The names below are the whole public interface."""
 
+from sluice import moe
 from sluice.api import LLM
 from sluice.errors import CheckpointError, DeviceError, Error, PlanError, RequestError
 from sluice.options import SamplingParams
@@ -16,5 +17,6 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "moe",
     "write_placement",
 ]

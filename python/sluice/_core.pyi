@@ -101,3 +101,61 @@ class SelftestReport:
     checks: list[OpCheck]
 
 def run_selftest(options: EngineOptions) -> SelftestReport: ...
+
+class MoeOptions:
+    threads: int | None
+    quantize: str
+    moe: str
+    dispatch_mode: str
+    dispatch_dtype: str
+    max_num_batched_tokens: int
+
+class Tensor:
+    shape: list[int]
+    def __init__(self, name: str, array: object, holds_bf16: bool) -> None: ...
+
+class MoeGroup:
+    def __init__(self, options: MoeOptions) -> None: ...
+    @staticmethod
+    def join(
+        name: str, rank: int, size: int, options: MoeOptions, timeout: timedelta
+    ) -> MoeGroup: ...
+    @staticmethod
+    def join_mpi(communicator: int, options: MoeOptions) -> MoeGroup: ...
+    def rank(self) -> int: ...
+    def size(self) -> int: ...
+    def local_experts(self, experts: int) -> tuple[int, int]: ...
+    def pack(
+        self,
+        experts: int,
+        top_k: int,
+        routed: Sequence[tuple[Tensor, Tensor | None]],
+        shared: Sequence[tuple[Tensor, Tensor | None]] | None,
+    ) -> int: ...
+    def dispatch_ffn_combine(
+        self,
+        layer: int,
+        hidden: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        out: NDArray[np.float32],
+    ) -> None: ...
+    def refuse(self, reason: str) -> None: ...
+
+class MoeBenchmarkOptions:
+    hidden_size: int
+    width: int
+    shared_width: int
+    experts: int
+    top_k: int
+    ranks: int
+    tokens: list[int]
+    skew: list[float]
+    link: float
+    repeat: int
+    trace: bool
+
+def run_moe_benchmark(benchmark: MoeBenchmarkOptions, options: MoeOptions) -> str: ...
+def replace_file(file: Path, content: str) -> None: ...
+def through_wire(format: str, row: Sequence[float]) -> tuple[bytes, list[float]]: ...

@@ -6,7 +6,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc moe.cc)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
 add_dependencies(_core sluice_worker)
 if(TARGET sluice_cuda)

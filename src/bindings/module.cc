@@ -14,6 +14,7 @@
 #include <system_error>
 #include <utility>
 
+#include "bindings/moe.h"
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
 #include "sluice/engine.h"
@@ -241,4 +242,5 @@ NB_MODULE(_core, module) {
   sluice::bindings::bind_engine(module);
   sluice::bindings::bind_placement(module);
   sluice::bindings::bind_diagnostics(module);
+  sluice::bindings::bind_moe(module);
 }

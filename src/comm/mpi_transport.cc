@@ -109,7 +109,9 @@ class MpiTransport : public Transport {
 
   void wait_until(FunctionRef<bool()> done) override {
     const auto start = Clock::now();
+    throw_if_broken();
     while (!done()) {
+      check_peers();
       throw_if_broken();
       pause_after(Clock::now() - start);
     }
@@ -256,7 +258,7 @@ class MpiTransport : public Transport {
   }
 
   // A rank that has left may have sent all that this wait needs, so it too gets the deadline.
-  void throw_if_broken() {
+  void check_peers() {
     const std::lock_guard lock(mutex_);
     progress();
     for (const Peer& peer : peers_) {
@@ -264,6 +266,10 @@ class MpiTransport : public Transport {
         note_fault(concat("rank ", peer.rank, " has left the group"));
       }
     }
+  }
+
+  void throw_if_broken() {
+    const std::lock_guard lock(mutex_);
     if (!fault_.empty()) throw DeviceError(fault_);
   }
 

@@ -35,6 +35,9 @@ TEST(Install, TheExampleBuildsAndAgreesWithTheEngine) {
   const Output expected = Engine(folder.path()).generate({request})[0];
   EXPECT_EQ(folder.read("output"), join(expected.tokens, " ") + " \n");
 
+  EXPECT_TRUE(succeeds("build/experts"));
+  EXPECT_EQ(folder.read("output"), "96 -96\n48 -48\n");
+
   EXPECT_FALSE(succeeds("build/generate prefix 5"));
   EXPECT_EQ(folder.read("output"), "prefix has no config.json\n");
 }

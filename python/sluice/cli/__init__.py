@@ -9,6 +9,7 @@ import typer
 
 from sluice.cli.balance import balance
 from sluice.cli.bench import bench
+from sluice.cli.bench_moe import bench_moe
 from sluice.cli.plan import plan
 from sluice.cli.run import run
 from sluice.cli.selftest import selftest
@@ -16,7 +17,7 @@ from sluice.cli.terminal import print_error
 from sluice.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, plan, balance, bench, selftest):
+for command in (run, plan, balance, bench, bench_moe, selftest):
     app.command()(command)
 
 

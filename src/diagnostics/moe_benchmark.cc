@@ -1,0 +1,223 @@
+#include "diagnostics/moe_benchmark.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/host.h"
+#include "base/numbers.h"
+#include "base/text.h"
+#include "base/thread_pool.h"
+#include "comm/shared_memory.h"
+#include "diagnostics/moe_workload.h"
+#include "diagnostics/slow_link.h"
+#include "operator/moe_operator.h"
+
+namespace sluice {
+namespace {
+
+using Report = nlohmann::ordered_json;
+
+// Small calls are timed several at a time, each with its own tokens, so that their experts fall
+// on the ranks in many ways and come from memory and not from a cache.
+struct MoeCalls {
+  int tokens = 0;
+  int count = 0;
+  RandomTokens inputs;
+};
+
+// The ranks of one path.
+class TimedGroup {
+ public:
+  TimedGroup(int ranks, const MoeOptions& options, const MoeLayerView& layer)
+      : hidden_size_(layer.routed.gate.values.shape.back()),
+        link_(ranks),
+        ranks_(ranks),
+        threads_(ranks) {
+    auto transports = make_thread_group(ranks);
+    threads_.run(ranks, [&](int rank, int) {
+      ranks_[rank] =
+          std::make_unique<MoeOperator>(link_.attach(std::move(transports[rank])), ranks, options);
+      ranks_[rank]->pack(layer);
+    });
+  }
+
+  const Plan& plan() const { return ranks_[0]->plan(); }
+  const std::vector<float>& results() const { return results_; }
+  SlowLink& link() { return link_; }
+
+  // Returns the seconds per call.
+  double run(const MoeCalls& calls, int count) {
+    results_.resize(count * hidden_size_ * calls.tokens);
+    link_.take_transfers();
+    started_ = SlowLink::Clock::now();
+    threads_.run(size(), [&](int rank, int) {
+      const auto share = [&](int end) { return ceil_div(calls.tokens * end, size()); };
+      const int rows = share(rank + 1) - share(rank);
+      for (int call = 0; call < count; ++call) {
+        const int first = call * calls.tokens + share(rank);
+        ranks_[rank]->dispatch_ffn_combine(
+            0, calls.inputs.view(first, rows),
+            std::span(results_).subspan(first * hidden_size_, rows * hidden_size_));
+      }
+    });
+    return std::chrono::duration<double>(SlowLink::Clock::now() - started_).count() / count;
+  }
+
+  std::vector<ExchangeLog> run_logged(const MoeCalls& calls, int count, bool with_events) {
+    for (const auto& rank : ranks_) {
+      rank->exchange_log() = {};
+      rank->exchange_log().records_events = with_events;
+    }
+    run(calls, count);
+    std::vector<ExchangeLog> logs;
+    for (const auto& rank : ranks_) logs.push_back(std::exchange(rank->exchange_log(), {}));
+    return logs;
+  }
+
+  Report trace(const MoeCalls& calls) {
+    constexpr std::array<const char*, kChannels> kCargo = {"control", "rows", "results"};
+    const std::vector<ExchangeLog> logs = run_logged(calls, 1, true);
+    Report events = Report::array();
+    const auto add = [&](const std::string& track, const char* name, const auto& event) {
+      using Microseconds = std::chrono::duration<double, std::micro>;
+      events.push_back({track, name, Microseconds(event.start - started_).count(),
+                        Microseconds(event.end - event.start).count()});
+    };
+    for (int rank = 0; rank < size(); ++rank) {
+      for (const auto& event : logs[rank].events) add(concat("rank ", rank), event.name, event);
+    }
+    for (const SlowLink::Transfer& transfer : link_.take_transfers()) {
+      add(concat("rank ", transfer.from, " link"), kCargo[static_cast<int>(transfer.channel)],
+          transfer);
+    }
+    return events;
+  }
+
+ private:
+  int size() const { return static_cast<int>(ranks_.size()); }
+
+  int64_t hidden_size_;
+  SlowLink link_;
+  std::vector<std::unique_ptr<MoeOperator>> ranks_;
+  ThreadPool threads_;
+  std::vector<float> results_;
+  SlowLink::Clock::time_point started_;
+};
+
+void check_moe_benchmark(const MoeBenchmarkOptions& benchmark) {
+  const auto require = [](const char* name, auto value, int least, int most) {
+    if (value >= least && value <= most) return;
+    throw PlanError(concat(name, " is ", value, "; it must be from ", least, " to ", most));
+  };
+  require("hidden_size", benchmark.hidden_size, 1, 1 << 14);
+  require("width", benchmark.width, 1, 1 << 14);
+  require("shared_width", benchmark.shared_width, 0, 1 << 14);
+  require("experts", benchmark.experts, 1, 1 << 12);
+  require("top_k", benchmark.top_k, 1, benchmark.experts);
+  require("ranks", benchmark.ranks, 1, 64);
+  require("link", benchmark.link, 0, 100);
+  require("repeat", benchmark.repeat, 1, 1000);
+  for (const int tokens : benchmark.tokens) require("tokens", tokens, 1, 1 << 16);
+  for (const double skew : benchmark.skew) require("skew", skew, 0, 100);
+}
+
+void check_moe_memory(const MoeBenchmarkOptions& benchmark, DType format) {
+  const int64_t rows = int64_t{benchmark.experts} * benchmark.width +
+                       int64_t{benchmark.ranks} * benchmark.shared_width;
+  const int64_t bytes = rows * 3 * benchmark.hidden_size * dtype_bytes(format) * 2;
+  if (bytes <= available_memory()) return;
+  throw PlanError(concat("the two paths' weights need ", format_bytes(bytes), ", but only ",
+                         format_bytes(available_memory()), " is free"));
+}
+
+double median_seconds(std::vector<double> samples) {
+  std::ranges::sort(samples);
+  return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
+}
+
+// The rate at which the busiest sender needs `link` times what a call takes with no delay.
+double matching_rate(TimedGroup& unfused, const MoeCalls& calls,
+                     const std::vector<ExchangeLog>& logs, const MoeBenchmarkOptions& benchmark) {
+  int64_t most = 0;
+  for (const auto& log : logs) most = std::max(most, log.dispatched_bytes + log.returned_bytes);
+  if (benchmark.link == 0 || most == 0) return 0;
+  std::vector<double> samples(benchmark.repeat);
+  for (double& sample : samples) sample = unfused.run(calls, calls.count);
+  return static_cast<double>(most) / calls.count / (benchmark.link * median_seconds(samples));
+}
+
+Report compare_paths(TimedGroup& fused, TimedGroup& unfused, const MoeCalls& calls,
+                     const MoeBenchmarkOptions& benchmark) {
+  fused.link().set_rate(0);
+  unfused.link().set_rate(0);
+  const std::vector<ExchangeLog> logs = fused.run_logged(calls, calls.count, false);
+  unfused.run(calls, calls.count);
+  if (fused.results() != unfused.results()) throw Error("the fused and unfused results differ");
+
+  const double rate = matching_rate(unfused, calls, logs, benchmark);
+  fused.link().set_rate(rate);
+  unfused.link().set_rate(rate);
+  std::vector<double> fused_seconds;
+  std::vector<double> unfused_seconds;
+  for (int i = 0; i < benchmark.repeat; ++i) {
+    fused_seconds.push_back(fused.run(calls, calls.count));
+    unfused_seconds.push_back(unfused.run(calls, calls.count));
+  }
+
+  const auto per_call = [&](int64_t ExchangeLog::*counter) {
+    int64_t total = 0;
+    for (const ExchangeLog& log : logs) total += log.*counter;
+    return static_cast<double>(total) / calls.count;
+  };
+  const Plan& plan = fused.plan();
+  const DispatchMode mode = plan.moe->mode_for(ceil_div(calls.tokens, benchmark.ranks));
+  Report report = {{"ranks", benchmark.ranks},
+                   {"threads", plan.threads},
+                   {"isa", plan.device.isa},
+                   {"tokens", calls.tokens},
+                   {"expert_format", plan.moe->expert_format},
+                   {"dispatch_mode", mode_name(mode)},
+                   {"dispatch_dtype", wire_name(plan.moe->wire_for(mode))},
+                   {"link_gb_s", rate > 0 ? Report(rate / 1e9) : Report()},
+                   {"fused_ms", 1e3 * median_seconds(fused_seconds)},
+                   {"unfused_ms", 1e3 * median_seconds(unfused_seconds)},
+                   {"dispatched_rows", per_call(&ExchangeLog::dispatched_rows)},
+                   {"dispatched_bytes", per_call(&ExchangeLog::dispatched_bytes)},
+                   {"returned_bytes", per_call(&ExchangeLog::returned_bytes)}};
+  if (benchmark.trace) {
+    report["fused_events"] = fused.trace(calls);
+    report["unfused_events"] = unfused.trace(calls);
+  }
+  return report;
+}
+
+}  // namespace
+
+std::string run_moe_benchmark(const MoeBenchmarkOptions& benchmark, const MoeOptions& options) {
+  constexpr int kLeastTimedTokens = 64;
+  check_moe_benchmark(benchmark);
+  const DType format = options.quantize == "w8a8" ? DType::kInt8 : DType::kBf16;
+  check_moe_memory(benchmark, format);
+  const MoeSpec spec{benchmark.experts, benchmark.top_k, benchmark.width, benchmark.shared_width};
+  const RandomExperts experts(spec, benchmark.hidden_size, format);
+
+  MoeOptions path = options;
+  path.moe = "fused";
+  TimedGroup fused(benchmark.ranks, path, experts.view());
+  path.moe = "unfused";
+  TimedGroup unfused(benchmark.ranks, path, experts.view());
+
+  Report reports = Report::array();
+  for (const double skew : benchmark.skew) {
+    for (const int tokens : benchmark.tokens) {
+      const int count = ceil_div(kLeastTimedTokens, tokens);
+      const MoeCalls calls{tokens, count, {spec, benchmark.hidden_size, tokens * count, skew}};
+      reports.push_back(compare_paths(fused, unfused, calls, benchmark));
+      reports.back()["skew"] = skew;
+    }
+  }
+  return reports.dump();
+}
+
+}  // namespace sluice
