@@ -103,7 +103,9 @@ class ClosableEngine {
   }
 
   std::vector<std::vector<int64_t>> expert_load() const {
-    return run_interruptibly([engine = open()] { return engine->expert_load(); });
+    const auto engine = open();
+    const nb::gil_scoped_release unlocked;
+    return engine->expert_load();
   }
 
   int vocab_size() const { return open()->vocab_size(); }
