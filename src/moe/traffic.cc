@@ -44,7 +44,6 @@ void set_word(std::byte* words, int index, int32_t word) {
 }  // namespace
 
 int ExchangeShape::round_tokens() const {
-  constexpr int kMostGuestTokens = 2048;
   return ranks == 1 ? max_tokens : std::min(max_tokens, kMostGuestTokens / (ranks - 1));
 }
 

@@ -19,6 +19,7 @@ struct ExchangeShape {
   int most_guest_tokens() const { return (ranks - 1) * round_tokens(); }
   int most_inputs() const { return max_tokens + most_guest_tokens(); }
   size_t most_pairs() const { return size_t{1} * ranks * round_tokens() * moe.slots(); }
+  bool operator==(const ExchangeShape&) const = default;
 
   MoeSpec moe;
   int hidden_size = 0;

@@ -20,7 +20,6 @@ constexpr int kShortestContext = 256;  // a default context is not cut below thi
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
 constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
 constexpr int64_t kQueueBytes = 4 << 20;       // for messages from each other rank
-constexpr int64_t kMaxInboxRows = 8192;
 
 int checked(const char* name, std::optional<int> value, int fallback, int highest) {
   if (value && (*value < 1 || *value > highest)) {
@@ -46,11 +45,11 @@ int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, cons
 
 int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
   if (plan.ranks == 1 || !plan.moe) return 0;
-  const size_t row_bytes = std::max(wire_row_bytes(plan.moe->normal_wire, spec.hidden_size),
-                                    wire_row_bytes(plan.moe->low_latency_wire, spec.hidden_size));
-  const int64_t rows =
-      std::min(kMaxInboxRows, int64_t{plan.ranks} * plan.limits.max_batched_tokens);
-  return (plan.ranks - 1) * kQueueBytes + rows * static_cast<int64_t>(row_bytes);
+  const int64_t guests =
+      std::min<int64_t>(kMostGuestTokens, int64_t{plan.ranks - 1} * plan.limits.max_batched_tokens);
+  // A guest's input, and at the worst skew a result for each of its slots.
+  const int64_t guest_bytes = int64_t{spec.hidden_size} * (4 + 2 * spec.moe.top_k);
+  return (plan.ranks - 1) * kQueueBytes + guests * guest_bytes;
 }
 
 int ranks_sharing_memory(const Plan& plan) {

@@ -47,6 +47,9 @@ enum class DispatchMode {
 // As the `dispatch_mode` option spells it.
 std::string_view mode_name(DispatchMode mode);
 
+// The most tokens of other ranks that a rank takes in one round.
+inline constexpr int kMostGuestTokens = 2048;
+
 // The routed experts of one layer that each rank holds. An expert may have several copies.
 struct Placement {
   // Runs of near-equal length. With more ranks than experts, some get none.

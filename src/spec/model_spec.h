@@ -59,6 +59,7 @@ struct MoeSpec {
 
   // The experts that a token passes through, the shared one last.
   int slots() const { return top_k + (shared_width > 0 ? 1 : 0); }
+  bool operator==(const MoeSpec&) const = default;
 };
 
 enum class Mixer { kAttention, kGatedDelta };

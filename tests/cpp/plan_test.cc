@@ -118,7 +118,7 @@ TEST_F(Planner, ARankHoldsItsOwnExpertsAndAllTheRest) {
   options_.ep_size = 3;
   const MemoryPlan shared = plan_with(64 * kGiB).memory;
   EXPECT_EQ(shared.weight_bytes, alone.weight_bytes - kExpertBytes * 4 * (256 - 86));
-  EXPECT_EQ(shared.exchange_bytes, 2 * (4 << 20) + 3 * 1024 * 4096);
+  EXPECT_EQ(shared.exchange_bytes, 2 * (4 << 20) + 2048 * (8192 + 8 * 4096));
 
   std::vector placements(4, Placement::contiguous(256, 3));
   placements[2].experts_of_rank[0].push_back(255);

@@ -12,6 +12,12 @@ enum MatrixIndex { kGate, kUp, kDown };
 
 }  // namespace
 
+Exchange& MoeWorkspace::exchange_for(const ExchangeShape& shape) {
+  const auto found = std::ranges::find(exchanges, shape, &Exchange::shape);
+  return found != exchanges.end() ? *found
+                                  : exchanges.emplace_back(shape, transport, plan.fused, log);
+}
+
 CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& weights,
                        const Placement& placement, MoeWorkspace& workspace)
     : context_(context),
@@ -22,13 +28,12 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
              .ranks = placement.ranks(),
              .wire = workspace.plan.wire_for(
                  workspace.plan.mode_for(context.limits.max_batched_tokens))},
+      exchange_(workspace.exchange_for(shape_)),
       first_matrix_(spec.experts + 1),
       widest_(round_up(std::max(spec.width, spec.shared_width), 16)),
       routed_inputs_(context.kernels, shape_.hidden_size, shape_.most_inputs()),
       shared_inputs_(context.kernels, shape_.hidden_size, shape_.max_tokens) {
-  if (!workspace.exchange)
-    workspace.exchange.emplace(shape_, workspace.transport, workspace.plan.fused, workspace.log);
-  const int rank = workspace.exchange->rank();
+  const int rank = exchange_.rank();
   owners_ = placement.owners_seen_from(rank, spec.experts);
 
   std::vector<Weight> held;
@@ -74,13 +79,13 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
   });
 
   auto* const results = workspace_.results.data<uint16_t>();
-  workspace_.exchange.value().run({.worker = *this,
-                                   .owners = owners_,
-                                   .mode = workspace_.plan.mode_for(step.most_rows),
-                                   .tokens = step.rows(),
-                                   .experts = routing.experts.data(),
-                                   .rows = workspace_.wire.data(),
-                                   .results = results});
+  exchange_.run({.worker = *this,
+                 .owners = owners_,
+                 .mode = workspace_.plan.mode_for(step.most_rows),
+                 .tokens = step.rows(),
+                 .experts = routing.experts.data(),
+                 .rows = workspace_.wire.data(),
+                 .results = results});
 
   const int slots = shape_.moe.slots();
   context_.for_each_row(step.rows(), [&](int row, int) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <deque>
 #include <vector>
 
 #include "backend/cpu/encoded_rows.h"
@@ -14,14 +14,16 @@ namespace sluice::cpu {
 struct MoeWorkspace {
   MoeWorkspace(MoePlan planned, Transport* ranks) : plan(std::move(planned)), transport(ranks) {}
 
+  Exchange& exchange_for(const ExchangeShape& shape);
+
   const MoePlan plan;
   Transport* const transport;  // null for a rank on its own
   ExchangeLog log;
-  std::optional<Exchange> exchange;
-  Block wire;           // this rank's tokens, in the wire format
-  Block routed_inputs;  // its own and its guests', encoded from the wire format
-  Block hidden;         // FP32 [batches, rows, widest expert], only when threads share batches
-  Block results;        // BF16 [tokens, slots, hidden size]
+  std::deque<Exchange> exchanges;  // one for each shape of layer
+  Block wire;                      // this rank's tokens, in the wire format
+  Block routed_inputs;             // its own and its guests', encoded from the wire format
+  Block hidden;   // FP32 [batches, rows, widest expert], only when threads share batches
+  Block results;  // BF16 [tokens, slots, hidden size]
 };
 
 // The experts of one layer that this rank holds, and the shared one.
@@ -52,6 +54,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
   Context& context_;
   MoeWorkspace& workspace_;
   ExchangeShape shape_;
+  Exchange& exchange_;
   std::vector<int> owners_;
   std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert held
   std::vector<int> first_matrix_;       // of each expert, if held
