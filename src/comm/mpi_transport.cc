@@ -156,6 +156,7 @@ class MpiTransport : public Transport {
 
   // The next buffer to fill, or to read.
   int head(int ring) const { return ring * kDepth + heads_[ring]; }
+  int newest(int ring) const { return ring * kDepth + (heads_[ring] + kDepth - 1) % kDepth; }
   int take_head(int ring) {
     const int slot = head(ring);
     heads_[ring] = (heads_[ring] + 1) % kDepth;
@@ -202,7 +203,10 @@ class MpiTransport : public Transport {
     const std::string message =
         static_cast<char>(notice) + std::string(text.substr(0, kMessageBytes - 1));
     for (const Peer& peer : peers_) {
-      const int slot = head(ring(peer.rank, kNoticeTag, kOutgoing));
+      const int notices = ring(peer.rank, kNoticeTag, kOutgoing);
+      const int slot = head(notices);
+      // Heartbeats go one at a time, which leaves room for the last notice.
+      if (notice == Notice::kAlive && is_pending(newest(notices))) continue;
       // A rank that ends MPI waits to hear that the others are leaving too.
       if (is_pending(slot) || (peer.has_left && !ends_mpi_)) continue;
       std::memcpy(buffer(slot), message.data(), message.size());

@@ -260,3 +260,11 @@ def test_example_replaces_a_transformers_block(model, dtype, limit):
         result = layer.mlp(hidden)
     assert result.dtype == expected.dtype
     assert relative_error(result.float().numpy(), expected.float().numpy()) < limit
+
+
+def test_example_generates(model, capsys):
+    import_transformers()
+    runpy.run_path(str(EXAMPLE))["main"](model, "hello")
+    text = capsys.readouterr().out.strip()
+    assert text.startswith("hello")
+    assert text != "hello"
