@@ -10,15 +10,9 @@ namespace sluice {
 namespace {
 
 Device best_device() {
-  try {
-    Device gpu = open_plugin("cuda").find_device();
-    gpu.choice = "auto prefers a GPU";
-    return gpu;
-  } catch (const DeviceError& error) {
-    Device cpu = cpu::find_device();
-    cpu.choice = concat("auto found no GPU to use: ", error.what());
-    return cpu;
-  }
+  Device cpu = cpu::find_device();
+  cpu.choice = "auto takes the CPU; cuda is not yet proven on a GPU, so it must be asked for";
+  return cpu;
 }
 
 Device imagined_h100() {

@@ -60,7 +60,7 @@ class FlagGroup:
 DEVICE_FLAGS = FlagGroup(
     "Engine",
     {
-        "device": (str, "Where to run: cpu, cuda, or auto, which takes a GPU if there is one."),
+        "device": (str, "Where to run: cpu, cuda, or auto, which takes the CPU."),
         "threads": (int, "CPU threads per rank. By default, the ranks share the usable cores."),
     },
 )
