@@ -76,7 +76,7 @@ __device__ void store_values(const AttentionView& layer, const SequenceInfo& seq
 
 // A thread takes eight values of a head of queries or keys, and a head lies within a warp.
 template <int kDim>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __launch_bounds__(kMaxRowThreads, 2)
     prepare_heads_kernel(StepView step, AttentionView layer, Rows<Bf16> projected) {
   constexpr int kLanes = kDim / kOctet;
   __shared__ float2 turns[kMaxRopePairs];

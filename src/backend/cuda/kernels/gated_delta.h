@@ -19,11 +19,12 @@ struct KeyTiles {
 };
 
 // How the tokens of one chunk and value head act on each other. See delta_chunks.cu.
-struct alignas(1024) ChunkMixing {
+struct ChunkMixing {
   Tile solver;
   Tile attention;
   float decay_so_far[kChunkTokens];   // of the state that the chunk starts from, at each token
   float decay_to_come[kChunkTokens];  // from each token to the chunk's end
+  char padding[512];                  // tiles in shared memory start at multiples of 1024
 };
 
 // One layer, for one step. See DeltaSpec for the settings.
