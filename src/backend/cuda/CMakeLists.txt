@@ -52,6 +52,7 @@ add_library(sluice_cuda MODULE
   ../../base/thread_pool.cc
   ../../checkpoint/weight.cc
   ../../spec/device.cc
+  ../../spec/dispatch.cc
 )
 target_link_libraries(sluice_cuda PRIVATE sluice_cuda_objects sluice_warnings Threads::Threads)
 target_link_options(sluice_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
