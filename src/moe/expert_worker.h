@@ -20,6 +20,8 @@ struct ExpertBatch {
 // A rank's experts of one layer, as the exchange sees them.
 class ExpertWorker {
  public:
+  virtual ~ExpertWorker() = default;
+
   virtual int most_batch_rows() const = 0;
   // Enough to keep its threads busy.
   virtual int batches_at_once() const = 0;
@@ -28,9 +30,6 @@ class ExpertWorker {
   virtual void accept(int first_input, int count, const std::byte* rows, size_t stride) const = 0;
   // It may reorder the batches.
   virtual void compute(std::span<ExpertBatch> batches) const = 0;
-
- protected:
-  ~ExpertWorker() = default;
 };
 
 }  // namespace sluice

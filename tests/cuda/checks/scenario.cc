@@ -90,7 +90,8 @@ Scenario::Scenario(const Target& target, Checkpoint checkpoint, Size size,
   plan.limits = limits;
   plan.assign_formats(checkpoint.weights);
   backend_ = target.make_backend(plan);
-  decoder_ = std::make_unique<Decoder>(*backend_, checkpoint.spec, checkpoint.weights, nullptr);
+  decoder_ = std::make_unique<Decoder>(*backend_, checkpoint.spec, checkpoint.weights,
+                                       plan.placements(), nullptr);
 
   pages_.resize(limits.max_sequences);
   for (int page = limits.kv_pages; page-- > 0;) pages_[page % pages_.size()].push_back(page);
