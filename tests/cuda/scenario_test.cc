@@ -18,7 +18,7 @@ void zero(Weight& weight) {
 }
 
 std::vector<Phase> run_on_cpu(const Checkpoint& checkpoint) {
-  return Scenario({find_device("cpu"), make_backend}, checkpoint, Size::kTiny, "none").run();
+  return Scenario(real_target("cpu"), checkpoint, Size::kTiny, "none").run();
 }
 
 TEST(Scenario, BreakingAnyMechanismExceedsTheLimits) {
