@@ -2,9 +2,16 @@
 
 from sluice import moe
 from sluice.api import LLM
-from sluice.errors import CheckpointError, DeviceError, Error, PlanError, RequestError
+from sluice.errors import (
+    CheckpointError,
+    DeviceError,
+    Error,
+    PlanError,
+    QueueFullError,
+    RequestError,
+)
 from sluice.options import SamplingParams
-from sluice.outputs import CompletionOutput, RequestOutput
+from sluice.outputs import CompletionOutput, Logprob, RequestOutput
 from sluice.placement import write_placement
 
 __all__ = [
@@ -13,7 +20,9 @@ __all__ = [
     "CompletionOutput",
     "DeviceError",
     "Error",
+    "Logprob",
     "PlanError",
+    "QueueFullError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

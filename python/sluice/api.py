@@ -5,19 +5,17 @@ import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack, cast
 
 from sluice import _core
-from sluice.errors import CheckpointError, RequestError
+from sluice.errors import RequestError
 from sluice.generation import Completion, follow
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, SamplingParams, core_options
 from sluice.outputs import CompletionOutput, RequestOutput
 from sluice.progress import loading_bar
-from sluice.text.config import TextConfig
-from sluice.text.template import ChatTemplate, Message, Tool
-from sluice.text.tokenizer import Tokenizer
+from sluice.text.model import ChatPrompt, TextModel
+from sluice.text.template import Message, Tool
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,6 +23,14 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 BatchParams = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _PlainPrompt(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+
+
+_Encoded = _PlainPrompt | ChatPrompt
 
 
 class LLM:
@@ -35,9 +41,7 @@ class LLM:
         native_options = core_options(options)
         folder = locate_model(model, native_options)
         # The small files come first, so that a damaged one is reported without a long wait.
-        self._text_config = TextConfig.read(folder)
-        tokenizer_file = folder / "tokenizer.json"
-        self._tokenizer = Tokenizer(tokenizer_file) if os.path.lexists(tokenizer_file) else None
+        self._text = TextModel(folder)
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
             self._engine = _core.Engine(os.fspath(folder), native_options, progress)
@@ -76,9 +80,9 @@ class LLM:
         is_batch = (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
-        conversations = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
-        results = [self._encode_chat(chat, tools, chat_template_kwargs) for chat in conversations]
-        return self._run(results, sampling_params)
+        chats = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
+        prompts = [self._text.chat_prompt(chat, tools, chat_template_kwargs) for chat in chats]
+        return self._run(prompts, sampling_params)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -95,12 +99,12 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[CompletionOutput, None, None]:
         """`chat` for one conversation, in pieces. Closing the generator cancels the request."""
-        result = self._encode_chat(messages, tools, chat_template_kwargs)
-        return self._stream(result, sampling_params)
+        prompt = self._text.chat_prompt(messages, tools, chat_template_kwargs)
+        return self._stream(prompt, sampling_params)
 
     def logits(self, prompt: Prompt) -> "NDArray[np.float32]":
         """The logits after each token of the prompt: [tokens, vocabulary]."""
-        return self._engine.logits(self._encode(prompt).prompt_token_ids)
+        return self._engine.logits(self._encode(prompt).token_ids)
 
     def expert_load(self) -> "NDArray[np.int64]":
         """The tokens routed to each expert since loading: [MoE layers, experts]."""
@@ -108,12 +112,12 @@ class LLM:
 
         return np.array(self._engine.expert_load(), np.int64)
 
-    def _run(self, results: list[RequestOutput], params: BatchParams) -> list[RequestOutput]:
-        """Generates from the prompts of `results`, into their outputs."""
-        each = params if isinstance(params, Sequence) else [params] * len(results)
-        if len(each) != len(results):
-            raise RequestError(f"{len(results)} prompts were given {len(each)} sampling_params")
-        completions = list(map(self._completion, results, each))
+    def _run(self, prompts: Sequence[_Encoded], params: BatchParams) -> list[RequestOutput]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(prompts)} prompts were given {len(each)} sampling_params")
+        completions = list(map(self._completion, prompts, each))
+        results = [RequestOutput(p.text, p.token_ids, [CompletionOutput()]) for p in prompts]
         stream = self._engine.submit([completion.request for completion in completions])
         with closing(follow(stream, completions)) as pieces:
             for index, piece in pieces:
@@ -130,9 +134,9 @@ class LLM:
         return results
 
     def _stream(
-        self, result: RequestOutput, params: SamplingParams | None
+        self, prompt: _Encoded, params: SamplingParams | None
     ) -> Generator[CompletionOutput, None, None]:
-        completion = self._completion(result, params)
+        completion = self._completion(prompt, params)
         stream = self._engine.submit([completion.request])
         with closing(follow(stream, [completion])) as pieces:
             for _, piece in pieces:
@@ -140,43 +144,19 @@ class LLM:
                     raise RequestError(completion.error)
                 yield piece
 
-    def _completion(self, result: RequestOutput, params: SamplingParams | None) -> Completion:
+    def _completion(self, prompt: _Encoded, params: SamplingParams | None) -> Completion:
         params = SamplingParams() if params is None else params
-        return Completion(result.prompt_token_ids, params, self._tokenizer, self._eos_token_ids)
+        vocab_size = self._engine.vocab_size()
+        eos_token_ids = [token for token in self._text.eos_token_ids if token < vocab_size]
+        return Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
 
-    def _encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> RequestOutput:
-        """A result that has its prompt and an empty output."""
+    def _encode(self, prompt: Prompt) -> _PlainPrompt:
         if not isinstance(prompt, str):
-            token_ids = _token_ids(prompt, self._engine.vocab_size())
-            return RequestOutput(None, token_ids, [CompletionOutput()])
-        if self._tokenizer is None:
-            raise CheckpointError(
-                f"{self._text_config.folder} has no tokenizer.json, so prompts must be token ids"
-            )
+            return _PlainPrompt(None, _token_ids(prompt, self._engine.vocab_size()))
+        tokenizer = self._text.require_tokenizer()
         if not prompt:
             raise RequestError("the prompt is empty")
-        token_ids = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        return RequestOutput(prompt, token_ids, [CompletionOutput()])
-
-    def _encode_chat(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Tool] | None,
-        variables: Mapping[str, Any] | None,
-    ) -> RequestOutput:
-        text = self._chat_template.render(messages, tools, variables)
-        return self._encode(text, add_special_tokens=False)  # the template writes its own
-
-    @cached_property
-    def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self._text_config)
-
-    @cached_property
-    def _eos_token_ids(self) -> list[int]:
-        """The tokenizer's end of turn, which a checkpoint's configs do not always list."""
-        token = self._text_config.special_tokens().get("eos_token")
-        token_id = self._tokenizer.token_id(token) if self._tokenizer and token else None
-        return [token_id] if token_id is not None and token_id < self._engine.vocab_size() else []
+        return _PlainPrompt(prompt, tokenizer.encode(prompt, add_special_tokens=True))
 
 
 def _as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Any]:

@@ -24,5 +24,9 @@ class RequestError(Error):
     """If a request failed while its batch ran, the results of the whole batch."""
 
 
+class QueueFullError(RequestError):
+    """`max_queued_requests` are already waiting. The same request may succeed later."""
+
+
 class DeviceError(Error):
     """The device or its runtime is missing, failed or ran out of memory."""

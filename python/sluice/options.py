@@ -21,6 +21,9 @@ class EngineOptions(TypedDict, total=False):
     max_model_len: int | None
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
+    enable_prefix_caching: bool | None
+    inter_token_latency_ms: int | None
+    max_queued_requests: int | None
     ep_size: int | None
     moe: str | None
     dispatch_mode: str | None
@@ -49,6 +52,12 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     """Besides the checkpoint's end-of-sequence tokens."""
     ignore_eos: bool = False
+    logit_bias: dict[int, float] | None = None
+    """Added to the logits of these token ids: -100 to 100."""
+    logprobs: int | None = None
+    """Reports each output token's log-probability, and those of this many of the likeliest."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens. With it, `max_tokens` may be 0."""
 
 
 def fill(struct: Struct, values: Mapping[str, object], error: type[Error]) -> Struct:

@@ -6,6 +6,16 @@ from typing import Literal
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model's raw logits."""
+
+    logprob: float
+    rank: int | None = None
+    """1 for the likeliest token. None for a token that is not among the alternatives asked for."""
+    decoded_token: str | None = None
+
+
 @dataclass
 class CompletionOutput:
     """Generated text and tokens: all of them, or in a stream those that are new."""
@@ -18,6 +28,10 @@ class CompletionOutput:
     """None until the last piece of a stream."""
     stop_reason: str | int | None = None
     """The entry of `stop` or `stop_token_ids` that ended generation, if one did."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    """If asked for, one entry for each of `token_ids`: that token first, then its alternatives."""
+    cumulative_logprob: float | None = None
+    """With `logprobs`, the sum over all tokens so far."""
 
 
 @dataclass
@@ -28,3 +42,7 @@ class RequestOutput:
     """For a chat, the rendered template. None if the prompt was given as token ids."""
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """If asked for, one entry for each of `prompt_token_ids`. The first is None."""
+    num_cached_tokens: int = field(default=0, compare=False)
+    """Prompt tokens that came from the prefix cache. They never change a result."""

@@ -6,8 +6,7 @@ import pytest
 
 from reference import reference_tokenizer
 from sluice import LLM, CheckpointError, RequestError, SamplingParams
-from sluice.text.config import TextConfig
-from sluice.text.template import ChatTemplate
+from sluice.text.model import TextModel
 from synthetic.storage import edit_json, write_json
 from synthetic.text import CHAT_TEMPLATE, write_text_files
 
@@ -62,14 +61,16 @@ def use_template(folder, source):
 
 
 def render(folder, messages=HI, tools=None, **variables):
-    return ChatTemplate(TextConfig.read(folder)).render(messages, tools, variables)
+    return TextModel(folder).chat_prompt(messages, tools, variables).text
 
 
 def assert_as_transformers(folder, messages, tools=None, **variables):
     expected = reference_tokenizer(folder).apply_chat_template(
         messages, tools, tokenize=False, add_generation_prompt=True, **variables
     )
-    assert render(folder, messages, tools, **variables) == expected
+    prompt = TextModel(folder).chat_prompt(messages, tools, variables)
+    assert prompt.text == expected
+    assert prompt.token_ids == reference_tokenizer(folder).encode(expected)
 
 
 def test_every_feature_as_transformers(folder):
@@ -101,9 +102,13 @@ def test_where_the_template_comes_from(folder):
     (folder / "chat_template.jinja").unlink()
     assert render(folder) == "embedded"
 
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    named = [
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+        {"name": "default", "template": "plain"},
+    ]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
-    assert (render(folder), render(folder, tools=TOOLS)) == ("plain", "tools")
+    assert (render(folder), render(folder, tools=TOOLS)) == ("plain", "weather")
+    assert TextModel(folder, "given").chat_prompt(HI).text == "given"
 
 
 def test_special_tokens_of_an_older_save(folder):
@@ -157,7 +162,7 @@ def test_bad_conversation(llm, messages, cause):
 
 def test_bad_template(folder):
     use_template(folder, CHAT_TEMPLATE.replace("{% endfor %}", "{% endfour %}"))
-    with pytest.raises(CheckpointError, match=r"line 11.*endfour"):
+    with pytest.raises(CheckpointError, match=r"line 4.*endfour"):
         render(folder)
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(CheckpointError, match="no chat template"):

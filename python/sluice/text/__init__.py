@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates and stop strings."""
+"""Between text and token ids: prompts, replies and grammars. `model.TextModel` is the way in."""

@@ -40,6 +40,16 @@ class TextConfig:
         }
         return {name: text for name, text in contents.items() if isinstance(text, str)}
 
+    def eos_token_ids(self) -> list[int]:
+        """Those that the model's own configs name. The core checks these files."""
+        config = _read_if_present(self.folder / "config.json")
+        generation = _read_if_present(self.folder / "generation_config.json")
+        found: list[object] = []
+        for section in (config, config.get("text_config"), generation):
+            value = section.get("eos_token_id") if isinstance(section, dict) else None
+            found += value if isinstance(value, list) else [value]
+        return [token for token in found if type(token) is int]
+
     def chat_templates(self) -> dict[str, str]:
         """The source of each chat template, by name."""
         paths = {name: self.folder / file for name, file in TEMPLATE_FILES.items()}

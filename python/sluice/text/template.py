@@ -15,14 +15,17 @@ from sluice.text.config import TextConfig
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-
 
 class ChatTemplate:
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(self, config: TextConfig, source: str | None = None) -> None:
+        """`source` replaces the checkpoint's templates."""
+        self._name = f"the chat template of {config.folder}"
         self._folder = config.folder
-        self._sources = config.chat_templates()
+        self._sources = config.chat_templates() if source is None else {"default": source}
         self._special_tokens = config.special_tokens()
+        if source is not None:
+            self._name = "the given chat template"
+            self._template(with_tools=False)
 
     def render(
         self,
@@ -30,13 +33,16 @@ class ChatTemplate:
         tools: Sequence[Tool] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt for the assistant's next turn."""
+        """The prompt for the assistant's next turn.
+
+        The arguments must be of JSON's types only, or the template could call their methods.
+        """
         template = self._template(with_tools=tools is not None)
-        context = _plain_data(
-            {"documents": None, "add_generation_prompt": True, "tools": tools}
+        context = (
+            {"documents": None, "add_generation_prompt": True}
             | self._special_tokens
             | dict(variables or {})
-            | {"messages": _normalize(messages)}
+            | {"messages": messages, "tools": tools}
         )
         try:
             return template.render(context)
@@ -55,38 +61,8 @@ class ChatTemplate:
             return _compile(source)
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
-                f"the chat template of {self._folder} is invalid at line {error.lineno}: "
-                f"{error.message}"
+                f"{self._name} is invalid at line {error.lineno}: {error.message}"
             ) from error
-
-
-def _normalize(messages: Sequence[Message]) -> list[Message]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise RequestError("a conversation must be a non-empty list of messages")
-    return [_normalize_message(message, index) for index, message in enumerate(messages)]
-
-
-def _normalize_message(message: Message, index: int) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"messages[{index}] must be a dict with a role")
-    fields = {name: value for name, value in message.items() if value is not None}
-    # A multimodal template would write a placeholder that no image ever fills.
-    for part in fields["content"] if isinstance(fields.get("content"), list | tuple) else ():
-        if isinstance(part, Mapping) and "text" not in part:
-            kind = part.get("type", "unknown")
-            raise RequestError(f"messages[{index}] has content of type {kind!r}; only text works")
-    for name in _REASONING_FIELDS:
-        if name in fields:
-            return {"thinking": fields[name], **fields, "reasoning_content": fields[name]}
-    return fields
-
-
-def _plain_data(context: Mapping[str, Any]) -> Any:
-    """A copy made of JSON types, so that the template can reach no method of a caller's object."""
-    try:
-        return json.loads(json.dumps(context))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"messages and tools must be JSON data: {error}") from error
 
 
 @lru_cache(maxsize=8)

@@ -1,0 +1,1 @@
+"""Tool calls: the formats that models write them in, and parsers that stream them as JSON."""

@@ -1,0 +1,55 @@
+"""The ways in which models write tool calls."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+FUNCTION_START, FUNCTION_END = "<function=", "</function>"
+PARAMETER_START, PARAMETER_END = "<parameter=", "</parameter>"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    opener: str = ""
+    """Without one, a call is the whole answer."""
+    closer: str = ""
+    after_text: str = "\n"
+    """What the template puts between the answer's text and the first call."""
+    is_xml: bool = False
+    is_list: bool = False
+    """One opener precedes a JSON list of all the calls."""
+    arguments_key: str = "arguments"
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(tag for tag in (self.opener, self.closer) if tag)
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """Calls as the model writes them, for a template that ignores `tool_calls`."""
+        bodies = [self._body(call["name"], call["arguments"]) for call in calls]
+        if self.is_list:
+            return f"{self.opener}[{', '.join(bodies)}]"
+        if self.opener:
+            bodies = [f"{self.opener}\n{body}\n{self.closer}" for body in bodies]
+        return "\n".join(bodies)
+
+    def _body(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if not self.is_xml:
+            return to_json({"name": name, self.arguments_key: arguments})
+        lines = [f"{FUNCTION_START}{name}>"]
+        for key, value in arguments.items():
+            text = value if isinstance(value, str) else to_json(value)
+            lines += [f"{PARAMETER_START}{key}>", text, PARAMETER_END]
+        return "\n".join([*lines, FUNCTION_END])
+
+
+XML = CallFormat("<tool_call>", "</tool_call>", after_text="\n\n", is_xml=True)  # Qwen3.5
+TAGGED_JSON = CallFormat("<tool_call>", "</tool_call>")  # Qwen3
+JSON_LIST = CallFormat("<|tool_call|>", after_text="", is_list=True)  # Granite 3
+LLAMA_JSON = CallFormat(arguments_key="parameters")
+BARE_JSON = CallFormat()
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,118 @@
+"""Gives the untyped text of an XML parameter the type that the tool's schema asks for."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sluice.text.calls.formats import to_json
+from sluice.text.calls.json_stream import LITERALS, LONGEST_SCALAR, NUMBER, copy_json, escape
+from sluice.text.calls.reader import Reader, Sink, Waiting
+from sluice.text.schema import ALL_TYPES, TooComplexError, branches, type_of
+
+_CONTAINERS = {"{": "object", "[": "array"}
+_PADDED_INTEGER = re.compile(r"(-?)0{1,20}([0-9]{1,20})")
+_NUMERIC = re.compile(r"[-+.0-9eE]*")
+
+
+@dataclass(frozen=True)
+class ValueType:
+    types: frozenset[str] = ALL_TYPES
+    strings: frozenset[str] = frozenset()
+    """Those that an enum lists. They stay strings whatever they look like."""
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any], name: str | None) -> Self:
+        try:
+            schemas = [branch.property_schema(name) for branch in branches(parameters, parameters)]
+            options = branches({"anyOf": schemas}, parameters)
+        except TooComplexError:
+            return cls()
+        types = frozenset(kind for option in options for kind in option.types())
+        values = [value for option in options for value in option.values() or ()]
+        return cls(types or ALL_TYPES, frozenset(v for v in values if isinstance(v, str)))
+
+
+class ValueWriter:
+    """Takes the text of one value in pieces, and writes its JSON as early as that is certain."""
+
+    def __init__(self, key: str, value_type: ValueType, write: Sink) -> None:
+        self._key = key
+        self._type = value_type
+        self._write = write
+        self._pieces: list[str] = []
+        self._reader = Reader()
+        self._parser = self._convert()
+
+    def push(self, text: str) -> None:
+        self._pieces.append(text)
+        self._reader.feed(text, self._parser)
+
+    def close(self, *, cut: bool) -> None:
+        self._reader.end(self._parser, cut=cut)
+
+    def _convert(self) -> Waiting[None]:
+        reader, types = self._reader, self._type.types
+        if "string" not in types:
+            if (yield from reader.skip_blank()) in _CONTAINERS:
+                yield from self._stream_container()
+            else:
+                text = yield from self._whole_text()
+                self._write(_lenient_scalar(text.strip()) or self._string(text))
+        elif _CONTAINERS.get((yield from reader.char())) in types:
+            yield from self._container_or_string()
+        elif scalar := (yield from self._exact_scalar()):
+            self._write(scalar)
+        else:
+            self._write('"')
+            yield from reader.copy_rest(lambda text: self._write(escape(text)))
+            self._write("" if reader.cut else '"')
+
+    def _stream_container(self) -> Waiting[None]:
+        is_whole = yield from copy_json(self._reader, self._write)
+        if is_whole and not (yield from self._reader.skip_blank()):
+            return
+        was_cut_short = self._reader.cut and not is_whole
+        text = yield from self._whole_text()
+        if not was_cut_short:
+            # What is sent cannot be taken back, but of two equal keys the last counts. The tool
+            # then gets what the model wrote, and not a part that looks valid.
+            self._write(f", {to_json(self._key)}: {self._string(text)}")
+
+    def _container_or_string(self) -> Waiting[None]:
+        copy: list[str] = []
+        is_whole = yield from copy_json(self._reader, copy.append)
+        is_whole = is_whole and not (yield from self._reader.skip_blank())
+        text = yield from self._whole_text()
+        is_container = is_whole and text not in self._type.strings
+        self._write("".join(copy) if is_container else self._string(text))
+
+    def _exact_scalar(self) -> Waiting[str]:
+        """Where a string would do too, only the very spelling of another type is taken for it."""
+        reader, types = self._reader, self._type.types
+        words = [word for word, value in LITERALS.items() if type_of(value) in types]
+        end = len((yield from reader.match(0, *words)))
+        if not end and "number" in types:
+            end = yield from reader.span(0, _NUMERIC, LONGEST_SCALAR)
+        if not end or (yield from reader.char(end)) or reader.text in self._type.strings:
+            return ""
+        return _scalar(reader.text)
+
+    def _whole_text(self) -> Waiting[str]:
+        yield from self._reader.copy_rest(lambda _text: None)
+        return "".join(self._pieces)
+
+    def _string(self, text: str) -> str:
+        return to_json(text)[: -1 if self._reader.cut else None]
+
+
+def _scalar(text: str) -> str:
+    if text in LITERALS:
+        return to_json(LITERALS[text])
+    return text if len(text) <= LONGEST_SCALAR and re.fullmatch(NUMBER, text) else ""
+
+
+def _lenient_scalar(text: str) -> str:
+    if integer := _PADDED_INTEGER.fullmatch(text):
+        return integer[1] + integer[2]
+    return _scalar(text) or _scalar(text.lower())

@@ -1,0 +1,89 @@
+"""Prepares a client's JSON schema for llguidance."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sluice.errors import RequestError
+from sluice.text.schema import resolve
+
+_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
+_SCHEMA_LIST = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
+_SCHEMA_BY_NAME = {"properties", "patternProperties"}
+_PLAIN = {
+    *("type", "const", "enum", "required", "pattern", "format", "multipleOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+}
+# The other keywords that constrain a value, in any draft. All the rest are annotations.
+_UNSUPPORTED = {
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
+    *("divisibleBy", "disallow", "extends", "x-guidance"),
+}
+_WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+
+_MAX_NESTING = 48
+_MAX_SUBSCHEMAS = 100_000
+
+
+class SchemaCopier:
+    """For all the schemas of one grammar, whose total size it bounds."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def standalone(self, schema: object, root: object) -> dict[str, Any]:
+        """A copy without annotations, which holds all that it refers to in `root`.
+
+        Refuses what would otherwise be ignored or fetched.
+        """
+        self._root = root
+        self._names: dict[str, str] = {}
+        self._pending: list[tuple[str, object]] = []
+        copy = self._copy(schema, 0)
+        definitions = {}
+        while self._pending:
+            name, target = self._pending.pop()
+            definitions[name] = self._copy(target, 0)
+        return {"allOf": [copy], "$defs": definitions}
+
+    def _copy(self, schema: object, depth: int) -> Any:
+        self._count += 1
+        if self._count > _MAX_SUBSCHEMAS:
+            raise RequestError(f"it has more than {_MAX_SUBSCHEMAS} subschemas")
+        if depth > _MAX_NESTING:
+            raise RequestError(f"it is nested more than {_MAX_NESTING} deep")
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, Mapping):
+            raise RequestError(f"a schema must be an object, not {type(schema).__name__}")
+
+        copy: dict[str, Any] = {}
+        for keyword, value in schema.items():
+            if keyword in _SCHEMA_LIST and isinstance(value, list):
+                copy[keyword] = [self._copy(item, depth + 1) for item in value]
+            elif keyword in _SCHEMA_BY_NAME and isinstance(value, Mapping):
+                copy[keyword] = {name: self._copy(item, depth + 1) for name, item in value.items()}
+            elif keyword in _ONE_SCHEMA:
+                copy[keyword] = self._copy(value, depth + 1)
+            elif keyword == "$ref":
+                copy[keyword] = f"#/$defs/{self._definition(value)}"
+            elif keyword in _PLAIN:
+                copy[keyword] = value
+            elif keyword in _SCHEMA_LIST | _SCHEMA_BY_NAME:
+                raise RequestError(f"{keyword!r} has a value of the wrong type")
+            elif keyword in _UNSUPPORTED and (keyword, value) not in _WITHOUT_EFFECT:
+                raise RequestError(f"the keyword {keyword!r} is not supported")
+        return copy
+
+    def _definition(self, reference: object) -> str:
+        if not isinstance(reference, str):
+            raise RequestError("'$ref' must be a string")
+        if reference not in self._names:
+            target = resolve(reference, self._root)
+            if target is None:
+                raise RequestError(f"'$ref' must point into the same schema: {reference!r:.200}")
+            self._names[reference] = str(len(self._names))
+            self._pending.append((self._names[reference], target))
+        return self._names[reference]

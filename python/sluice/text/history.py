@@ -1,0 +1,93 @@
+"""Rewrites a conversation into one that a given template renders without losing anything."""
+
+import secrets
+from itertools import groupby
+from typing import Any
+
+from sluice.text.messages import REASONING_FIELDS
+from sluice.text.prompt import THINK_END, THINK_START
+from sluice.text.quoting import Quoter
+from sluice.text.traits import Traits
+
+Turn = dict[str, Any]
+
+_RESULT_START, _RESULT_END = "<tool_response>", "</tool_response>"
+_CHATML_USER, _CHATML_SYSTEM = "<|im_start|>user\n", "<|im_start|>system\n"
+
+
+class History:
+    """One conversation on its way through a template: `adapt` before, `restore` after."""
+
+    def __init__(self, traits: Traits, quoter: Quoter) -> None:
+        self._traits = traits
+        self._quoter = quoter
+        self._call_tags = traits.call_format.tags
+        # Qwen3.5 refuses a later system message, and drops earlier thinking at each user message
+        # that is not a tool's result. So a note goes through it in the guise of a result.
+        guise = secrets.token_hex(8)
+        self._note_start, self._note_end = _RESULT_START + guise, guise + _RESULT_END
+
+    def adapt(self, messages: list[Turn]) -> list[Turn]:
+        leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        turns = [self._quoted(message) for message in messages]
+        if leading:
+            turns[:leading] = [_merged(turns[:leading])]
+        turns = [self._renderable(turn, is_first=i == 0) for i, turn in enumerate(turns)]
+        if self._traits.takes_repeated_users:
+            return turns
+        return [
+            turn
+            for role, run in groupby(turns, lambda turn: turn["role"])
+            for turn in ([_merged(list(run))] if role == "user" else run)
+        ]
+
+    def restore(self, text: str) -> str:
+        """Makes each disguised note a system turn in ChatML, and elsewhere a plain user turn."""
+        text = text.replace(_CHATML_USER + self._note_start, _CHATML_SYSTEM)
+        return text.replace(self._note_start, "").replace(self._note_end, "")
+
+    def _quoted(self, message: Turn) -> Turn:
+        """Only tags that a message's author can mean as such stay tokens."""
+        quote, content = self._quoter.quote, message["content"]
+        turn: Turn = quote(message | {"content": ""})
+        match message["role"]:
+            case "system":
+                tags = (THINK_START, THINK_END, _RESULT_START, _RESULT_END, *self._call_tags)
+                turn["content"] = quote(content, tags)
+            case "assistant":
+                for name in message.keys() & REASONING_FIELDS:
+                    turn[name] = quote(message[name], self._call_tags)
+                thinking, answer = _split_inline_thinking(message)
+                turn["content"] = quote(thinking, (THINK_START, THINK_END, *self._call_tags))
+                turn["content"] += quote(answer, self._call_tags)
+            case "user" if content.startswith(_RESULT_START) and content.endswith(_RESULT_END):
+                turn["content"] = quote(content, (_RESULT_START, _RESULT_END))
+            case _:
+                turn["content"] = quote(content)
+        return turn
+
+    def _renderable(self, turn: Turn, *, is_first: bool) -> Turn:
+        traits = self._traits
+        if turn["role"] == "system":
+            if not (traits.shows_system if is_first else traits.shows_later_system):
+                note = self._note_start + turn["content"] + self._note_end
+                return {"role": "user", "content": note}
+        elif "tool_calls" in turn and not traits.shows_calls:
+            calls = [call.get("function", call) for call in turn.pop("tool_calls")]
+            before = turn["content"] and turn["content"] + traits.call_format.after_text
+            turn["content"] = before + traits.call_format.write(calls)
+        return turn
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    return turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
+
+
+def _split_inline_thinking(message: Turn) -> tuple[str, str]:
+    """An unparsed reply has its thinking in `content`; the opening tag may be in the prompt."""
+    content = message["content"]
+    thinking, end, answer = content.partition(THINK_END)
+    is_framed = thinking.lstrip().startswith(THINK_START) or answer.startswith("\n")
+    if end and is_framed and not message.get("reasoning_content"):
+        return thinking + end, answer
+    return "", content

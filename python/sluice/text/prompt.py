@@ -1,0 +1,31 @@
+"""A rendered conversation, with what it takes to read or constrain the reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sluice import _core
+from sluice.text.calls.formats import CallFormat
+
+THINK_START, THINK_END = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    token_ids: list[int]
+    think_start: int | None
+    think_end: int | None
+    """The ids of <think> and </think>, if the model has both."""
+    thinking_open: bool
+    """The reply begins inside thinking."""
+    answer_begun: bool
+    """The prompt has closed the thinking, or holds the first words of the answer."""
+    call_format: CallFormat
+    tools: Mapping[str, Mapping[str, Any]]
+    """The schema of the arguments, by the name of the tool."""
+
+    def thinking(self, budget: int | None) -> "_core.Thinking | None":
+        if self.think_start is None or self.think_end is None:
+            return None
+        return _core.Thinking(self.think_start, self.think_end, self.thinking_open, budget)

@@ -1,0 +1,123 @@
+"""Reads JSON schemas far enough to know what types a value can have. Any JSON is accepted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+ALL_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
+_MAX_STEPS = 2000
+_MAX_DEPTH = 32
+
+
+class TooComplexError(Exception):
+    """A schema has too many alternatives, or refers to itself without end."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One alternative of a schema: parts that all hold, whose $ref and anyOf are dealt with."""
+
+    parts: tuple[Mapping[str, Any], ...] = ()
+
+    def each(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def values(self) -> list[Any] | None:
+        """The only values allowed, if enum or const lists them."""
+        lists = [[value] for value in self.each("const")]
+        lists += [values for values in self.each("enum") if isinstance(values, list)]
+        if not lists:
+            return None
+        others = [{repr(value) for value in values} for values in lists[1:]]
+        return [value for value in lists[0] if all(repr(value) in other for other in others)]
+
+    def types(self) -> frozenset[str]:
+        """Integers count as numbers."""
+        values = self.values()
+        types = ALL_TYPES if values is None else frozenset(map(type_of, values))
+        for named in self.each("type"):
+            names = {str(name) for name in (named if isinstance(named, list) else [named])}
+            types &= names | ({"number"} if "integer" in names else set())
+        return types
+
+    def property_names(self) -> list[str]:
+        listed = [names for names in self.each("properties") if isinstance(names, dict)]
+        return list(dict.fromkeys(name for names in listed for name in names))
+
+    def property_schema(self, name: str | None) -> dict[str, Any]:
+        """None stands for any name that is not listed."""
+        schemas = []
+        for part in self.parts:
+            listed = part.get("properties")
+            if isinstance(listed, dict) and name in listed:
+                schemas.append(listed[name])
+            elif "additionalProperties" in part:
+                schemas.append(part["additionalProperties"])
+        return {"allOf": schemas or [True]}
+
+
+def branches(schema: object, root: object) -> list[Branch]:
+    """The alternatives that `schema` allows, with references looked up in `root`."""
+    steps = iter(range(_MAX_STEPS))
+    return [Branch(parts) for parts in _expand(schema, root, steps, 0)]
+
+
+def resolve(reference: str, root: object) -> object:
+    """What a JSON pointer such as #/$defs/Point names, or None. Nothing is ever fetched."""
+    start, *path = unquote(reference).split("/")
+    target = root if start == "#" else None
+    for step in path:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target
+
+
+def type_of(value: object) -> str:
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return "boolean"
+        case int() | float():
+            return "number"
+        case str():
+            return "string"
+        case list():
+            return "array"
+    return "object"
+
+
+_Parts = tuple[Mapping[str, Any], ...]
+
+
+def _expand(schema: object, root: object, steps: Iterator[int], depth: int) -> list[_Parts]:
+    _spend(steps, depth)
+    if not isinstance(schema, Mapping):
+        return [] if schema is False else [()]
+
+    factors = [[part] for part in _listed(schema, "allOf")]
+    factors += [options for key in ("anyOf", "oneOf") if (options := _listed(schema, key))]
+    if isinstance(reference := schema.get("$ref"), str):
+        factors.append([resolve(reference, root)])
+    products: list[_Parts] = [(schema,)]
+    for options in factors:
+        expanded = [parts for part in options for parts in _expand(part, root, steps, depth + 1)]
+        earlier, products = products, []
+        for left in earlier:
+            for right in expanded:
+                _spend(steps, depth)
+                products.append(left + right)
+    return products
+
+
+def _listed(schema: Mapping[str, Any], keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
+
+
+def _spend(steps: Iterator[int], depth: int) -> None:
+    if next(steps, None) is None or depth > _MAX_DEPTH:
+        raise TooComplexError
