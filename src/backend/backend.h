@@ -103,6 +103,9 @@ class Backend {
   virtual void dispatch_ffn_combine(const Experts& experts, const Buffer& in,
                                     const Routing& routing, float scale, Buffer& residual) = 0;
 
+  // Between runs. It may be queued.
+  virtual void copy_page(Attention& layer, const PageCopy& copy) = 0;
+
   // After `run`. Each waits for the work that it needs.
   // One token for each request, from the row of `logits` with its index, which it may overwrite.
   virtual void sample(Buffer& logits, std::span<const SampleRequest> requests,

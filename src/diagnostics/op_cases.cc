@@ -140,9 +140,9 @@ OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int ou
 }
 
 // Ragged steps on scattered pages. A poisoned sequence leaves its page and slot to a new one, and
-// others save their state on the way, from which forks go on.
+// others save their state on the way, from which forks go on, one on a copy of a page.
 OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
-                   FunctionRef<void(Buffer&, Buffer&)> mix) {
+                   FunctionRef<void(Buffer&, Buffer&)> mix, Attention* paged = nullptr) {
   const std::vector<int32_t> first = {9, 2, 14, 5};
   const std::vector<int32_t> second = {0, 11, 3};
   const std::vector<int32_t> third = {7, 1, 4};
@@ -158,7 +158,7 @@ OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
       {{203, 1, first, 0, {{203, 0}}}, {2, 130, third, 4, {{2, 3}, {131, 4}}}},
       {{132, 3, third, 4, {{132, 1}, {134, 4}}}},
       {{133, 1, third, 1, {{133, 1}}}},
-      {{3, 2, third, 3, {{4, 3}}}}};
+      {{3, 2, {6}, 3, {{4, 3}}}}};
   const auto projected = backend.make_buffer(BufferKind::kProjection, in_cols);
   const auto out = backend.make_buffer(BufferKind::kMatrixInput, out_cols);
   OpResult result = {.cols = out_cols, .values = {}};
@@ -168,6 +168,7 @@ OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
     std::vector<float> inputs = random_rows(concat("x", result.values.size()), rows, in_cols);
     if (result.values.empty()) std::fill_n(inputs.begin(), 5 * in_cols, kNaN);
     backend.write(*projected, in_cols, inputs);
+    if (paged != nullptr && &pieces == &steps.back()) backend.copy_page(*paged, {third[0], 6});
     run_step(backend, pieces, [&] { mix(*projected, *out); });
     append_rows(backend, *out, rows, result);
   }
@@ -188,8 +189,9 @@ OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) 
     weights.k_norm = random_vector("k_norm", per_head ? spec.head_dim : spec.kv_width(), 1);
   }
   const auto layer = backend.load_attention(spec, weights);
-  return run_mixer(backend, spec.projected_width(), spec.output_width(),
-                   [&](Buffer& in, Buffer& out) { backend.attention(*layer, in, out); });
+  return run_mixer(
+      backend, spec.projected_width(), spec.output_width(),
+      [&](Buffer& in, Buffer& out) { backend.attention(*layer, in, out); }, layer.get());
 }
 
 OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
@@ -249,7 +251,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
 }
 
 // The logits take only 256 values, so ties abound. The last row is poisoned.
-OpResult sample_case(Backend& backend, SampleRequest request) {
+OpResult sample_case(Backend& backend, SampleRequest request, bool steered) {
   constexpr int kVocabulary = 1237;
   constexpr int kRows = kOpCaseLimits.max_outputs;
   std::vector<Token> history;
@@ -258,6 +260,14 @@ OpResult sample_case(Backend& backend, SampleRequest request) {
     history.push_back(static_cast<Token>(mix_bits(i) % kVocabulary));
   request.history = history;
   request.prompt_length = 300;
+  std::vector<TokenBias> biases;
+  std::vector<uint32_t> allowed;
+  for (Token token = 0; steered && token < kVocabulary; token += 32) {
+    biases.push_back({token + 7, static_cast<float>(token % 5) * 2 - 3});
+    allowed.push_back(static_cast<uint32_t>(mix_bits(token) & mix_bits(token + 1)));
+  }
+  request.biases = biases;
+  request.allowed = allowed;
   std::vector<SampleRequest> requests(kRows, request);
   for (int row = 0; row < kRows; ++row) requests[row].draw = static_cast<float>(row) * 0.0331F;
   requests.back().draw = 0;
@@ -351,7 +361,7 @@ class CaseList {
 
   void add_sampling() {
     const auto add_sample = [&](const std::string& name, float temperature, int top_k, float top_p,
-                                float min_p, bool penalised = false) {
+                                float min_p, bool penalised = false, bool steered = false) {
       SampleRequest request;
       request.temperature = temperature;
       request.top_k = top_k;
@@ -362,7 +372,7 @@ class CaseList {
         request.presence_penalty = -0.25F;
         request.frequency_penalty = 0.125F;
       }
-      add("sample, " + name, 0, sample_case, request);
+      add("sample, " + name, 0, sample_case, request, steered);
     };
     add_sample("greedy", 0, 0, 1, 0);
     add_sample("greedy with penalties", 0, 0, 1, 0, true);
@@ -370,7 +380,9 @@ class CaseList {
     add_sample("top-k", 0.7F, 20, 1, 0);
     add_sample("top-p", 0.9F, 0, 0.6F, 0);
     add_sample("min-p", 1, 0, 1, 0.2F);
-    add_sample("all together", 0.6F, 700, 0.83F, 0.1F, true);
+    add_sample("greedy with biases and a mask", 0, 0, 1, 0, false, true);
+    add_sample("temperature with biases and a mask", 1.3F, 0, 1, 0, false, true);
+    add_sample("all together", 0.6F, 700, 0.83F, 0.1F, true, true);
   }
 
   std::vector<DType> formats_;

@@ -67,6 +67,10 @@ void Decoder::make_buffers() {
 }
 
 Buffer& Decoder::forward(const Step& step) {
+  for (Layer& layer : layers_) {
+    if (!layer.attention) continue;
+    for (const PageCopy& copy : step.page_copies) backend_.copy_page(*layer.attention, copy);
+  }
   backend_.run(step, this, [&] {
     backend_.embed(*embedding_, spec_.embedding_scale, *residual_);
     for (Layer& layer : layers_) {

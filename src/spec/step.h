@@ -27,12 +27,19 @@ struct StepSequence {
   std::span<const StateWrite> state_writes;
 };
 
+// Lets a sequence go on from the middle of another's page. The copy's later tokens are finite.
+struct PageCopy {
+  int32_t from = 0;
+  int32_t to = 0;
+};
+
 // One pass through the model: a flat, ragged batch. Prefill and decode differ only in `rows`.
 struct Step {
   std::vector<Token> tokens;
   std::vector<int32_t> positions;
   std::vector<StepSequence> sequences;
-  std::vector<int32_t> output_rows;  // the rows that want logits, ascending
+  std::vector<int32_t> output_rows;   // the rows that want logits, ascending
+  std::vector<PageCopy> page_copies;  // made in this order, before the pass
   int most_rows = 0;  // of any rank in this step, all of which take it, even with no rows
 
   int rows() const { return static_cast<int>(tokens.size()); }
@@ -42,9 +49,17 @@ struct Step {
 // What `sample` gives for logits that are not all finite.
 inline constexpr Token kNoToken = -1;
 
-// How to choose a token from one row of logits. In order: penalties, temperature, top-k, top-p,
-// min-p. Ties rank the lower id first. The tokens that remain are laid out in id order, each as
-// wide as its probability, and the one under `draw` is chosen.
+// Added to the logit of a token that is not allowed. It is finite, so that a NaN still shows.
+inline constexpr float kForbidden = -1e30F;
+
+struct TokenBias {
+  Token token = 0;
+  float bias = 0;
+};
+
+// How to choose a token from one row of logits. In order: penalties, biases, the mask,
+// temperature, top-k, top-p, min-p. Ties rank the lower id first. The tokens that remain are laid
+// out in id order, each as wide as its probability, and the one under `draw` is chosen.
 struct SampleRequest {
   float temperature = 0;  // 0 takes the best token
   int32_t top_k = 0;      // 0 is off
@@ -56,6 +71,8 @@ struct SampleRequest {
   float draw = 0;                  // in [0, 1)
   std::span<const Token> history;  // the prompt, then the output so far
   int32_t prompt_length = 0;
+  std::span<const TokenBias> biases;  // of distinct tokens
+  std::span<const uint32_t> allowed;  // a bit for each token, the lowest first; empty allows all
 
   bool has_penalties() const {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;

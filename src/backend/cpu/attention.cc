@@ -39,6 +39,12 @@ void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out)
   });
 }
 
+void CpuAttention::copy_page(const PageCopy& copy) {
+  const KvHead kv = kv_head(0);
+  std::memcpy(kv.first_page + copy.to * kv.page_stride, kv.first_page + copy.from * kv.page_stride,
+              kv.page_stride);
+}
+
 KvHead CpuAttention::kv_head(int head) const {
   return {.first_page = pages_.data() + head * head_bytes_,
           .page_stride = spec_.kv_heads * head_bytes_,

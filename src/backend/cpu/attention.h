@@ -11,6 +11,7 @@ class CpuAttention : public Attention {
   CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
 
   void apply(const Step& step, CpuBuffer& projected, CpuBuffer& out);
+  void copy_page(const PageCopy& copy);
 
  private:
   // Query rows of one sequence and KV head, numbered token * heads per KV head + head.

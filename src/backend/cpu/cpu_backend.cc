@@ -134,6 +134,10 @@ class CpuBackend : public Backend {
         own(in), *step_, static_cast<const CpuRouting&>(routing), scale, own(residual));
   }
 
+  void copy_page(Attention& layer, const PageCopy& copy) override {
+    static_cast<CpuAttention&>(layer).copy_page(copy);
+  }
+
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
               std::span<Token> tokens) override {
     context_.pool.run(static_cast<int>(requests.size()), [&](int row, int thread) {

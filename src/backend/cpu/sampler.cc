@@ -1,6 +1,7 @@
 #include "backend/cpu/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -35,6 +36,20 @@ void penalize(const SampleRequest& request, std::span<float> logits, int32_t* co
           request.presence_penalty + request.frequency_penalty * static_cast<float>(counts[token]);
     }
     counts[token] = kDone;
+  }
+}
+
+void forbid_all_but(std::span<const uint32_t> allowed, std::span<float> logits) {
+  static constexpr auto kBits = [] {
+    std::array<uint32_t, 32> bits{};
+    for (size_t bit = 0; bit < bits.size(); ++bit) bits[bit] = uint32_t{1} << bit;
+    return bits;
+  }();
+  // With the bits in a table, and not shifted, the inner loop is vectorised.
+  for (size_t word = 0; word < allowed.size(); ++word) {
+    const std::span<float> rest = logits.subspan(32 * word);
+    for (size_t bit = 0; bit < std::min(kBits.size(), rest.size()); ++bit)
+      rest[bit] += (allowed[word] & kBits[bit]) != 0 ? 0 : kForbidden;
   }
 }
 
@@ -97,6 +112,8 @@ Token sample(const Kernels& kernels, const SampleRequest& request, std::span<flo
              std::byte* scratch) {
   const auto vocab_size = static_cast<int>(logits.size());
   if (request.has_penalties()) penalize(request, logits, reinterpret_cast<int32_t*>(scratch));
+  for (const TokenBias& bias : request.biases) logits[bias.token] += bias.bias;
+  forbid_all_but(request.allowed, logits);
   const float peak = kernels.finite_max(logits.data(), vocab_size);
   if (std::isnan(peak)) return kNoToken;
   if (request.temperature == 0)

@@ -137,6 +137,10 @@ class CudaBackend : public Backend {
     owed_to_ = &own(residual);
   }
 
+  void copy_page(Attention& layer, const PageCopy& copy) override {
+    static_cast<CudaAttention&>(layer).copy_page(copy);
+  }
+
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
               std::span<Token> tokens) override {
     sampler_.sample(own(logits).floats(), requests, tokens);

@@ -80,6 +80,13 @@ void CudaAttention::apply(const StepView& step, const CudaBuffer& projected, Cud
   finish_attention(gpu, step, view_, projected.bf16(), out.encoded());
 }
 
+void CudaAttention::copy_page(const PageCopy& copy) {
+  const size_t bytes = size_t{2} * view_.half_page_bytes() * view_.kv_heads;
+  check(cudaMemcpyAsync(view_.pages + copy.to * bytes, view_.pages + copy.from * bytes, bytes,
+                        cudaMemcpyDeviceToDevice, context_.gpu().stream),
+        "copying a page");
+}
+
 CudaGatedDelta::CudaGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights)
     : context_(context),
       taps_(context.copy_of(padded_taps(weights.conv))),

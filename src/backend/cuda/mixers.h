@@ -11,6 +11,7 @@ class CudaAttention : public Attention {
   CudaAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
 
   void apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out);
+  void copy_page(const PageCopy& copy);
 
  private:
   void carve_scratch(Carver& carver);

@@ -29,14 +29,31 @@ void Sampler::list_penalties(const SampleRequest& request) {
   }
 }
 
+void Sampler::make_room_for_lists(std::span<const SampleRequest> requests) {
+  Carver size;
+  for (const SampleRequest& request : requests) {
+    size.take<Penalty>(request.has_penalties() ? request.history.size() : 0);
+    size.take<TokenBias>(request.biases.size());
+    size.take<uint32_t>(request.allowed.size());
+  }
+  if (lists_.bytes() < size.used()) lists_ = PinnedMemory(2 * size.used());
+}
+
 void Sampler::sample(Rows<float> logits, std::span<const SampleRequest> requests,
                      std::span<Token> tokens) {
   if (requests.empty()) return;
   constexpr float kSharpest = 1e30F;
-  penalties_.clear();
+  make_room_for_lists(requests);
+  Carver room(lists_.data());
+  const auto pinned = [&]<typename T>(std::span<const T> values) -> const T* {
+    if (values.empty()) return nullptr;
+    T* copy = room.take<T>(values.size());
+    std::ranges::copy(values, copy);
+    return copy;
+  };
   Draw* draw = draws_.data<Draw>();
   for (const SampleRequest& request : requests) {
-    const auto first_penalty = static_cast<int32_t>(penalties_.size());
+    penalties_.clear();
     if (request.has_penalties()) list_penalties(request);
     *draw++ = {
         .sharpness = request.temperature > 0 ? std::min(1 / request.temperature, kSharpest) : 0,
@@ -45,16 +62,14 @@ void Sampler::sample(Rows<float> logits, std::span<const SampleRequest> requests
         .min_p = request.min_p,
         .draw = request.draw,
         .repetition_penalty = request.repetition_penalty,
-        .first_penalty = first_penalty,
-        .penalties = static_cast<int32_t>(penalties_.size()) - first_penalty};
+        .penalties = pinned(std::span<const Penalty>(penalties_)),
+        .biases = pinned(request.biases),
+        .allowed = pinned(request.allowed),
+        .penalty_count = static_cast<int32_t>(penalties_.size()),
+        .bias_count = static_cast<int32_t>(request.biases.size())};
   }
-  const size_t penalty_bytes = std::span(penalties_).size_bytes();
-  if (pinned_penalties_.bytes() < penalty_bytes)
-    pinned_penalties_ = PinnedMemory(2 * penalty_bytes);
-  std::ranges::copy(penalties_, pinned_penalties_.data<Penalty>());
 
-  cuda::sample(context_.gpu(), static_cast<int>(requests.size()), draws_.data<Draw>(),
-               pinned_penalties_.data<Penalty>(), logits,
+  cuda::sample(context_.gpu(), static_cast<int>(requests.size()), draws_.data<Draw>(), logits,
                {context_.scratch().take<uint64_t>(0), logits.cols}, tokens_.data<Token>());
   context_.synchronize();
   std::copy_n(tokens_.data<Token>(), requests.size(), tokens.begin());

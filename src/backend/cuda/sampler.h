@@ -15,13 +15,14 @@ class Sampler {
 
  private:
   void list_penalties(const SampleRequest& request);
+  void make_room_for_lists(std::span<const SampleRequest> requests);
 
   Context& context_;
   PinnedMemory draws_;
   PinnedMemory tokens_;
-  std::vector<Penalty> penalties_;
-  PinnedMemory pinned_penalties_;  // doubles as histories grow
-  std::vector<int32_t> counts_;    // per token of the vocabulary
+  std::vector<Penalty> penalties_;  // of one request
+  PinnedMemory lists_;              // the draws' penalties, biases and masks; doubles as they grow
+  std::vector<int32_t> counts_;     // per token of the vocabulary
 };
 
 }  // namespace sluice::cuda

@@ -46,6 +46,11 @@ ReferenceAttention::Entry& ReferenceAttention::entry(const StepSequence& sequenc
   return cache_[sequence.pages[position / kPageTokens] * kPageTokens + position % kPageTokens];
 }
 
+void ReferenceAttention::copy_page(const PageCopy& copy) {
+  for (int token = 0; token < kPageTokens; ++token)
+    cache_[copy.to * kPageTokens + token] = cache_[copy.from * kPageTokens + token];
+}
+
 Row ReferenceAttention::next_token(const StepSequence& sequence, int position, Values projected) {
   const int dim = spec_.head_dim;
   Row queries;

@@ -16,6 +16,7 @@ class ReferenceAttention : public Attention {
         k_norm_(weights.k_norm.read_floats()) {}
 
   Row next_token(const StepSequence& sequence, int position, Values projected);
+  void copy_page(const PageCopy& copy);
 
  private:
   struct Entry {

@@ -165,6 +165,10 @@ class ReferenceBackend : public Backend {
     }
   }
 
+  void copy_page(Attention& layer, const PageCopy& copy) override {
+    static_cast<ReferenceAttention&>(layer).copy_page(copy);
+  }
+
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
               std::span<Token> tokens) override {
     for (size_t row = 0; row < requests.size(); ++row)

@@ -14,6 +14,10 @@ Token sample(const SampleRequest& request, Row logits) {
     const auto count = static_cast<float>(std::ranges::count(output, token));
     if (count > 0) logit -= request.presence_penalty + request.frequency_penalty * count;
   }
+  for (const TokenBias& bias : request.biases) logits[bias.token] += bias.bias;
+  for (size_t token = 0; token < logits.size() && !request.allowed.empty(); ++token) {
+    if ((request.allowed[token / 32] >> token % 32 & 1) == 0) logits[token] += kForbidden;
+  }
   if (!std::isfinite(dot(logits, logits))) return kNoToken;
 
   std::vector<Token> kept(logits.size());

@@ -194,9 +194,34 @@ class RowSampler {
   Rank lowest_kept_ = 0;
 };
 
+__device__ void adjust_logits(const Draw& draw, float* logits, int vocabulary) {
+  for (int i = thread_index(); i < draw.penalty_count; i += kSampleThreads) {
+    const Penalty penalty = draw.penalties[i];
+    float& logit = logits[penalty.token];
+    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+    logit -= penalty.subtracted;
+  }
+  __syncthreads();
+  for (int i = thread_index(); i < draw.bias_count; i += kSampleThreads) {
+    const TokenBias bias = draw.biases[i];
+    logits[bias.token] += bias.bias;
+  }
+  __syncthreads();
+  if (draw.allowed == nullptr) return;
+  // A thread to a word, since the mask is in the host's memory.
+  for (int first = 32 * thread_index(); first < vocabulary; first += 32 * kSampleThreads) {
+    const uint32_t word = draw.allowed[first / 32];
+#pragma unroll 1
+    for (int bit = 0; bit < min(32, vocabulary - first); ++bit) {
+      if ((word >> bit & 1) == 0) logits[first + bit] += kForbidden;
+    }
+  }
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(kSampleThreads)
-    sample_kernel(int rows, const Draw* draws, const Penalty* penalties, Rows<float> logits,
-                  Rows<uint64_t> candidates, Token* tokens) {
+    sample_kernel(int rows, const Draw* draws, Rows<float> logits, Rows<uint64_t> candidates,
+                  Token* tokens) {
   __shared__ uint64_t draw_words[sizeof(Draw) / 8];
   for (auto row = static_cast<int>(blockIdx.x); row < rows; row += static_cast<int>(gridDim.x)) {
     // The draws are in the host's memory, so each is read once.
@@ -205,13 +230,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     __syncthreads();
     const auto draw = load_as<Draw>(draw_words);
     ptx::await_prior_kernels();
-    for (int i = thread_index(); i < draw.penalties; i += kSampleThreads) {
-      const Penalty penalty = penalties[draw.first_penalty + i];
-      float& logit = logits[row][penalty.token];
-      logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-      logit -= penalty.subtracted;
-    }
-    __syncthreads();
+    adjust_logits(draw, logits[row], logits.cols);
     const Token token = RowSampler(draw, logits[row], logits.cols, candidates[blockIdx.x]).run();
     if (thread_index() == 0) tokens[row] = token;
   }
@@ -221,10 +240,10 @@ __global__ void __launch_bounds__(kSampleThreads)
 
 int sampling_blocks(const Gpu& gpu, int rows) { return std::min(rows, gpu.multiprocessors); }
 
-void sample(const Gpu& gpu, int rows, const Draw* draws, const Penalty* penalties,
-            Rows<float> logits, Rows<uint64_t> candidates, Token* tokens) {
+void sample(const Gpu& gpu, int rows, const Draw* draws, Rows<float> logits,
+            Rows<uint64_t> candidates, Token* tokens) {
   const Grid grid = {.blocks = dim3(sampling_blocks(gpu, rows)), .threads = kSampleThreads};
-  launch(gpu, sample_kernel, grid, rows, draws, penalties, logits, candidates, tokens);
+  launch(gpu, sample_kernel, grid, rows, draws, logits, candidates, tokens);
 }
 
 }  // namespace sluice::cuda

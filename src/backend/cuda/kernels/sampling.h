@@ -18,14 +18,17 @@ struct Draw {
   float min_p = 0;
   float draw = 0;
   float repetition_penalty = 1;
-  int32_t first_penalty = 0;
-  int32_t penalties = 0;
+  const Penalty* penalties = nullptr;
+  const TokenBias* biases = nullptr;
+  const uint32_t* allowed = nullptr;  // null allows all
+  int32_t penalty_count = 0;
+  int32_t bias_count = 0;
 };
 
 // How many rows are sampled at once. Each needs a row of `candidates`.
 int sampling_blocks(const Gpu& gpu, int rows);
 
-void sample(const Gpu& gpu, int rows, const Draw* draws, const Penalty* penalties,
-            Rows<float> logits, Rows<uint64_t> candidates, Token* tokens);
+void sample(const Gpu& gpu, int rows, const Draw* draws, Rows<float> logits,
+            Rows<uint64_t> candidates, Token* tokens);
 
 }  // namespace sluice::cuda
