@@ -33,12 +33,19 @@ add_library(sluice_objects OBJECT
   backend/cpu/router.cc
   backend/cpu/sampler.cc
   model/decoder.cc
+  cache/page_tree.cc
+  cache/prefix_cache.cc
+  cache/snapshots.cc
   engine/engine.cc
+  engine/forks.cc
   engine/orders.cc
+  engine/outputs.cc
+  engine/readout.cc
   engine/requests.cc
   engine/runner.cc
   engine/scheduler.cc
   engine/step_loop.cc
+  engine/stream.cc
 )
 # The rest describes, plans and checks, and gains nothing from a slower build.
 add_library(sluice_cold_objects OBJECT

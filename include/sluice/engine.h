@@ -6,6 +6,8 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,9 +17,32 @@
 
 namespace sluice {
 
+// How a model marks its thinking. The prefix cache expects prompts to part at `start`.
+struct Thinking {
+  Token start = 0;
+  Token end = 0;
+  bool open = false;  // whether the prompt ends inside it; if not, a first token `start` opens it
+  std::optional<int> budget = {};  // after this many tokens, the next is `end`
+};
+
 struct Request {
   std::vector<Token> prompt;
   SamplingParams params;
+  std::optional<Thinking> thinking = {};
+  // Outside thinking, each token waits for `Stream::allow`. Inside, a stop token becomes `end`.
+  bool guided = false;
+  // Whether someone waits for each token, so that `inter_token_latency_ms` applies.
+  bool interactive = true;
+};
+
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+struct Logprobs {
+  float logprob = 0;
+  std::vector<TokenLogprob> top;  // the best first
 };
 
 enum class FinishReason { kNone, kStop, kLength, kCancelled, kError };
@@ -28,6 +53,33 @@ struct Output {
   std::vector<Token> tokens;  // a stop token is included
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;  // set with kError
+
+  std::vector<Logprobs> logprobs;         // of `tokens`
+  std::vector<Logprobs> prompt_logprobs;  // of all but the first; they come with the first token
+  int cached_tokens = 0;                  // of the prompt, which were not computed
+  int matched_tokens = 0;                 // where the prompt left the cache
+  bool wants_mask = false;                // the request is guided, and waits for `Stream::allow`
+};
+
+// Of all ranks together. Totals are since loading.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int64_t steps = 0;
+  double step_seconds = 0;  // how long the present step has run
+  int64_t computed_tokens = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+  // KV pages and state slots: all, those that sequences hold, and those that only the cache does.
+  int64_t pages = 0;
+  int64_t used_pages = 0;
+  int64_t cached_pages = 0;
+  int64_t slots = 0;
+  int64_t used_slots = 0;
+  int64_t cached_slots = 0;
+  std::string failure;  // what has stopped the engine for good, if anything
 };
 
 // A batch of requests in progress. Destroying it cancels those that have not finished.
@@ -37,11 +89,14 @@ class SLUICE_API Stream {
   Stream& operator=(Stream&&) noexcept;
   ~Stream();
 
-  // Waits until a request has new tokens or has finished. Empty after a timeout, or when done.
+  // Waits until a request has new tokens, wants a mask or has finished. Empty after a timeout, or
+  // when done.
   std::vector<Output> next(std::chrono::milliseconds timeout = std::chrono::hours(24));
   // Whether `next` has reported the finish of every request.
   bool done() const;
   void cancel(size_t index);
+  // Answers `wants_mask`. Bit t % 32 of word t / 32 allows token t; a short mask forbids the rest.
+  void allow(size_t index, std::span<const uint32_t> mask);
 
  private:
   friend class Engine;
@@ -64,8 +119,11 @@ class SLUICE_API Engine {
   ~Engine();
 
   // Starts all the requests, or throws RequestError and starts none.
-  Stream submit(std::vector<Request> requests);
-  // Runs the requests to their end. One that fails on the way has `kError`; the rest go on.
+  // `on_news` is called whenever `Stream::next` has something new, on any thread. It must be quick,
+  // and must not call the engine or its streams.
+  Stream submit(std::vector<Request> requests, const std::function<void()>& on_news = {});
+  // Runs the requests, which cannot be guided, to their end. One that fails on the way has
+  // `kError`; the rest go on.
   std::vector<Output> generate(std::vector<Request> requests);
   // The logits after each token: [tokens, vocab_size]. `poll` is called several times a second
   // during the wait, and may throw to give up.
@@ -74,6 +132,7 @@ class SLUICE_API Engine {
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
   std::vector<std::vector<int64_t>> expert_load();
 
+  EngineStats stats() const;
   int vocab_size() const;
   int max_model_len() const;
   std::string plan_json() const;

@@ -30,6 +30,12 @@ class SLUICE_API RequestError : public Error {
   using Error::Error;
 };
 
+// `max_queued_requests` wait already. The same request may succeed later.
+class SLUICE_API QueueFullError : public RequestError {
+ public:
+  using RequestError::RequestError;
+};
+
 // The device or its runtime is missing, failed or ran out of memory.
 class SLUICE_API DeviceError : public Error {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,10 +15,15 @@ struct EngineOptions {
   std::string device = "auto";
   std::optional<int> threads;     // per rank
   std::string quantize = "none";  // "none" runs the weights as stored; "w8a8" converts on loading
-  std::optional<std::string> cache_memory;  // for KV pages and state slots, such as "8GiB"
+  std::optional<std::string> cache_memory;  // for KV pages and states, such as "8GiB"
   std::optional<int> max_model_len;         // prompt plus output, in tokens
   std::optional<int> max_num_seqs;          // sequences that run at once; more wait their turn
   std::optional<int> max_num_batched_tokens;
+  bool enable_prefix_caching = true;
+  // While interactive requests decode, steps take only as much of other prompts as fits in this
+  // time. 0 is no limit.
+  std::optional<int> inter_token_latency_ms;
+  std::optional<int> max_queued_requests;  // beyond those that can run; unset is no limit
 
   // Expert parallelism. The limits and `cache_memory` above are each rank's.
   std::optional<int> ep_size;                   // the ranks that the experts are spread over
@@ -26,6 +32,8 @@ struct EngineOptions {
   std::string dispatch_dtype = "auto";          // or "bf16", "int8", "fp8", "mxfp8", "mxfp4"
   std::optional<std::string> expert_placement;  // a file that says which rank holds which experts
 };
+
+inline constexpr int kMaxLogprobs = 20;
 
 // How to choose tokens. Unset fields take the checkpoint's defaults.
 struct SamplingParams {
@@ -40,6 +48,10 @@ struct SamplingParams {
   std::optional<int> max_tokens;            // unset: until the context is full
   std::vector<Token> stop_token_ids;        // besides the checkpoint's end-of-sequence tokens
   bool ignore_eos = false;
+  std::map<Token, float> logit_bias;  // from -100 to 100
+  // Set these to get each token's logprob and this many alternatives, from the model's raw logits.
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;  // with this, `max_tokens` may be 0
 };
 
 }  // namespace sluice

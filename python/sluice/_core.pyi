@@ -16,6 +16,9 @@ class EngineOptions:
     max_model_len: int | None
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
+    enable_prefix_caching: bool
+    inter_token_latency_ms: int | None
+    max_queued_requests: int | None
     ep_size: int | None
     moe: str
     dispatch_mode: str
@@ -34,8 +37,21 @@ class SamplingParams:
     max_tokens: int | None
     stop_token_ids: list[int]
     ignore_eos: bool
+    logit_bias: dict[int, float]
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+class Thinking:
+    start: int
+    end: int
+    open: bool
+    budget: int | None
+    def __init__(self, start: int, end: int, open: bool, budget: int | None) -> None: ...
 
 class Request:
+    thinking: Thinking | None
+    guided: bool
+    interactive: bool
     def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -45,21 +61,57 @@ class FinishReason(enum.Enum):
     CANCELLED = 3
     ERROR = 4
 
+class Logprobs:
+    logprob: float
+    top: list[tuple[int, float]]
+
 class Output:
     index: int
     tokens: list[int]
     finish_reason: FinishReason
     error: str
+    logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs]
+    cached_tokens: int
+    matched_tokens: int
+    wants_mask: bool
+
+class Stats:
+    running: int
+    waiting: int
+    steps: int
+    step_seconds: float
+    computed_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    pages: int
+    used_pages: int
+    cached_pages: int
+    slots: int
+    used_slots: int
+    cached_slots: int
+    failure: str
+
+class Doorbell:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
 
 class Stream:
     def next(self, timeout: timedelta) -> list[Output]: ...
     def cancel(self, index: int) -> None: ...
+    def allow(self, index: int, mask: bytes) -> None: ...
 
 class Engine:
     def __init__(
         self, model: str, options: EngineOptions, progress: Callable[[int, int], None]
     ) -> None: ...
-    def submit(self, requests: Sequence[Request]) -> Stream: ...
+    def submit(
+        self, requests: Sequence[Request], doorbell: Doorbell | None = None, key: int = 0
+    ) -> Stream: ...
+    def stats(self) -> Stats: ...
+    def max_model_len(self) -> int: ...
     def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
     def expert_load(self) -> list[list[int]]: ...
     def vocab_size(self) -> int: ...

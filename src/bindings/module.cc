@@ -4,16 +4,20 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <memory>
 #include <new>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
+#include "bindings/doorbell.h"
 #include "bindings/moe.h"
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
@@ -44,6 +48,8 @@ void translate_exception(const std::exception_ptr& exception, void* /*payload*/)
     set_error("CheckpointError", error.what());
   } catch (const PlanError& error) {
     set_error("PlanError", error.what());
+  } catch (const QueueFullError& error) {
+    set_error("QueueFullError", error.what());
   } catch (const RequestError& error) {
     set_error("RequestError", error.what());
   } catch (const DeviceError& error) {
@@ -72,6 +78,11 @@ LoadProgress forward_progress(nb::handle report) {
   };
 }
 
+// The stepping thread may drop the last reference, so Python's object must not be the owner.
+struct SharedDoorbell {
+  std::shared_ptr<Doorbell> bell = std::make_shared<Doorbell>();
+};
+
 // An Engine that one Python thread may close while others are inside it. The GIL guards `engine_`.
 class ClosableEngine {
  public:
@@ -81,10 +92,12 @@ class ClosableEngine {
     engine_ = std::make_shared<Engine>(model, options, forward_progress(progress));
   }
 
-  Stream submit(std::vector<Request> requests) const {
+  Stream submit(std::vector<Request> requests, const SharedDoorbell* doorbell, int64_t key) const {
     const auto engine = open();
+    std::function<void()> on_news;
+    if (doorbell != nullptr) on_news = [bell = doorbell->bell, key] { bell->ring(key); };
     const nb::gil_scoped_release unlocked;
-    return engine->submit(std::move(requests));
+    return engine->submit(std::move(requests), on_news);
   }
 
   nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens) const {
@@ -108,6 +121,8 @@ class ClosableEngine {
     return engine->expert_load();
   }
 
+  EngineStats stats() const { return open()->stats(); }
+  int max_model_len() const { return open()->max_model_len(); }
   int vocab_size() const { return open()->vocab_size(); }
   std::string plan_json() const { return open()->plan_json(); }
 
@@ -136,6 +151,9 @@ void bind_options(nb::module_& module) {
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
+      .def_rw("inter_token_latency_ms", &EngineOptions::inter_token_latency_ms)
+      .def_rw("max_queued_requests", &EngineOptions::max_queued_requests)
       .def_rw("ep_size", &EngineOptions::ep_size)
       .def_rw("moe", &EngineOptions::moe)
       .def_rw("dispatch_mode", &EngineOptions::dispatch_mode)
@@ -154,12 +172,34 @@ void bind_options(nb::module_& module) {
       .def_rw("seed", &SamplingParams::seed)
       .def_rw("max_tokens", &SamplingParams::max_tokens)
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
-      .def_rw("ignore_eos", &SamplingParams::ignore_eos);
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("logprobs", &SamplingParams::logprobs)
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
 }
 
-void bind_engine(nb::module_& module) {
+void bind_requests(nb::module_& module) {
+  nb::class_<Thinking>(module, "Thinking")
+      .def(nb::init<Token, Token, bool, std::optional<int>>(), "start"_a, "end"_a, "open"_a,
+           "budget"_a.none())
+      .def_ro("start", &Thinking::start)
+      .def_ro("end", &Thinking::end)
+      .def_ro("open", &Thinking::open)
+      .def_ro("budget", &Thinking::budget);
+
   nb::class_<Request>(module, "Request")
-      .def(nb::init<std::vector<Token>, SamplingParams>(), "prompt"_a, "params"_a);
+      .def(nb::init<std::vector<Token>, SamplingParams>(), "prompt"_a, "params"_a)
+      .def_rw("thinking", &Request::thinking)
+      .def_rw("guided", &Request::guided)
+      .def_rw("interactive", &Request::interactive);
+
+  nb::class_<Logprobs>(module, "Logprobs")
+      .def_ro("logprob", &Logprobs::logprob)
+      .def_prop_ro("top", [](const Logprobs& logprobs) {
+        nb::list pairs;
+        for (const auto& [token, logprob] : logprobs.top) pairs.append(std::pair(token, logprob));
+        return pairs;
+      });
 
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("NONE", FinishReason::kNone)
@@ -172,16 +212,59 @@ void bind_engine(nb::module_& module) {
       .def_ro("index", &Output::index)
       .def_ro("tokens", &Output::tokens)
       .def_ro("finish_reason", &Output::finish_reason)
-      .def_prop_ro("error", [](const Output& output) { return decode(output.error); });
+      .def_prop_ro("error", [](const Output& output) { return decode(output.error); })
+      .def_ro("logprobs", &Output::logprobs, nb::rv_policy::copy)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs, nb::rv_policy::copy)
+      .def_ro("cached_tokens", &Output::cached_tokens)
+      .def_ro("matched_tokens", &Output::matched_tokens)
+      .def_ro("wants_mask", &Output::wants_mask);
+}
+
+void bind_stats(nb::module_& module) {
+  nb::class_<EngineStats>(module, "Stats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("step_seconds", &EngineStats::step_seconds)
+      .def_ro("computed_tokens", &EngineStats::computed_tokens)
+      .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
+      .def_ro("cached_tokens", &EngineStats::cached_tokens)
+      .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("pages", &EngineStats::pages)
+      .def_ro("used_pages", &EngineStats::used_pages)
+      .def_ro("cached_pages", &EngineStats::cached_pages)
+      .def_ro("slots", &EngineStats::slots)
+      .def_ro("used_slots", &EngineStats::used_slots)
+      .def_ro("cached_slots", &EngineStats::cached_slots)
+      .def_prop_ro("failure", [](const EngineStats& stats) { return decode(stats.failure); });
+}
+
+void allow_bytes(Stream& stream, size_t index, const nb::bytes& mask) {
+  std::vector<uint32_t> words(mask.size() / sizeof(uint32_t) + 1);
+  std::memcpy(words.data(), mask.data(), mask.size());
+  const nb::gil_scoped_release unlocked;
+  stream.allow(index, words);
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<SharedDoorbell>(module, "Doorbell")
+      .def(nb::init<>())
+      .def("fileno", [](const SharedDoorbell& shared) { return shared.bell->fileno(); })
+      .def("take", [](const SharedDoorbell& shared) { return shared.bell->take(); });
 
   nb::class_<Stream>(module, "Stream")
       .def("next", &Stream::next, "timeout"_a, WithoutGil())
-      .def("cancel", &Stream::cancel, "index"_a, WithoutGil());
+      .def("cancel", &Stream::cancel, "index"_a, WithoutGil())
+      .def("allow", &allow_bytes, "index"_a, "mask"_a);
 
   nb::class_<ClosableEngine>(module, "Engine")
       .def(nb::init<const std::filesystem::path&, const EngineOptions&, const nb::callable&>(),
            "model"_a, "options"_a, "progress"_a)
-      .def("submit", &ClosableEngine::submit, "requests"_a)
+      .def("submit", &ClosableEngine::submit, "requests"_a, "doorbell"_a.none() = nb::none(),
+           "key"_a = 0)
+      .def("stats", &ClosableEngine::stats)
+      .def("max_model_len", &ClosableEngine::max_model_len)
       .def("logits", &ClosableEngine::logits, "tokens"_a)
       .def("expert_load", &ClosableEngine::expert_load)
       .def("vocab_size", &ClosableEngine::vocab_size)
@@ -241,6 +324,8 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(sluice::bindings::translate_exception);
   sluice::bindings::bind_options(module);
+  sluice::bindings::bind_requests(module);
+  sluice::bindings::bind_stats(module);
   sluice::bindings::bind_engine(module);
   sluice::bindings::bind_placement(module);
   sluice::bindings::bind_diagnostics(module);

@@ -70,6 +70,7 @@ class Workload {
     request.params.seed = draws_++;
     request.params.max_tokens = max_tokens;
     request.params.ignore_eos = true;
+    request.interactive = false;
     auto sequence = loop_.factory().to_generate(std::move(request));
     loop_.add(*sequence);
     return sequence;
@@ -153,6 +154,7 @@ Plan plan_for(const BenchmarkOptions& benchmark, const Checkpoint& checkpoint, c
   const int decoded = std::max(benchmark.depth, 1) + longest_output(benchmark, batched_tokens);
   const int context = std::max(benchmark.prefill + 1, decoded);
   options.max_num_batched_tokens = batched_tokens;
+  options.enable_prefix_caching = false;  // the prompts are random
   options.max_model_len = options.max_model_len.value_or(context);
   options.max_num_seqs = options.max_num_seqs.value_or(benchmark.batch);
   const int pages = benchmark.batch * ceil_div(decoded, kPageTokens);

@@ -5,19 +5,22 @@
 
 #include "backend/backend.h"
 #include "comm/messages.h"
+#include "engine/readout.h"
 #include "model/decoder.h"
 
 namespace sluice {
 
 enum class Order : int32_t {
-  kStep,        // then a step and its samples. The answer is the tokens, then the other logits.
+  kStep,        // then a step and its wishes; the answer is the readings
   kExpertLoad,  // the answer is an array for each MoE layer
   kStop,
 };
 
-void put_step(const Step& step, std::span<const SampleRequest> samples, Message& message);
+void put_step(const Step& step, const Wishes& wishes, Message& message);
+// They point into the message.
+Readings take_readings(Message& message);
 
 // Until `kStop`.
-void follow_orders(Transport& transport, Backend& backend, Decoder& decoder, int vocab_size);
+void follow_orders(Transport& transport, Backend& backend, Decoder& decoder, Readout& readout);
 
 }  // namespace sluice

@@ -54,7 +54,8 @@ struct Briefing {
     const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
     visit_all(origin.folder, origin.random_config, options.device, options.threads,
               options.quantize, options.cache_memory, options.max_model_len, options.max_num_seqs,
-              options.max_num_batched_tokens, options.ep_size, options.moe, options.dispatch_mode,
+              options.max_num_batched_tokens, options.enable_prefix_caching,
+              options.inter_token_latency_ms, options.ep_size, options.moe, options.dispatch_mode,
               options.dispatch_dtype, options.expert_placement, host_cpus, available_bytes,
               sharing_ranks, model, plan);
   }
@@ -100,11 +101,11 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   const std::unique_ptr<Backend> backend = make_backend(plan, &transport);
   plan.assign_formats(checkpoint->weights);
   Decoder decoder(*backend, checkpoint->spec, checkpoint->weights, plan.placements(), {});
-  const int vocab_size = checkpoint->spec.vocab_size;
+  Readout readout(plan.limits.max_outputs, checkpoint->spec.vocab_size);
   checkpoint.reset();
   message.clear();
   message.send(transport, 0);
-  follow_orders(transport, *backend, decoder, vocab_size);
+  follow_orders(transport, *backend, decoder, readout);
 }
 
 }  // namespace

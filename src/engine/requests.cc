@@ -1,6 +1,7 @@
 #include "engine/requests.h"
 
 #include <algorithm>
+#include <array>
 #include <random>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "base/host.h"
 #include "base/numbers.h"
 #include "base/text.h"
+#include "engine/forks.h"
 
 namespace sluice {
 namespace {
@@ -88,22 +90,65 @@ SampleRequest SequenceFactory::resolve_sampling(const SamplingParams& params) co
   return sampling;
 }
 
+std::vector<TokenBias> SequenceFactory::resolve_biases(const SamplingParams& params) const {
+  std::vector<TokenBias> biases;
+  for (const auto& [token, bias] : params.logit_bias) {
+    if (token < 0 || token >= vocab_size_) {
+      throw RequestError(concat("logit_bias has token id ", token,
+                                "; the vocabulary runs from 0 to ", vocab_size_ - 1));
+    }
+    biases.push_back({token, within("logit_bias", bias, -100, 100)});
+  }
+  return biases;
+}
+
+void SequenceFactory::reserve_logprobs(LogprobTable& table, const char* field,
+                                       std::optional<int> alternatives, int tokens) const {
+  if (!alternatives) return;
+  if (*alternatives < 0 || *alternatives > kMaxLogprobs)
+    throw RequestError(
+        concat(field, " is ", *alternatives, "; it must be from 0 to ", kMaxLogprobs));
+  table.alternatives = std::min(*alternatives, vocab_size_);
+  table.entries.reserve(table.width() * tokens);
+}
+
+void SequenceFactory::check_thinking(const Thinking& thinking) const {
+  check_tokens(std::array{thinking.start, thinking.end}, "thinking's start and end");
+  if (thinking.budget && *thinking.budget < 0)
+    throw RequestError(
+        concat("the thinking budget is ", *thinking.budget, "; it must be at least 0"));
+}
+
 std::unique_ptr<Sequence> SequenceFactory::to_generate(Request request) const {
   const SamplingParams& params = request.params;
   const int max_tokens = params.max_tokens.value_or(max_model_len_);
-  if (max_tokens < 1)
-    throw RequestError(concat("max_tokens is ", max_tokens, "; it must be at least 1"));
+  const int fewest = params.prompt_logprobs ? 0 : 1;
+  if (max_tokens < fewest)
+    throw RequestError(concat("max_tokens is ", max_tokens, "; it must be at least ", fewest));
+  if (request.thinking) check_thinking(*request.thinking);
   check_tokens(params.stop_token_ids, "stop_token_ids");
 
-  auto sequence = start(std::move(request.prompt), 1, max_tokens);
+  auto sequence = start(std::move(request.prompt), std::min(max_tokens, 1), max_tokens);
   sequence->sampling = resolve_sampling(params);
   sequence->sampling.prompt_length = sequence->prompt_length;
   sequence->seed = params.seed ? *params.seed : random_seed();
-  std::vector<Token>& stops = sequence->stop_tokens;
-  stops = params.stop_token_ids;
-  if (!params.ignore_eos)
-    stops.insert(stops.end(), defaults_.stop_token_ids.begin(), defaults_.stop_token_ids.end());
-  std::ranges::sort(stops);
+  sequence->biases = resolve_biases(params);
+  sequence->thinking = request.thinking;
+  sequence->interactive = request.interactive;
+  if (request.guided && max_tokens > 0) sequence->mask.resize(ceil_div(vocab_size_, 32));
+
+  if (params.prompt_logprobs) sequence->rows_to_score = sequence->prompt_length - 1;
+  reserve_logprobs(sequence->prompt_logprobs, "prompt_logprobs", params.prompt_logprobs,
+                   sequence->rows_to_score);
+  reserve_logprobs(sequence->output_logprobs, "logprobs", params.logprobs,
+                   sequence->max_length - sequence->prompt_length);
+
+  std::vector<Token> ends = params.stop_token_ids;
+  std::ranges::copy(defaults_.stop_token_ids, std::back_inserter(ends));
+  std::ranges::sort(ends);
+  find_forks(*sequence, ends);
+  sequence->stop_tokens = params.ignore_eos ? params.stop_token_ids : ends;
+  std::ranges::sort(sequence->stop_tokens);
   return sequence;
 }
 
@@ -119,6 +164,7 @@ std::unique_ptr<Sequence> SequenceFactory::to_score(std::vector<Token> tokens,
   }
   logits.resize(count);
   sequence->logits = logits;
+  sequence->rows_to_score = sequence->length();
   return sequence;
 }
 

@@ -23,6 +23,10 @@ class SequenceFactory {
                                   int most_output) const;
   void check_tokens(std::span<const Token> tokens, const char* field) const;
   SampleRequest resolve_sampling(const SamplingParams& params) const;
+  std::vector<TokenBias> resolve_biases(const SamplingParams& params) const;
+  void reserve_logprobs(LogprobTable& table, const char* field, std::optional<int> alternatives,
+                        int tokens) const;
+  void check_thinking(const Thinking& thinking) const;
 
   int vocab_size_;
   int max_model_len_;

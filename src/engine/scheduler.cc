@@ -3,89 +3,179 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/numbers.h"
+#include "engine/forks.h"
 
 namespace sluice {
+namespace {
 
-Scheduler::Scheduler(const Limits& limits)
-    : limits_(limits), pages_(limits.kv_pages), slots_(limits.state_slots) {
+// Waiting sequences that one step looks up in the cache and passes over.
+constexpr int kMostPassedOver = 64;
+// Fewer tokens than this are computed twice rather than waited for.
+constexpr int kLeastSharedTokens = 32;
+// What a neighbour and a place in the queue cost a sequence, as tokens of prefill.
+constexpr int kNeighbourCost = 32;
+constexpr int kQueueCost = 1024;
+
+}  // namespace
+
+Scheduler::Scheduler(const Limits& limits) : limits_(limits), cache_(limits) {
   step_.tokens.reserve(limits.max_batched_tokens);
   step_.positions.reserve(limits.max_batched_tokens);
   step_.sequences.reserve(limits.max_sequences);
   step_.output_rows.reserve(limits.max_outputs);
-  state_writes_.reserve(limits.max_sequences);
+  step_.page_copies.reserve(limits.max_sequences);
   scheduled_.reserve(limits.max_sequences);
+  prompts_.reserve(limits.max_sequences);
+  state_writes_.reserve(limits.state_slots);
+  written_forks_.reserve(limits.state_slots);
 }
 
-// A sequence starts only if all that it has so far would fit, so that it is not evicted at once.
-bool Scheduler::admit(Sequence& sequence) {
-  if (std::cmp_equal(running_, limits_.max_sequences)) return false;
-  if (ceil_div(sequence.length(), kPageTokens) > pages_.available()) return false;
-  sequence.slot = slots_.take();
-  ++running_;
-  return true;
+int64_t Scheduler::cost_of(const Sequence& sequence) {
+  const int64_t others = std::ssize(running_) + std::ssize(waiting_);
+  const int64_t queued = std::max<int64_t>(0, others + 1 - limits_.max_sequences);
+  const int resumable = cache_.find(sequence.tokens, sequence.first_output()).resumable;
+  return sequence.length() - resumable + others * kNeighbourCost + queued * kQueueCost;
 }
 
-// Finds pages for up to `rows` more tokens of the sequence at `place`. Returns how many fit.
-int Scheduler::reserve_pages(size_t place, int rows) {
-  Sequence& sequence = *queue_[place];
-  while (std::ssize(sequence.pages) * kPageTokens < sequence.computed + rows) {
-    while (pages_.available() == 0 && running_ > place + 1) release(*queue_[running_ - 1]);
-    if (pages_.available() == 0)
-      return static_cast<int>(sequence.pages.size()) * kPageTokens - sequence.computed;
-    sequence.pages.push_back(pages_.take());
-  }
-  return rows;
+bool Scheduler::is_streaming() const {
+  return std::ranges::any_of(running_, [](const Sequence* sequence) {
+    return sequence->interactive && sequence->length() > sequence->prompt_length;
+  });
 }
 
-void Scheduler::release(Sequence& sequence) {
-  if (sequence.slot < 0) return;
-  for (; !sequence.pages.empty(); sequence.pages.pop_back())
-    pages_.give_back(sequence.pages.back());
-  slots_.give_back(std::exchange(sequence.slot, -1));
-  sequence.computed = 0;
-  --running_;
-}
-
-Step& Scheduler::schedule() {
-  scheduled_.clear();
-  int spare_rows = limits_.max_batched_tokens;
-  int spare_outputs = limits_.max_outputs;
-  for (size_t place = 0; place < queue_.size() && spare_rows > 0 && spare_outputs > 0; ++place) {
-    Sequence& sequence = *queue_[place];
-    if (place == running_ && !admit(sequence)) break;
-    const int pending = sequence.length() - sequence.computed;
-    const int wanted =
-        std::min(pending, sequence.scores() ? std::min(spare_rows, spare_outputs) : spare_rows);
-    const int rows = reserve_pages(place, wanted);
-    if (rows == 0) break;
-    const int outputs = sequence.scores() ? rows : rows == pending ? 1 : 0;
-    scheduled_.push_back({&sequence, rows, outputs});
-    spare_rows -= rows;
-    spare_outputs -= outputs;
-  }
-  std::partition(scheduled_.begin(), scheduled_.end(),
-                 [](const Scheduled& share) { return !share.sequence->scores(); });
-
+Step& Scheduler::schedule(int prompt_rows) {
   step_.tokens.clear();
   step_.positions.clear();
   step_.sequences.clear();
   step_.output_rows.clear();
+  step_.page_copies.clear();
+  scheduled_.clear();
+  prompts_.clear();
   state_writes_.clear();
+  written_forks_.clear();
+  spare_rows_ = limits_.max_batched_tokens;
+  spare_outputs_ = limits_.max_outputs;
+
+  schedule_decoding();
+  seat_waiting();
+  schedule_prompts(std::min(prompt_rows, spare_rows_));
   for (const Scheduled& share : scheduled_) append_to_step(share);
   return step_;
+}
+
+void Scheduler::schedule_decoding() {
+  // Making room removes only later entries.
+  for (Sequence* sequence : running_) {
+    if (sequence->pending() > 1) {
+      prompts_.push_back(sequence);
+    } else if (!sequence->awaits_mask() && make_room_to_decode(*sequence)) {
+      give_rows(*sequence, 1);
+    }
+  }
+}
+
+bool Scheduler::make_room_to_decode(Sequence& sequence) {
+  if (sequence.length() <= std::ssize(sequence.pages) * kPageTokens) return true;
+  while (!cache_.add_page(sequence)) {
+    if (running_.back() == &sequence) return false;
+    cache_.unseat(*running_.back());
+    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+    ++totals_.preemptions;
+  }
+  return true;
+}
+
+// One that lacks pages holds up those behind it, or they could starve it.
+void Scheduler::seat_waiting() {
+  auto next = waiting_.begin();
+  for (int passed_over = 0; next != waiting_.end() && passed_over < kMostPassedOver &&
+                            std::ssize(running_) < limits_.max_sequences;) {
+    const auto entry = next++;
+    Sequence& sequence = **entry;
+    if (sequence.awaits_mask()) continue;
+    const PrefixCache::Match match = cache_.find(sequence.tokens, sequence.first_output());
+    if (waits_for_shared_prefix(sequence, match.resumable)) {
+      ++passed_over;
+      continue;
+    }
+    if (!cache_.seat(sequence, match, step_.page_copies)) return;
+    if (!sequence.has_started) note_start(sequence, match);
+    running_.splice(running_.end(), waiting_, entry);
+    prompts_.push_back(&sequence);
+  }
+}
+
+// Requests that arrive together compute what they share once: the first leaves a snapshot there.
+bool Scheduler::waits_for_shared_prefix(const Sequence& sequence, int resumable) {
+  if (!limits_.caches_prefixes) return false;
+  const std::span<const Token> usable = std::span(sequence.tokens).first(sequence.first_output());
+  return std::ranges::any_of(prompts_, [&](Sequence* leader) {
+    const auto shared =
+        static_cast<int>(std::ranges::mismatch(usable, leader->tokens).in1 - usable.begin());
+    return shared >= std::max(resumable + kLeastSharedTokens, leader->computed + 1) &&
+           add_fork(*leader, shared);
+  });
+}
+
+void Scheduler::note_start(Sequence& sequence, const PrefixCache::Match& match) {
+  sequence.has_started = true;
+  sequence.cached_tokens = match.resumable;
+  sequence.matched_tokens = match.matched;
+  totals_.prompt_tokens += sequence.prompt_length;
+  totals_.cached_tokens += match.resumable;
+  cache_.review_skipped(sequence, sequence.forks);
+  // Two requests have now parted here, so a third may.
+  const int branch = std::min(match.matched, sequence.length() - 1);
+  if (branch - match.resumable >= kForkSpacing) add_fork(sequence, branch);
+}
+
+void Scheduler::schedule_prompts(int budget) {
+  prompt_rows_ = 0;
+  if (prompts_.empty()) return;
+  // The oldest keeps a share, so that no run of short prompts can starve it.
+  const Sequence* oldest = prompts_.front();
+  int kept_rows = std::min(oldest->pending(), budget / 4);
+  for (auto next = prompts_.begin(); next != prompts_.end() && prompt_rows_ < budget; ++next) {
+    const auto shortest = std::ranges::min_element(next, prompts_.end(), {}, &Sequence::pending);
+    std::rotate(next, shortest, shortest + 1);
+    if (*next == oldest) kept_rows = 0;
+    prompt_rows_ += give_rows(**next, budget - prompt_rows_ - kept_rows);
+  }
+}
+
+// Returns how many it gave.
+int Scheduler::give_rows(Sequence& sequence, int most) {
+  const int before_outputs = std::max(0, sequence.first_output() - sequence.computed);
+  const int rows =
+      std::min({sequence.pending(), most, spare_rows_, before_outputs + spare_outputs_});
+  if (rows == 0 || spare_outputs_ == 0) return 0;
+  const int outputs = std::max(1, rows - before_outputs);
+  scheduled_.push_back({&sequence, rows, outputs});
+  spare_rows_ -= rows;
+  spare_outputs_ -= outputs;
+  return rows;
 }
 
 void Scheduler::append_to_step(const Scheduled& share) {
   const Sequence& sequence = *share.sequence;
   const int end = sequence.computed + share.rows;
-  state_writes_.push_back({.position = end - 1, .slot = sequence.slot});
+  const size_t first_write = state_writes_.size();
+  const auto write = [&](const Fork& fork, int32_t slot) {
+    if (slot == kNoSlot) return;
+    state_writes_.push_back({.position = fork.length - 1, .slot = slot});
+    written_forks_.push_back(fork);
+  };
+  auto fork = std::ranges::upper_bound(sequence.forks, sequence.computed, {}, &Fork::length);
+  for (; fork != sequence.forks.end() && fork->length < end; ++fork)
+    write(*fork, cache_.slot_for(*fork));
+  write({.length = end}, sequence.slot);
+
   step_.sequences.push_back({.first_row = step_.rows(),
                              .rows = share.rows,
                              .pages = sequence.pages,
                              .has_initial_state = sequence.computed > 0,
-                             .read_slot = sequence.slot,
-                             .state_writes = {&state_writes_.back(), 1}});
+                             .read_slot = sequence.read_slot,
+                             .state_writes = std::span(state_writes_).subspan(first_write)});
   for (int position = sequence.computed; position < end; ++position) {
     if (position >= end - share.outputs) step_.output_rows.push_back(step_.rows());
     step_.tokens.push_back(sequence.tokens[position]);
@@ -93,13 +183,49 @@ void Scheduler::append_to_step(const Scheduled& share) {
   }
 }
 
+void Scheduler::complete() {
+  size_t write = 0;
+  for (const Scheduled& share : scheduled_) {
+    Sequence& sequence = *share.sequence;
+    const bool failed = sequence.finish_reason == FinishReason::kError;
+    if (!failed) cache_.advance(sequence, share.rows);
+    for (; state_writes_[write].slot != sequence.slot; ++write) {
+      const int32_t slot = state_writes_[write].slot;
+      failed ? cache_.give_back(slot) : cache_.keep_snapshot(sequence, written_forks_[write], slot);
+    }
+    ++write;
+    if (failed) cache_.discard(sequence);
+    if (sequence.finished()) continue;
+    if (const auto fork = present_fork(sequence)) cache_.snapshot_now(sequence, fork->likely);
+  }
+  totals_.computed_tokens += step_.rows();
+}
+
 void Scheduler::retire() {
-  std::erase_if(queue_, [&](Sequence* sequence) {
+  const auto has_ended = [&](Sequence* sequence) {
     if (sequence->cancelled && !sequence->finished())
       sequence->finish_reason = FinishReason::kCancelled;
-    if (sequence->finished()) release(*sequence);
+    if (sequence->finished() && sequence->is_seated()) cache_.unseat(*sequence);
     return sequence->finished();
-  });
+  };
+  running_.remove_if(has_ended);
+  waiting_.remove_if(has_ended);
+}
+
+void Scheduler::add_stats_to(EngineStats& stats) const {
+  const CacheUse use = cache_.use();
+  stats.running += static_cast<int>(running_.size());
+  stats.waiting += static_cast<int>(waiting_.size());
+  stats.computed_tokens += totals_.computed_tokens;
+  stats.prompt_tokens += totals_.prompt_tokens;
+  stats.cached_tokens += totals_.cached_tokens;
+  stats.preemptions += totals_.preemptions;
+  stats.pages += limits_.kv_pages;
+  stats.used_pages += use.used_pages;
+  stats.cached_pages += use.cached_pages;
+  stats.slots += limits_.state_slots;
+  stats.used_slots += use.used_slots;
+  stats.cached_slots += use.cached_slots;
 }
 
 }  // namespace sluice

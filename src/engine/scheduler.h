@@ -1,10 +1,10 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <span>
 #include <vector>
 
-#include "cache/index_pool.h"
+#include "cache/prefix_cache.h"
 #include "engine/sequence.h"
 #include "plan/plan.h"
 
@@ -14,42 +14,63 @@ namespace sluice {
 struct Scheduled {
   Sequence* sequence = nullptr;
   int rows = 0;
-  int outputs = 0;  // its last rows, which want logits
+  // Its last rows, which want logits. The very last always does, since that shows whether the
+  // step's work is finite and may be cached.
+  int outputs = 0;
 };
 
-// Decides what each step computes. First come, first served: when pages run out, the latest
-// arrival gives up its own and is computed again later, to the same bits.
+// Decides what each of one rank's steps computes. Sequences are seated in order of arrival. Those
+// that decode go first, and then the prompts with the least left to do. When pages run out, the
+// latest to be seated gives up its own and goes on later, to the same bits.
 class Scheduler {
  public:
   explicit Scheduler(const Limits& limits);
 
   // The sequence must stay alive until it has finished and `retire` has been called.
-  void add(Sequence& sequence) { queue_.push_back(&sequence); }
-  size_t sequences() const { return queue_.size(); }
-  bool idle() const { return queue_.empty(); }
+  void add(Sequence& sequence) { waiting_.push_back(&sequence); }
+  // Roughly what the sequence would cost here, in tokens of prefill.
+  int64_t cost_of(const Sequence& sequence);
 
-  // Builds the next step. The sequences that sample come before those that score.
-  Step& schedule();
+  // Builds the next step, with up to `prompt_rows` rows besides one for each that decodes.
+  Step& schedule(int prompt_rows);
   std::span<const Scheduled> scheduled() const { return scheduled_; }
-
+  // Call once the step has run, and its tokens and errors are in the sequences.
+  void complete();
   // Lets go of the sequences that have finished or been cancelled.
   void retire();
 
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+  // Whether someone waits for each token of a sequence that decodes.
+  bool is_streaming() const;
+  // Of the latest step.
+  int prompt_rows() const { return prompt_rows_; }
+  void add_stats_to(EngineStats& stats) const;
+
  private:
-  bool admit(Sequence& sequence);
-  int reserve_pages(size_t place, int rows);
-  void release(Sequence& sequence);
+  void schedule_decoding();
+  bool make_room_to_decode(Sequence& sequence);
+  void seat_waiting();
+  bool waits_for_shared_prefix(const Sequence& sequence, int resumable);
+  void note_start(Sequence& sequence, const PrefixCache::Match& match);
+  void schedule_prompts(int budget);
+  int give_rows(Sequence& sequence, int most);
   void append_to_step(const Scheduled& share);
 
   Limits limits_;
-  IndexPool pages_;
-  IndexPool slots_;
-  std::deque<Sequence*> queue_;  // in order of arrival; the first `running_` hold a slot
-  size_t running_ = 0;
+  PrefixCache cache_;
+  // Lists, so that sequences move between them with no allocation.
+  std::list<Sequence*> waiting_;
+  std::list<Sequence*> running_;  // in the order in which they were seated
+  EngineStats totals_;
 
   Step step_;
-  std::vector<StateWrite> state_writes_;
   std::vector<Scheduled> scheduled_;
+  std::vector<Sequence*> prompts_;
+  std::vector<StateWrite> state_writes_;
+  std::vector<Fork> written_forks_;  // of each state write
+  int spare_rows_ = 0;
+  int spare_outputs_ = 0;
+  int prompt_rows_ = 0;
 };
 
 }  // namespace sluice

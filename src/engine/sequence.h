@@ -2,35 +2,62 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
+#include "cache/prefix_cache.h"
 #include "sluice/engine.h"
 #include "spec/step.h"
 
 namespace sluice {
 
+inline constexpr int kNoLogprobs = -1;
+
+// The logprobs of some tokens: for each, its own and then those of the best `alternatives`.
+struct LogprobTable {
+  bool wanted() const { return alternatives != kNoLogprobs; }
+  size_t width() const { return alternatives + 1; }
+
+  int alternatives = kNoLogprobs;
+  std::vector<TokenLogprob> entries;
+};
+
 // One request, from its arrival to its end. All its memory is reserved when it is made.
-struct Sequence {
-  int length() const { return static_cast<int>(tokens.size()); }
-  bool scores() const { return !logits.empty(); }
+struct Sequence : CachedTokens {
   bool finished() const { return finish_reason != FinishReason::kNone; }
+  int pending() const { return length() - computed; }
+  // The first position whose logits are still wanted.
+  int first_output() const { return scored < rows_to_score ? scored : length() - 1; }
+  bool is_thinking() const { return thinking && thinking->open; }
+  bool needs_mask() const { return !mask.empty() && !is_thinking(); }
+  bool awaits_mask() const { return needs_mask() && !has_mask; }
 
   // The request.
   int prompt_length = 0;
   int max_length = 0;
-  SampleRequest sampling;  // without its draw and history
+  SampleRequest sampling;  // without its draw and its spans
+  std::vector<TokenBias> biases;
   uint64_t seed = 0;
   std::vector<Token> stop_tokens;  // sorted
-  std::span<float> logits;  // to score the prompt, [prompt_length, vocab], and generate nothing
-  std::atomic<bool> cancelled = false;
+  bool interactive = false;
+  int rows_to_score = 0;    // the prompt's first rows, for `logits` or `prompt_logprobs`
+  std::span<float> logits;  // [prompt_length, vocab], if wanted
 
-  // Its progress, which belongs to the thread that steps.
-  std::vector<Token> tokens;  // the prompt, then the output
-  int computed = 0;           // the tokens that its pages and its state hold
-  std::vector<int32_t> pages;
-  int32_t slot = -1;
+  // What other threads set.
+  std::atomic<bool> cancelled = false;
+  std::vector<uint32_t> mask;  // empty unless guided; written only while `has_mask` is false
+  std::atomic<bool> has_mask = false;
+
+  // Its progress, which belongs to the thread that steps. `tokens` is the prompt, then the output.
+  std::vector<Fork> forks;           // in order of length
+  std::optional<Thinking> thinking;  // `open` and `budget` as they stand
+  int scored = 0;
+  LogprobTable prompt_logprobs;
+  LogprobTable output_logprobs;
+  bool has_started = false;
+  int cached_tokens = 0;  // these two, when it first started
+  int matched_tokens = 0;
   FinishReason finish_reason = FinishReason::kNone;
   const char* error = "";
 };

@@ -1,69 +1,45 @@
 #include "engine/step_loop.h"
 
 #include <algorithm>
-#include <cmath>
+#include <chrono>
 #include <utility>
 
-#include "base/numbers.h"
 #include "engine/orders.h"
+#include "engine/outputs.h"
 
 namespace sluice {
 namespace {
-
-// A pure function, so that a sequence's draws owe nothing to its batch mates or its history.
-float uniform_draw(uint64_t seed, int position) {
-  return static_cast<float>(mix_bits(mix_bits(seed) + position) >> 40) * 0x1p-24F;
-}
-
-void fail_as_not_finite(Sequence& sequence) {
-  sequence.finish_reason = FinishReason::kError;
-  sequence.error = "the model's logits are not finite; its weights may be damaged";
-}
 
 const ModelWeights& in_planned_formats(ModelWeights& weights, const Plan& plan) {
   plan.assign_formats(weights);
   return weights;
 }
 
-void list_samples(std::span<const Scheduled> shares, std::vector<SampleRequest>& samples) {
-  samples.clear();
-  for (const Scheduled& share : shares) {
-    const Sequence& sequence = *share.sequence;
-    if (share.outputs == 0 || sequence.scores()) continue;
-    SampleRequest& request = samples.emplace_back(sequence.sampling);
-    request.draw = uniform_draw(sequence.seed, sequence.length());
-    request.history = sequence.tokens;
-  }
-}
-
-void append_token(Sequence& sequence, Token token) {
-  if (token == kNoToken) return fail_as_not_finite(sequence);
-  sequence.tokens.push_back(token);
-  if (std::ranges::binary_search(sequence.stop_tokens, token)) {
-    sequence.finish_reason = FinishReason::kStop;
-  } else if (sequence.length() == sequence.max_length) {
-    sequence.finish_reason = FinishReason::kLength;
-  }
-}
-
 }  // namespace
+
+StepLoop::Rank::Rank(const Limits& limits) : scheduler(limits) {
+  wishes.samples.reserve(limits.max_outputs);
+  wishes.rows.reserve(limits.max_outputs);
+}
 
 StepLoop::StepLoop(Checkpoint checkpoint, const Plan& plan, std::unique_ptr<Backend> backend,
                    Transport* transport, const LoadProgress& progress)
     : vocab_size_(checkpoint.spec.vocab_size),
+      max_batched_tokens_(plan.limits.max_batched_tokens),
       transport_(transport),
       backend_(std::move(backend)),
       decoder_(*backend_, checkpoint.spec, in_planned_formats(checkpoint.weights, plan),
                plan.placements(), progress),
       factory_(vocab_size_, plan.limits.max_model_len, checkpoint.sampling_defaults),
-      sampled_(plan.limits.max_outputs) {
+      readout_(plan.limits.max_outputs, vocab_size_),
+      pacer_(plan.limits) {
   ranks_.reserve(plan.ranks);
   for (int rank = 0; rank < plan.ranks; ++rank) ranks_.emplace_back(plan.limits);
 }
 
 void StepLoop::add(Sequence& sequence) {
-  const auto load = [](const Rank& rank) { return rank.scheduler.sequences(); };
-  std::ranges::min_element(ranks_, {}, load)->scheduler.add(sequence);
+  const auto cost = [&](Rank& rank) { return rank.scheduler.cost_of(sequence); };
+  std::ranges::min_element(ranks_, {}, cost)->scheduler.add(sequence);
 }
 
 bool StepLoop::idle() const {
@@ -74,58 +50,51 @@ void StepLoop::retire() {
   for (Rank& rank : ranks_) rank.scheduler.retire();
 }
 
-void StepLoop::step() {
+bool StepLoop::step() {
+  const auto start = std::chrono::steady_clock::now();
+  // Ranks step together, so a stream on any of them is slowed by the prompts of all.
+  const bool is_paced =
+      std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.scheduler.is_streaming(); });
   int most_rows = 0;
+  int most_prompt_rows = 0;
   for (Rank& rank : ranks_) {
-    rank.step = &rank.scheduler.schedule();
-    list_samples(rank.scheduler.scheduled(), rank.samples);
+    rank.step = &rank.scheduler.schedule(is_paced ? pacer_.prompt_rows() : max_batched_tokens_);
+    list_wishes(rank.scheduler.scheduled(), rank.wishes);
     most_rows = std::max(most_rows, rank.step->rows());
+    most_prompt_rows = std::max(most_prompt_rows, rank.scheduler.prompt_rows());
   }
-  if (most_rows == 0) return;
+  if (most_rows == 0) return false;
   for (Rank& rank : ranks_) rank.step->most_rows = most_rows;
   for (int rank = 1; rank < ranks(); ++rank) {
     message_.clear();
     message_.put(Order::kStep);
-    put_step(*ranks_[rank].step, ranks_[rank].samples, message_);
+    put_step(*ranks_[rank].step, ranks_[rank].wishes, message_);
     message_.send(*transport_, rank);
   }
 
-  const Rank& front = ranks_.front();
-  Buffer& logits = decoder_.forward(*front.step);
-  backend_->sample(logits, front.samples, std::span(sampled_).first(front.samples.size()));
-  deliver(front, sampled_,
-          [&](int first, std::span<float> rows) { backend_->read(logits, first, rows); });
-
+  Rank& front = ranks_.front();
+  complete(front, readout_.read(*backend_, decoder_.forward(*front.step), front.wishes));
   for (int rank = 1; rank < ranks(); ++rank) {
     message_.receive(*transport_, rank);
-    const std::span<const Token> tokens = message_.take_array<Token>();
-    const std::span<const float> scores = message_.take_array<float>();
-    deliver(ranks_[rank], tokens, [&](int first, std::span<float> rows) {
-      std::copy_n(&scores[(first - tokens.size()) * vocab_size_], rows.size(), rows.begin());
-    });
+    complete(ranks_[rank], take_readings(message_));
   }
+  ++steps_;
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  pacer_.observe(most_prompt_rows, taken.count());
+  return true;
 }
 
-void StepLoop::deliver(const Rank& rank, std::span<const Token> tokens,
-                       FunctionRef<void(int, std::span<float>)> read_logits) const {
-  const auto width = static_cast<size_t>(vocab_size_);
-  int output = 0;
-  for (const Scheduled& share : rank.scheduler.scheduled()) {
-    Sequence& sequence = *share.sequence;
-    if (sequence.scores()) {
-      const std::span<float> rows =
-          sequence.logits.subspan(sequence.computed * width, share.rows * width);
-      read_logits(output, rows);
-      if (sequence.computed + share.rows == sequence.length())
-        sequence.finish_reason = FinishReason::kLength;
-      if (!std::ranges::all_of(rows, [](float logit) { return std::isfinite(logit); }))
-        fail_as_not_finite(sequence);
-    } else if (share.outputs > 0) {
-      append_token(sequence, tokens[output]);
-    }
-    sequence.computed += share.rows;
-    output += share.outputs;
-  }
+void StepLoop::complete(Rank& rank, const Readings& readings) {
+  generated_tokens_ += deliver(rank.scheduler.scheduled(), rank.wishes, readings, vocab_size_);
+  rank.scheduler.complete();
+}
+
+EngineStats StepLoop::stats() const {
+  EngineStats stats;
+  stats.steps = steps_;
+  stats.generated_tokens = generated_tokens_;
+  for (const Rank& rank : ranks_) rank.scheduler.add_stats_to(stats);
+  return stats;
 }
 
 std::vector<std::vector<int64_t>> StepLoop::expert_load() {

@@ -7,6 +7,8 @@
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/messages.h"
+#include "engine/pacer.h"
+#include "engine/readout.h"
 #include "engine/requests.h"
 #include "engine/scheduler.h"
 #include "model/decoder.h"
@@ -25,40 +27,46 @@ class StepLoop {
   // Any thread may use this.
   const SequenceFactory& factory() const { return factory_; }
 
-  // It goes to the rank with the fewest, and must stay alive until it has finished and retired.
+  // It goes to the rank that has the most of its prefix, unless that one is much busier. It must
+  // stay alive until it has finished and retired.
   void add(Sequence& sequence);
   bool idle() const;
-  // Computes one step, and appends the tokens that it samples. Call `retire` between steps.
-  void step();
+  // Computes one step, and appends the tokens that it samples. False if no sequence can go on.
+  // Call `retire` between steps.
+  bool step();
   void retire();
 
   int ranks() const { return static_cast<int>(ranks_.size()); }
   std::span<const Scheduled> scheduled(int rank) const {
     return ranks_[rank].scheduler.scheduled();
   }
+  EngineStats stats() const;
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
   std::vector<std::vector<int64_t>> expert_load();
 
  private:
   struct Rank {
-    explicit Rank(const Limits& limits) : scheduler(limits) { samples.reserve(limits.max_outputs); }
+    explicit Rank(const Limits& limits);
 
     Scheduler scheduler;
     Step* step = nullptr;
-    std::vector<SampleRequest> samples;
+    Wishes wishes;
   };
 
-  void deliver(const Rank& rank, std::span<const Token> tokens,
-               FunctionRef<void(int first_output, std::span<float>)> read_logits) const;
+  void complete(Rank& rank, const Readings& readings);
 
   int vocab_size_;
+  int max_batched_tokens_;
   Transport* transport_;
   std::unique_ptr<Backend> backend_;
   Decoder decoder_;
   SequenceFactory factory_;
+  Readout readout_;
+  Pacer pacer_;
   std::vector<Rank> ranks_;
-  std::vector<Token> sampled_;
   Message message_;
+  int64_t steps_ = 0;
+  int64_t generated_tokens_ = 0;
 };
 
 }  // namespace sluice

@@ -175,6 +175,9 @@ std::string Plan::json() const {
   json["limits"] = {{"max_model_len", limits.max_model_len},
                     {"max_num_seqs", limits.max_sequences},
                     {"max_num_batched_tokens", limits.max_batched_tokens},
+                    {"inter_token_latency_ms", limits.inter_token_ms},
+                    {"enable_prefix_caching", limits.caches_prefixes},
+                    {"state_snapshots", limits.state_slots - limits.max_sequences},
                     {"kv_pages", limits.kv_pages},
                     {"page_tokens", kPageTokens}};
   json["memory"] = {

@@ -58,7 +58,10 @@ struct Limits {
   int max_batched_tokens = 0;
   int max_outputs = 0;  // rows of logits per step
   int kv_pages = 0;
-  int state_slots = 0;
+  int state_slots = 0;    // those that running sequences leave free hold snapshots
+  bool has_state = true;  // false if the model has only attention
+  bool caches_prefixes = false;
+  int inter_token_ms = 0;  // 0: prompts take whole steps, even while streams wait
 };
 
 // Of the rank that needs the most.

@@ -14,16 +14,20 @@ namespace {
 constexpr int kMaxSequences = 4096;
 constexpr int kMaxBatchedTokens = 65536;
 constexpr int64_t kMaxPages = 1 << 24;
-constexpr int kScoringRows = 32;       // rows of logits per step when a whole prompt is scored
+constexpr int kScoringRows = 128;      // rows of logits per step when a whole prompt is scored
 constexpr int kTypicalContext = 4096;  // what each running sequence is given by default
-constexpr int kShortestContext = 256;  // a default context is not cut below this to fit
+constexpr int kSnapshotsPerSequence =
+    4;  // by default; a turn of a conversation leaves two or three
+constexpr int kMaxSnapshots = 2048;
+constexpr int64_t kMaxCachedPages = 1 << 18;
+constexpr int kShortestContext = 256;          // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
 constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
 constexpr int64_t kQueueBytes = 4 << 20;       // for messages from each other rank
 
-int checked(const char* name, std::optional<int> value, int fallback, int highest) {
-  if (value && (*value < 1 || *value > highest)) {
-    throw PlanError(concat(name, " is ", *value, "; it must be from 1 to ", highest));
+int checked(const char* name, std::optional<int> value, int fallback, int highest, int lowest = 1) {
+  if (value && (*value < lowest || *value > highest)) {
+    throw PlanError(concat(name, " is ", *value, "; it must be from ", lowest, " to ", highest));
   }
   return value.value_or(fallback);
 }
@@ -116,6 +120,16 @@ class Sizer {
     explain("max_num_seqs", options_.max_num_seqs ? "as requested" : by_default);
     explain("max_num_batched_tokens",
             options_.max_num_batched_tokens ? "as requested" : by_default);
+
+    limits_.has_state = slot_bytes_ > 0;
+    limits_.caches_prefixes = options_.enable_prefix_caching;
+    // On a CPU, chunks that take less than this would spend most of it on reading the experts.
+    const int usual_latency_ms = device.name == "cpu" ? 1000 : 100;
+    limits_.inter_token_ms = checked("inter_token_latency_ms", options_.inter_token_latency_ms,
+                                     usual_latency_ms, 3'600'000, /*lowest=*/0);
+    explain("inter_token_latency_ms",
+            options_.inter_token_latency_ms ? "as requested" : by_default);
+    checked("max_queued_requests", options_.max_queued_requests, 0, 1'000'000, /*lowest=*/0);
   }
 
   void explain(const char* limit, const std::string& reason) {
@@ -202,6 +216,23 @@ class Sizer {
         " is available, which is ", format_bytes(shortfall), " short. ", advice));
   }
 
+  // Snapshots get up to a third of what the running sequences' states leave.
+  int snapshots_within(int64_t budget) {
+    if (!limits_.caches_prefixes || !limits_.has_state) {
+      explain("state_snapshots",
+              limits_.has_state ? "prefix caching is off" : "the model has no recurrent state");
+      return 0;
+    }
+    const int usual = std::min(kSnapshotsPerSequence * (limits_.max_sequences + 1), kMaxSnapshots);
+    const int wanted = options_.cache_memory ? kMaxSnapshots : usual;
+    const int64_t fitting = std::min(budget / 3, budget - least_kv_bytes()) / slot_bytes_;
+    explain("state_snapshots",
+            concat("places where the prefix cache can resume, at ", format_bytes(slot_bytes_),
+                   " each: ",
+                   fitting < wanted ? "a third of the caches' memory" : "a few for each sequence"));
+    return static_cast<int>(std::min<int64_t>(wanted, fitting));
+  }
+
   // Shares the budget between state slots and KV pages.
   void fill(int64_t budget) {
     if (!options_.max_num_seqs && slot_bytes_ > 0) {
@@ -213,7 +244,8 @@ class Sizer {
                 concat("lowered to fit: each sequence's state takes ", format_bytes(slot_bytes_)));
       }
     }
-    limits_.state_slots = limits_.max_sequences;
+    limits_.state_slots =
+        limits_.max_sequences + snapshots_within(budget - limits_.max_sequences * slot_bytes_);
 
     const int64_t longest = pages_for(limits_.max_model_len);
     const int64_t typical = std::min(longest, pages_for(kTypicalContext));
@@ -223,6 +255,10 @@ class Sizer {
                             ? "enough for every sequence at its longest"
                             : concat("enough for the longest sequence, or for all at ",
                                      typical * kPageTokens, " tokens"));
+    if (options_.cache_memory && limits_.caches_prefixes && pages < kMaxCachedPages) {
+      pages = kMaxCachedPages;
+      explain("kv_pages", "the most that the prefix cache keeps");
+    }
     const int64_t kv_budget = budget - limits_.state_slots * slot_bytes_;
     if (pages * page_bytes_ > kv_budget) {
       pages = kv_budget / page_bytes_;

@@ -14,6 +14,7 @@ add_library(sluice_test_support OBJECT
   support/files.cc
   support/kernel_sets.cc
   support/tiny_model.cc
+  support/toy_rank.cc
 )
 target_link_libraries(sluice_test_support PUBLIC sluice_test_options)
 sluice_compile_together(sluice_test_support)
@@ -38,6 +39,7 @@ sluice_add_test(sluice_tests
   ops_test.cc
   placement_test.cc
   plan_test.cc
+  prefix_cache_test.cc
   same_bits_test.cc
   sampler_test.cc
   scheduler_test.cc
@@ -60,7 +62,7 @@ target_compile_definitions(sluice_tests PRIVATE
 sluice_add_test(sluice_allocation_tests allocation_test.cc)
 target_link_options(sluice_allocation_tests PRIVATE LINKER:--wrap=aligned_alloc)
 
-sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc)
+sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc serving_test.cc)
 add_dependencies(sluice_rank_tests sluice_worker)
 
 # ThreadSanitizer cannot join the other sanitizers, and needs only the exchange and its transport.

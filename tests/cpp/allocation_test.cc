@@ -49,14 +49,17 @@ TEST_P(StepLoopAllocations, AreNoneFromTheFirstStepToTheLast) {
   for (const char* quantize : {"none", "w8a8"}) {
     Plan plan = test::TinyModel::plan(quantize);
     plan.threads = 3;
-    plan.limits.max_sequences = plan.limits.state_slots = 4;
+    plan.limits.max_sequences = 4;
+    plan.limits.state_slots = 6;
     plan.limits.kv_pages = 6;  // too few, so sequences wait and are preempted
     test::TinyModel model(plan, kernels());
-    for (const int length : {1, 60, 250, 5, 120, 63}) {
+    for (const int length : {1, 60, 250, 5, 120, 63, 120, 60}) {
       Request request = test::sampled_request(test::random_tokens(length), 12);
       request.params.top_k = length % 2 * 20;
       request.params.top_p = 0.9F;
       request.params.presence_penalty = 0.5F;
+      request.params.logprobs = 2;
+      if (length == 63) request.params.prompt_logprobs = 1;
       model.generate(request);
     }
     const Sequence& last = model.score(test::random_tokens(70));

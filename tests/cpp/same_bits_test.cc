@@ -101,6 +101,33 @@ TEST_P(SameBits, AfterPreemption) {
   });
 }
 
+TEST_P(SameBits, FromEveryKindOfSnapshot) {
+  in_each_format([&](Plan plan, const std::vector<float>&) {
+    const auto reply = [&](TinyModel& model, int length) -> const Sequence& {
+      Request request = sampled_request({prompt_.begin(), prompt_.begin() + length}, 3);
+      request.prompt.push_back(0);
+      request.params.logprobs = 5;
+      const Sequence& sequence = model.generate(request);
+      model.finish();
+      return sequence;
+    };
+    plan.limits.max_batched_tokens = plan.limits.max_outputs = 100;
+    TinyModel cached(plan, kernels());
+    plan.limits.caches_prefixes = false;
+    TinyModel cold(plan, kernels());
+    // Within a page, at its end, and at the end of a step; branches, repeats and extensions.
+    for (const auto& [length, resumed] : std::vector<std::pair<int, int>>{
+             {200, 0}, {100, 0}, {100, 100}, {128, 100}, {129, 128}, {1, 0}, {2, 1}, {249, 200}}) {
+      const Sequence& actual = reply(cached, length);
+      EXPECT_EQ(actual.cached_tokens, resumed) << length;
+      const auto bytes = [](const Sequence& of) {
+        return std::as_bytes(std::span(of.output_logprobs.entries));
+      };
+      EXPECT_TRUE(std::ranges::equal(bytes(actual), bytes(reply(cold, length)))) << length;
+    }
+  });
+}
+
 TEST_P(SameBits, SampledTokensSurvivePreemption) {
   const auto tokens_with = [&](int pages) {
     Plan plan = TinyModel::plan();

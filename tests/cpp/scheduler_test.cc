@@ -1,139 +1,99 @@
 #include "engine/scheduler.h"
 
-#include <deque>
-#include <set>
-
-#include "base/numbers.h"
+#include "engine/pacer.h"
 #include "support/matchers.h"
+#include "support/tiny_model.h"
+#include "support/toy_rank.h"
 
 namespace sluice {
 namespace {
 
-// Plays the part of the step loop, with no model.
-class Scheduling : public testing::Test {
- protected:
-  void start(int sequences, int batched_tokens, int pages) {
-    limits_ = {.max_model_len = pages * kPageTokens,
-               .max_sequences = sequences,
-               .max_batched_tokens = batched_tokens,
-               .max_outputs = std::min(sequences, batched_tokens),
-               .kv_pages = pages,
-               .state_slots = sequences};
-    scheduler_ = std::make_unique<Scheduler>(limits_);
-  }
+using test::random_tokens;
+using test::ToyRank;
 
-  Sequence& add(int prompt_length, int output_length) {
-    Sequence& sequence = sequences_.emplace_back();
-    sequence.tokens.resize(prompt_length);
-    sequence.prompt_length = prompt_length;
-    sequence.max_length = prompt_length + output_length;
-    scheduler_->add(sequence);
-    return sequence;
-  }
-
-  // Returns the rows of each sequence in the step.
-  std::vector<int> step() {
-    check(scheduler_->schedule());
-    std::vector<int> rows;
-    for (const Scheduled& share : scheduler_->scheduled()) {
-      Sequence& sequence = *share.sequence;
-      rows.push_back(share.rows);
-      sequence.computed += share.rows;
-      EXPECT_EQ(share.outputs, sequence.computed == sequence.length() ? 1 : 0);
-      if (share.outputs > 0) sequence.tokens.push_back(0);
-      if (sequence.length() == sequence.max_length) sequence.finish_reason = FinishReason::kLength;
-    }
-    scheduler_->retire();
-    return rows;
-  }
-
-  bool idle() const { return scheduler_->idle(); }
-
- private:
-  // What back ends rely on.
-  void check(const Step& step) const {
-    EXPECT_LE(step.rows(), limits_.max_batched_tokens);
-    EXPECT_LE(step.outputs(), limits_.max_outputs);
-    for (const StepSequence& sequence : step.sequences) {
-      const int first = step.positions[sequence.first_row];
-      EXPECT_EQ(sequence.has_initial_state, first > 0);
-      EXPECT_EQ(sequence.state_writes.back().position, first + sequence.rows - 1);
-      EXPECT_GE(std::ssize(sequence.pages) * kPageTokens, first + sequence.rows);
-    }
-    std::set<int> pages;
-    std::set<int> slots;
-    for (const Sequence& sequence : sequences_) {
-      if (sequence.slot < 0) continue;
-      EXPECT_TRUE(sequence.slot < limits_.state_slots && slots.insert(sequence.slot).second);
-      for (const int page : sequence.pages) {
-        EXPECT_TRUE(page < limits_.kv_pages && pages.insert(page).second);
-      }
-    }
-  }
-
-  Limits limits_;
-  std::deque<Sequence> sequences_;
-  std::unique_ptr<Scheduler> scheduler_;
-};
-
-TEST_F(Scheduling, SplitsALongPromptAndFillsTheStep) {
-  start(4, 10, 8);
-  add(23, 3);
-  add(12, 1);
-  EXPECT_EQ(step(), (std::vector{10}));
-  EXPECT_EQ(step(), (std::vector{10}));
-  EXPECT_EQ(step(), (std::vector{3, 7}));
-  EXPECT_EQ(step(), (std::vector{1, 5}));
-  EXPECT_EQ(step(), (std::vector{1}));
-  EXPECT_TRUE(idle());
+TEST(Scheduling, DecodesFirstAndFillsTheStep) {
+  ToyRank rank(ToyRank::limits(4, 10, 8));
+  rank.add(random_tokens(13), 3);
+  EXPECT_EQ(rank.step(), (std::vector{10}));
+  rank.add(random_tokens(18), 1);
+  EXPECT_EQ(rank.step(), (std::vector{3, 7}));
+  EXPECT_EQ(rank.step(), (std::vector{1, 9}));
+  EXPECT_EQ(rank.step(), (std::vector{1, 2}));
+  EXPECT_TRUE(rank.idle());
 }
 
-TEST_F(Scheduling, LaterArrivalsWaitInOrder) {
-  start(4, 256, 3);
-  add(70, 2);
-  add(80, 1);
-  add(5, 1);  // would fit at once, but must not starve the one before it
-  EXPECT_EQ(step(), (std::vector{70}));
-  EXPECT_EQ(step(), (std::vector{1}));
-  EXPECT_EQ(step(), (std::vector{80, 5}));
+TEST(Scheduling, AShortPromptOvertakesALongOneAndThenStreams) {
+  ToyRank rank(ToyRank::limits(4, 100, 32));
+  rank.add(random_tokens(1000), 1);
+  EXPECT_EQ(rank.step(), (std::vector{100}));
+  rank.add(random_tokens(20), 5);
+  EXPECT_EQ(rank.step(), (std::vector{20, 80}));
+  EXPECT_EQ(rank.step(/*prompt_rows=*/30), (std::vector{1, 30}));
 }
 
-TEST_F(Scheduling, TheLatestArrivalGivesWayAndIsComputedAgain) {
-  start(4, 256, 2);
-  add(64, 2);
-  add(10, 2);
-  EXPECT_EQ(step(), (std::vector{64, 10}));
-  EXPECT_EQ(step(), (std::vector{1}));
-  EXPECT_EQ(step(), (std::vector{11}));
-  EXPECT_TRUE(idle());
+TEST(Scheduling, ShortPromptsCannotStarveALongOne) {
+  ToyRank rank(ToyRank::limits(4, 40, 32));
+  const Sequence& oldest = rank.add(random_tokens(500), 1);
+  for (int step = 0; step < 50; ++step) {
+    rank.add(random_tokens(40, step), 1);
+    rank.step();
+  }
+  EXPECT_TRUE(oldest.finished());
 }
 
-TEST_F(Scheduling, CancellingFreesTheSlot) {
-  start(1, 256, 4);
-  Sequence& running = add(3, 100);
-  Sequence& waiting = add(4, 100);
-  add(5, 1);
+TEST(Scheduling, LaterArrivalsWaitInOrder) {
+  ToyRank rank(ToyRank::limits(4, 256, 3));
+  rank.add(random_tokens(70), 2);
+  rank.add(random_tokens(80), 1);
+  rank.add(random_tokens(5), 1);  // would fit at once, but must not starve the one before it
+  EXPECT_EQ(rank.step(), (std::vector{70}));
+  EXPECT_EQ(rank.step(), (std::vector{1}));
+  EXPECT_EQ(rank.step(), (std::vector{5, 80}));
+}
+
+TEST(Scheduling, TheLatestArrivalGivesWayAndIsComputedAgain) {
+  ToyRank rank(ToyRank::limits(4, 256, 2));
+  rank.add(random_tokens(64), 2);
+  rank.add(random_tokens(10), 2);
+  EXPECT_EQ(rank.step(), (std::vector{10, 64}));
+  EXPECT_EQ(rank.step(), (std::vector{1}));
+  EXPECT_EQ(rank.step(), (std::vector{11}));
+  EXPECT_TRUE(rank.idle());
+  EXPECT_EQ(rank.stats().preemptions, 1);
+}
+
+TEST(Scheduling, CancellingFreesTheSlot) {
+  ToyRank rank(ToyRank::limits(1, 256, 4));
+  Sequence& running = rank.add(random_tokens(3), 100);
+  Sequence& waiting = rank.add(random_tokens(4), 100);
+  rank.add(random_tokens(5), 1);
   running.cancelled = waiting.cancelled = true;
-  step();
+  rank.step();
   EXPECT_EQ(running.finish_reason, FinishReason::kCancelled);
   EXPECT_EQ(waiting.finish_reason, FinishReason::kCancelled);
-  EXPECT_EQ(step(), (std::vector{5}));
+  EXPECT_EQ(rank.step(), (std::vector{5}));
 }
 
-TEST_F(Scheduling, AnyWorkloadProgressesAtEveryStepAndLeaksNothing) {
-  uint64_t state = 0;
-  const auto up_to = [&](int most) { return 1 + static_cast<int>(mix_bits(state++) % most); };
-  for (int round = 0; round < 20; ++round) {
-    const int pages = up_to(5);
-    const int context = pages * kPageTokens;
-    start(up_to(5), up_to(90), pages);
-    for (int i = 0; i < 8; ++i) {
-      const int prompt_length = up_to(context / 2);
-      add(prompt_length, up_to(context - prompt_length));
-    }
-    add(context - 1, 1);  // needs every page back
-    while (!idle()) ASSERT_FALSE(step().empty()) << "round " << round;
-  }
+// The rows that a pacer settles on, where decoding takes `fixed` seconds and each row 10 ms more.
+int paced_rows(int target_ms, double fixed) {
+  Pacer pacer({.max_batched_tokens = 1024, .inter_token_ms = target_ms});
+  pacer.observe(0, fixed);
+  pacer.observe(3, fixed + 0.03);
+  for (int step = 0; step < 12; ++step)
+    pacer.observe(pacer.prompt_rows(), fixed + 0.01 * pacer.prompt_rows());
+  return pacer.prompt_rows();
+}
+
+TEST(Pacing, FillsMostOfTheLatencyAndNoMore) {
+  using testing::AllOf, testing::Ge, testing::Le;
+  EXPECT_THAT(paced_rows(1000, 0.2), AllOf(Ge(55), Le(80)));
+  EXPECT_THAT(paced_rows(4000, 0.2), AllOf(Ge(280), Le(380)));
+  EXPECT_EQ(paced_rows(60'000, 0.2), 1024);
+  EXPECT_EQ(paced_rows(0, 0.2), 1024);
+}
+
+TEST(Pacing, GivesPromptsHalfTheTimeIfDecodingAloneIsTooSlow) {
+  EXPECT_NEAR(paced_rows(100, 1.5), 150, 5);
 }
 
 }  // namespace

@@ -70,10 +70,12 @@ ENGINE_FLAGS = FlagGroup(
     {
         **DEVICE_FLAGS.flags,
         "quantize": (str, "none runs the weights as stored; w8a8 converts them while loading."),
-        "cache_memory": (str, "Memory for KV pages and state slots, such as 8GiB."),
+        "cache_memory": (str, "Memory for KV pages, states and the prefix cache, such as 8GiB."),
         "max_model_len": (int, "The longest prompt plus output, in tokens."),
         "max_num_seqs": (int, "Sequences that run at once."),
         "max_num_batched_tokens": (int, "Tokens in one step."),
+        "enable_prefix_caching": (bool, "Reuse what earlier prompts computed. On by default."),
+        "inter_token_latency_ms": (int, "Cut prompts so streams get tokens this often; 0 is off."),
         "ep_size": (int, "Ranks to spread the experts over. The limits above are each rank's."),
         "moe": (str, "auto, fused or unfused. fused fails if the device cannot fuse."),
         "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),

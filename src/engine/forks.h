@@ -1,0 +1,22 @@
+#pragma once
+
+// Where later requests may leave a sequence's tokens, which is where snapshots are worth taking.
+
+#include <optional>
+#include <span>
+
+#include "engine/sequence.h"
+
+namespace sluice {
+
+// Sets the forks of a new sequence's prompt. `message_ends` are the tokens that end one, sorted.
+void find_forks(Sequence& sequence, std::span<const Token> message_ends);
+
+// Adds a likely fork that another request has shown, ahead of what is computed. False if the
+// sequence has no room for more.
+bool add_fork(Sequence& sequence, int length);
+
+// The fork after the tokens that are computed, if there is one.
+std::optional<Fork> present_fork(const Sequence& sequence);
+
+}  // namespace sluice

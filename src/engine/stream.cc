@@ -1,0 +1,126 @@
+#include "engine/stream.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/text.h"
+
+namespace sluice {
+namespace {
+
+std::vector<Logprobs> unpack_logprobs(const TokenLogprob* entries, size_t width, size_t first,
+                                      size_t end) {
+  std::vector<Logprobs> unpacked;
+  for (size_t token = first; token < end && width > 0; ++token) {
+    const TokenLogprob* own = entries + token * width;
+    unpacked.push_back({own->logprob, {own + 1, own + width}});
+  }
+  return unpacked;
+}
+
+// A sequence that has a token or has ended no longer changes what it knows of its prompt.
+void add_prompt_facts(const Sequence& sequence, bool is_first, Output& output) {
+  output.cached_tokens = sequence.cached_tokens;
+  output.matched_tokens = sequence.matched_tokens;
+  const LogprobTable& table = sequence.prompt_logprobs;
+  if (is_first)
+    output.prompt_logprobs =
+        unpack_logprobs(table.entries.data(), table.width(), 0, sequence.scored);
+}
+
+}  // namespace
+
+Stream::Impl::Impl(Runner& runner, const std::vector<std::shared_ptr<Ticket>>& tickets,
+                   int vocabulary)
+    : mailbox(runner.mailbox()), unfinished(tickets.size()), vocab_size(vocabulary) {
+  for (const auto& ticket : tickets) entries.push_back({ticket});
+  runner.submit(tickets);
+}
+
+Stream::Impl::~Impl() {
+  const std::lock_guard lock(mailbox->mutex);
+  for (const Entry& entry : entries) entry.ticket->sequence->cancelled = true;
+  mailbox->nudge();
+}
+
+Stream::Impl::Entry& Stream::Impl::entry(size_t index, const char* action) {
+  if (index >= entries.size())
+    throw RequestError(concat("cannot ", action, " request ", index, " of ", entries.size()));
+  return entries[index];
+}
+
+std::vector<Output> Stream::Impl::take_news() {
+  std::vector<Output> news;
+  for (size_t index = 0; index < entries.size(); ++index) {
+    Entry& entry = entries[index];
+    const Ticket& ticket = *entry.ticket;
+    const bool finished = ticket.finish_reason != FinishReason::kNone;
+    const bool progressed = entry.delivered < ticket.published || finished;
+    if (entry.ended || (!progressed && ticket.wants_mask == entry.asked_for_mask)) continue;
+
+    Output& output = news.emplace_back();
+    output.index = index;
+    output.tokens.assign(ticket.output + entry.delivered, ticket.output + ticket.published);
+    output.finish_reason = ticket.finish_reason;
+    output.error = ticket.error;
+    output.logprobs =
+        unpack_logprobs(ticket.output_logprobs, ticket.sequence->output_logprobs.width(),
+                        entry.delivered, ticket.published);
+    if (progressed) add_prompt_facts(*ticket.sequence, entry.delivered == 0, output);
+    output.wants_mask = entry.asked_for_mask = ticket.wants_mask;
+    entry.delivered = ticket.published;
+    entry.ended = finished;
+    if (finished) --unfinished;
+  }
+  return news;
+}
+
+Stream::Stream(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Stream::Stream(Stream&&) noexcept = default;
+Stream& Stream::operator=(Stream&&) noexcept = default;
+Stream::~Stream() = default;
+
+std::vector<Output> Stream::next(std::chrono::milliseconds timeout) {
+  constexpr std::chrono::milliseconds kLongestWait =
+      std::chrono::hours(24 * 365);  // longer overflows
+  std::vector<Output> news;
+  const auto has_news = [&] {
+    news = impl_->take_news();
+    return !news.empty() || done();
+  };
+  std::unique_lock lock(impl_->mailbox->mutex);
+  if (!has_news() && timeout.count() > 0)
+    impl_->mailbox->progressed.wait_for(lock, std::min(timeout, kLongestWait), has_news);
+  return news;
+}
+
+bool Stream::done() const { return impl_->unfinished == 0; }
+
+void Stream::cancel(size_t index) {
+  Sequence& sequence = *impl_->entry(index, "cancel").ticket->sequence;
+  const std::lock_guard lock(impl_->mailbox->mutex);
+  sequence.cancelled = true;
+  impl_->mailbox->nudge();
+}
+
+void Stream::allow(size_t index, std::span<const uint32_t> mask) {
+  Impl::Entry& entry = impl_->entry(index, "guide");
+  const auto word = std::ranges::find_if(mask, [](uint32_t bits) { return bits != 0; });
+  if (word == mask.end() ||
+      32 * (word - mask.begin()) + std::countr_zero(*word) >= impl_->vocab_size)
+    throw RequestError("the mask allows no token");
+
+  Ticket& ticket = *entry.ticket;
+  const std::lock_guard lock(impl_->mailbox->mutex);
+  if (ticket.finish_reason != FinishReason::kNone) return;
+  if (!ticket.wants_mask) throw RequestError(concat("request ", index, " wants no mask now"));
+  std::vector<uint32_t>& words = ticket.sequence->mask;
+  const auto end = std::copy_n(mask.begin(), std::min(mask.size(), words.size()), words.begin());
+  std::fill(end, words.end(), 0);
+  ticket.wants_mask = entry.asked_for_mask = false;
+  ticket.sequence->has_mask = true;
+  impl_->mailbox->nudge();
+}
+
+}  // namespace sluice

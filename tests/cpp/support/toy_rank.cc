@@ -1,0 +1,140 @@
+#include "support/toy_rank.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/numbers.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr uint64_t kSpoiled = 1;
+
+SamplingParams toy_defaults() {
+  SamplingParams defaults;
+  defaults.stop_token_ids = {ToyRank::kMessageEnd};
+  return defaults;
+}
+
+}  // namespace
+
+Limits ToyRank::limits(int sequences, int batched_tokens, int pages) {
+  return {.max_model_len = pages * kPageTokens,
+          .max_sequences = sequences,
+          .max_batched_tokens = batched_tokens,
+          .max_outputs = std::min(sequences, batched_tokens),
+          .kv_pages = pages,
+          .state_slots = sequences};
+}
+
+Limits ToyRank::caching_limits(int sequences, int batched_tokens, int pages, int snapshots) {
+  Limits caching = limits(sequences, batched_tokens, pages);
+  caching.state_slots += snapshots;
+  caching.caches_prefixes = true;
+  return caching;
+}
+
+ToyRank::ToyRank(const Limits& limits)
+    : limits_(limits),
+      factory_(kVocabulary, limits.max_model_len, toy_defaults()),
+      scheduler_(limits),
+      cells_(size_t{1} * limits.kv_pages * kPageTokens),
+      states_(limits.state_slots) {}
+
+Sequence& ToyRank::add(std::vector<Token> prompt, int max_tokens) {
+  Request request = {.prompt = std::move(prompt), .params = {}};
+  request.params.max_tokens = max_tokens;
+  request.thinking = {.start = kThink, .end = kThink + 1};
+  scheduler_.add(*sequences_.emplace_back(factory_.to_generate(std::move(request))));
+  return *sequences_.back();
+}
+
+std::vector<int> ToyRank::step(int prompt_rows) {
+  const Step& step = scheduler_.schedule(prompt_rows);
+  EXPECT_LE(step.rows(), limits_.max_batched_tokens);
+  EXPECT_LE(step.outputs(), limits_.max_outputs);
+  EXPECT_LE(scheduler_.prompt_rows(), prompt_rows);
+  check_writes_are_private(step);
+  for (const PageCopy& copy : step.page_copies) {
+    const auto from = cells_.begin() + int64_t{copy.from} * kPageTokens;
+    EXPECT_EQ(std::count(from, from + kPageTokens, kSpoiled), 0);
+    std::copy_n(from, kPageTokens, cells_.begin() + int64_t{copy.to} * kPageTokens);
+  }
+  std::vector<int> rows;
+  for (const Scheduled& share : scheduler_.scheduled()) {
+    compute(step.sequences[rows.size()], share);
+    rows.push_back(share.rows);
+  }
+  scheduler_.complete();
+  scheduler_.retire();
+  return rows;
+}
+
+// Back ends run a step's sequences in any order, or all at once.
+void ToyRank::check_writes_are_private(const Step& step) const {
+  std::map<int, int> slot_users;
+  std::map<int, int> page_users;
+  for (const StepSequence& part : step.sequences) {
+    for (const StateWrite& write : part.state_writes) ++slot_users[write.slot];
+    if (part.has_initial_state && part.read_slot != part.state_writes.back().slot)
+      ++slot_users[part.read_slot];
+    for (const int page : part.pages) ++page_users[page];
+  }
+  for (const StepSequence& part : step.sequences) {
+    for (const StateWrite& write : part.state_writes) EXPECT_EQ(slot_users[write.slot], 1);
+    for (const int page : part.pages.subspan(step.positions[part.first_row] / kPageTokens))
+      EXPECT_EQ(page_users[page], 1);
+  }
+}
+
+uint64_t& ToyRank::cell(const StepSequence& part, int position) {
+  EXPECT_LT(position / kPageTokens, std::ssize(part.pages));
+  return cells_.at(part.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+}
+
+void ToyRank::compute(const StepSequence& part, const Scheduled& share) {
+  Sequence& sequence = *share.sequence;
+  uint64_t hash = 0;
+  int wrong_cells = 0;
+  for (int position = 0; position < sequence.computed; ++position) {
+    hash = mix_bits(hash + sequence.tokens[position] + 2);
+    wrong_cells += cell(part, position) != hash ? 1 : 0;
+  }
+  EXPECT_EQ(wrong_cells, 0);
+  EXPECT_EQ(part.has_initial_state, sequence.computed > 0);
+  EXPECT_TRUE(!limits_.has_state || !part.has_initial_state || states_.at(part.read_slot) == hash);
+
+  auto write = part.state_writes.begin();
+  const int end = sequence.computed + share.rows;
+  for (int position = sequence.computed; position < end; ++position) {
+    if (position % kPageTokens == 0) std::fill_n(&cell(part, position), kPageTokens, 0);
+    if (sequence.tokens[position] == kPoison) sequence.finish_reason = FinishReason::kError;
+    hash = sequence.finished() ? kSpoiled : mix_bits(hash + sequence.tokens[position] + 2);
+    cell(part, position) = hash;
+    if (write->position == position) states_.at((write++)->slot) = hash;
+  }
+  EXPECT_TRUE(write == part.state_writes.end());
+  if (sequence.finished() || end < sequence.length()) return;
+  sequence.tokens.push_back(static_cast<Token>(hash % kMessageEnd));
+  if (sequence.length() == sequence.max_length) sequence.finish_reason = FinishReason::kLength;
+}
+
+void ToyRank::finish() {
+  while (!idle()) ASSERT_FALSE(step().empty());
+}
+
+const Sequence& ToyRank::run(std::vector<Token> prompt, int max_tokens) {
+  const Sequence& sequence = add(std::move(prompt), max_tokens);
+  finish();
+  return sequence;
+}
+
+EngineStats ToyRank::stats() const {
+  EngineStats stats;
+  scheduler_.add_stats_to(stats);
+  return stats;
+}
+
+}  // namespace sluice::test
