@@ -1,6 +1,7 @@
 """Times transformers' MoE block at Qwen3.5-35B-A3B's sizes, and the same block on `sluice.moe`.
 
 The variants run by turns on the same weights and tokens, and every time includes the router.
+sluice's variants use the FP32 block's router, since torch's BF16 product is slow on many CPUs.
 Speed-ups are over transformers' fastest variant. It needs about 10 GiB of memory.
 """
 
@@ -39,8 +40,8 @@ def random_block() -> Any:
 
 
 def variants(block: Any, threads: int) -> Iterator[tuple[str, Any, torch.dtype]]:
-    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float32, "f32")):
-        weights = block if dtype == torch.bfloat16 else copy.deepcopy(block).to(dtype)
+    in_f32 = copy.deepcopy(block).float()
+    for weights, dtype, name in ((block, torch.bfloat16, "bf16"), (in_f32, torch.float32, "f32")):
         for implementation in ("eager", "grouped_mm"):
 
             def run(hidden: Any, weights: Any = weights, chosen: str = implementation) -> Any:
@@ -51,7 +52,9 @@ def variants(block: Any, threads: int) -> Iterator[tuple[str, Any, torch.dtype]]
     replacement = runpy.run_path(str(EXAMPLE))["SluiceMoeBlock"]
     for quantize, name in (("none", "bf16"), ("w8a8", "w8a8")):
         group = Group(threads=threads, quantize=quantize)
-        yield f"sluice {name}", replacement(block, group), torch.bfloat16
+        replaced = replacement(block, group)
+        replaced.gate, replaced.shared_expert_gate = in_f32.gate, in_f32.shared_expert_gate
+        yield f"sluice {name}", replaced, torch.float32
 
 
 def main() -> None:

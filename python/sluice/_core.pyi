@@ -201,7 +201,7 @@ class MoeBenchmarkOptions:
     shared_width: int
     experts: int
     top_k: int
-    ranks: int
+    ranks: list[int]
     tokens: list[int]
     skew: list[float]
     link: float

@@ -26,6 +26,11 @@ struct FfnWeights {
 };
 
 struct MoeWeights {
+  // What scores a token: the router, and then the shared expert's gate if there is one.
+  std::vector<Weight> gates() const {
+    return shared_gate.present() ? std::vector{router, shared_gate} : std::vector{router};
+  }
+
   Weight router;
   Weight shared_gate;  // [1, hidden]
   std::vector<FfnWeights> experts;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <nlohmann/json.hpp>
 
 #include "base/host.h"
@@ -115,7 +116,8 @@ void check_moe_benchmark(const MoeBenchmarkOptions& benchmark) {
   require("shared_width", benchmark.shared_width, 0, 1 << 14);
   require("experts", benchmark.experts, 1, 1 << 12);
   require("top_k", benchmark.top_k, 1, benchmark.experts);
-  require("ranks", benchmark.ranks, 1, 64);
+  require("the number of rank counts", std::ssize(benchmark.ranks), 1, 64);
+  for (const int ranks : benchmark.ranks) require("ranks", ranks, 1, 64);
   require("link", benchmark.link, 0, 100);
   require("repeat", benchmark.repeat, 1, 1000);
   for (const int tokens : benchmark.tokens) require("tokens", tokens, 1, 1 << 16);
@@ -123,15 +125,16 @@ void check_moe_benchmark(const MoeBenchmarkOptions& benchmark) {
 }
 
 void check_moe_memory(const MoeBenchmarkOptions& benchmark, DType format) {
-  const int64_t rows = int64_t{benchmark.experts} * benchmark.width +
-                       int64_t{benchmark.ranks} * benchmark.shared_width;
+  int64_t rows = 0;
+  for (const int64_t ranks : benchmark.ranks)
+    rows += int64_t{benchmark.experts} * benchmark.width + ranks * benchmark.shared_width;
   const int64_t bytes = rows * 3 * benchmark.hidden_size * dtype_bytes(format) * 2;
   if (bytes <= available_memory()) return;
-  throw PlanError(concat("the two paths' weights need ", format_bytes(bytes), ", but only ",
-                         format_bytes(available_memory()), " is free"));
+  throw PlanError(concat("the weights of both paths at each rank count need ", format_bytes(bytes),
+                         ", but only ", format_bytes(available_memory()), " is free"));
 }
 
-double median_seconds(std::vector<double> samples) {
+double median_of_samples(std::vector<double> samples) {
   std::ranges::sort(samples);
   return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
 }
@@ -144,52 +147,100 @@ double matching_rate(TimedGroup& unfused, const MoeCalls& calls,
   if (benchmark.link == 0 || most == 0) return 0;
   std::vector<double> samples(benchmark.repeat);
   for (double& sample : samples) sample = unfused.run(calls, calls.count);
-  return static_cast<double>(most) / calls.count / (benchmark.link * median_seconds(samples));
+  return static_cast<double>(most) / calls.count / (benchmark.link * median_of_samples(samples));
 }
 
-Report compare_paths(TimedGroup& fused, TimedGroup& unfused, const MoeCalls& calls,
-                     const MoeBenchmarkOptions& benchmark) {
-  fused.link().set_rate(0);
-  unfused.link().set_rate(0);
-  const std::vector<ExchangeLog> logs = fused.run_logged(calls, calls.count, false);
-  unfused.run(calls, calls.count);
-  if (fused.results() != unfused.results()) throw Error("the fused and unfused results differ");
+double median_ratio(std::vector<double> numerators, const std::vector<double>& denominators) {
+  std::ranges::transform(numerators, denominators, numerators.begin(), std::divides());
+  return median_of_samples(std::move(numerators));
+}
 
-  const double rate = matching_rate(unfused, calls, logs, benchmark);
-  fused.link().set_rate(rate);
-  unfused.link().set_rate(rate);
-  std::vector<double> fused_seconds;
-  std::vector<double> unfused_seconds;
-  for (int i = 0; i < benchmark.repeat; ++i) {
-    fused_seconds.push_back(fused.run(calls, calls.count));
-    unfused_seconds.push_back(unfused.run(calls, calls.count));
+MoeOptions with_path(MoeOptions options, const char* path) {
+  options.moe = path;
+  return options;
+}
+
+// Both paths at one rank count.
+class TimedPaths {
+ public:
+  TimedPaths(int ranks, const MoeOptions& options, const MoeLayerView& layer)
+      : ranks_(ranks),
+        fused_(ranks, with_path(options, "fused"), layer),
+        unfused_(ranks, with_path(options, "unfused"), layer) {}
+
+  // Warms up and sets the link's rate. Returns the results.
+  const std::vector<float>& prepare(const MoeCalls& calls, const MoeBenchmarkOptions& benchmark) {
+    set_rate(0);
+    logs_ = fused_.run_logged(calls, calls.count, false);
+    unfused_.run(calls, calls.count);
+    if (fused_.results() != unfused_.results()) throw Error("the fused and unfused results differ");
+    set_rate(matching_rate(unfused_, calls, logs_, benchmark));
+    fused_seconds_.clear();
+    unfused_seconds_.clear();
+    return fused_.results();
   }
 
-  const auto per_call = [&](int64_t ExchangeLog::*counter) {
-    int64_t total = 0;
-    for (const ExchangeLog& log : logs) total += log.*counter;
-    return static_cast<double>(total) / calls.count;
-  };
-  const Plan& plan = fused.plan();
-  const DispatchMode mode = plan.moe->mode_for(ceil_div(calls.tokens, benchmark.ranks));
-  Report report = {{"ranks", benchmark.ranks},
-                   {"threads", plan.threads},
-                   {"isa", plan.device.isa},
-                   {"tokens", calls.tokens},
-                   {"expert_format", plan.moe->expert_format},
-                   {"dispatch_mode", mode_name(mode)},
-                   {"dispatch_dtype", wire_name(plan.moe->wire_for(mode))},
-                   {"link_gb_s", rate > 0 ? Report(rate / 1e9) : Report()},
-                   {"fused_ms", 1e3 * median_seconds(fused_seconds)},
-                   {"unfused_ms", 1e3 * median_seconds(unfused_seconds)},
-                   {"dispatched_rows", per_call(&ExchangeLog::dispatched_rows)},
-                   {"dispatched_bytes", per_call(&ExchangeLog::dispatched_bytes)},
-                   {"returned_bytes", per_call(&ExchangeLog::returned_bytes)}};
-  if (benchmark.trace) {
-    report["fused_events"] = fused.trace(calls);
-    report["unfused_events"] = unfused.trace(calls);
+  void take_turn(const MoeCalls& calls) {
+    fused_seconds_.push_back(fused_.run(calls, calls.count));
+    unfused_seconds_.push_back(unfused_.run(calls, calls.count));
   }
-  return report;
+
+  Report report(const MoeCalls& calls, const TimedPaths& first, bool with_trace) {
+    const auto per_call = [&](int64_t ExchangeLog::*counter) {
+      int64_t total = 0;
+      for (const ExchangeLog& log : logs_) total += log.*counter;
+      return static_cast<double>(total) / calls.count;
+    };
+    const Plan& plan = fused_.plan();
+    const DispatchMode mode = plan.moe->mode_for(ceil_div(calls.tokens, ranks_));
+    Report report = {{"ranks", ranks_},
+                     {"threads", plan.threads},
+                     {"isa", plan.device.isa},
+                     {"tokens", calls.tokens},
+                     {"expert_format", plan.moe->expert_format},
+                     {"dispatch_mode", mode_name(mode)},
+                     {"dispatch_dtype", wire_name(plan.moe->wire_for(mode))},
+                     {"link_gb_s", rate_ > 0 ? Report(rate_ / 1e9) : Report()},
+                     {"fused_ms", 1e3 * median_of_samples(fused_seconds_)},
+                     {"unfused_ms", 1e3 * median_of_samples(unfused_seconds_)},
+                     {"fused_over_unfused", median_ratio(fused_seconds_, unfused_seconds_)},
+                     {"speed", median_ratio(first.fused_seconds_, fused_seconds_)},
+                     {"dispatched_rows", per_call(&ExchangeLog::dispatched_rows)},
+                     {"dispatched_bytes", per_call(&ExchangeLog::dispatched_bytes)},
+                     {"returned_bytes", per_call(&ExchangeLog::returned_bytes)}};
+    if (with_trace) {
+      report["fused_events"] = fused_.trace(calls);
+      report["unfused_events"] = unfused_.trace(calls);
+    }
+    return report;
+  }
+
+ private:
+  void set_rate(double rate) {
+    rate_ = rate;
+    fused_.link().set_rate(rate);
+    unfused_.link().set_rate(rate);
+  }
+
+  int ranks_;
+  TimedGroup fused_;
+  TimedGroup unfused_;
+  double rate_ = 0;
+  std::vector<ExchangeLog> logs_;
+  std::vector<double> fused_seconds_;
+  std::vector<double> unfused_seconds_;
+};
+
+void time_by_turns(std::deque<TimedPaths>& groups, const MoeCalls& calls,
+                   const MoeBenchmarkOptions& benchmark) {
+  const std::vector<float>& results = groups.front().prepare(calls, benchmark);
+  for (size_t other = 1; other < groups.size(); ++other) {
+    if (groups[other].prepare(calls, benchmark) != results)
+      throw Error("the results differ between rank counts");
+  }
+  for (int turn = 0; turn < benchmark.repeat; ++turn) {
+    for (TimedPaths& group : groups) group.take_turn(calls);
+  }
 }
 
 }  // namespace
@@ -201,20 +252,19 @@ std::string run_moe_benchmark(const MoeBenchmarkOptions& benchmark, const MoeOpt
   check_moe_memory(benchmark, format);
   const MoeSpec spec{benchmark.experts, benchmark.top_k, benchmark.width, benchmark.shared_width};
   const RandomExperts experts(spec, benchmark.hidden_size, format);
-
-  MoeOptions path = options;
-  path.moe = "fused";
-  TimedGroup fused(benchmark.ranks, path, experts.view());
-  path.moe = "unfused";
-  TimedGroup unfused(benchmark.ranks, path, experts.view());
+  std::deque<TimedPaths> groups;
+  for (const int ranks : benchmark.ranks) groups.emplace_back(ranks, options, experts.view());
 
   Report reports = Report::array();
   for (const double skew : benchmark.skew) {
     for (const int tokens : benchmark.tokens) {
       const int count = ceil_div(kLeastTimedTokens, tokens);
       const MoeCalls calls{tokens, count, {spec, benchmark.hidden_size, tokens * count, skew}};
-      reports.push_back(compare_paths(fused, unfused, calls, benchmark));
-      reports.back()["skew"] = skew;
+      time_by_turns(groups, calls, benchmark);
+      for (TimedPaths& group : groups) {
+        reports.push_back(group.report(calls, groups.front(), benchmark.trace));
+        reports.back()["skew"] = skew;
+      }
     }
   }
   return reports.dump();

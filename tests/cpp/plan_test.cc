@@ -39,7 +39,10 @@ TEST_F(Planner, SizesTheCachesFromTheShapes) {
   // One attention layer: keys and values of two heads of 256, in BF16.
   EXPECT_EQ(plan.memory.kv_cache_bytes, 32 * kPageTokens * 2 * 2 * 256 * 2);
   // Three DeltaNet layers: 32 heads of 128 x 128, and three past inputs of 8192 channels, in FP32.
-  EXPECT_EQ(plan.memory.state_bytes, 2 * 3 * (32 * 128 * 128 + 3 * 8192) * 4);
+  constexpr int64_t kSlotBytes = int64_t{3} * (32 * 128 * 128 + 3 * 8192) * 4;
+  EXPECT_EQ(plan.memory.state_bytes, (2 + 12) * kSlotBytes);  // running, and snapshots
+  options_.enable_prefix_caching = false;
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 2 * kSlotBytes);
 }
 
 TEST_F(Planner, QuantizesAllButTheSmallMatrices) {
@@ -148,6 +151,7 @@ TEST_F(Planner, EachRankHasAnAcceleratorToItself) {
 }
 
 TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {
+  options_.enable_prefix_caching = false;
   const Plan roomy = plan_with(64 * kGiB);
   EXPECT_EQ(roomy.limits.max_model_len, 262144);
 
@@ -159,6 +163,14 @@ TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {
 
   options_.max_model_len = 262144;
   expect_refusal(tight, "short. Caches of up to .* would fit");
+}
+
+TEST_F(Planner, SnapshotsGiveWayToWhatTheUserAskedFor) {
+  options_.max_num_seqs = 1;
+  options_.cache_memory = "540MiB";  // the whole context takes 512, and a state 6.3
+  EXPECT_EQ(plan_with(64 * kGiB).limits.state_slots, 1 + 28);
+  options_.max_model_len = 262144;
+  EXPECT_EQ(plan_with(64 * kGiB).limits.state_slots, 1 + 3);
 }
 
 TEST_F(Planner, KeepsWithinCacheMemory) {

@@ -174,7 +174,7 @@ TEST_F(Shim, ReportsFaultyKernels) {
   EXPECT_THAT(copy(32, 0), HasSubstr("outside shared memory"));
   EXPECT_THAT(copy(0, 32), HasSubstr("outside every allocation"));
 
-  const auto split = [](int thread) { thread < 32 ? __syncthreads() : ptx::sync_threads(1, 64); };
+  const auto split = [](int thread) { thread < 16 ? __syncthreads() : __syncwarp(); };
   EXPECT_THAT(run(block_of(64), split), HasSubstr("deadlock"));
   const auto diverge = [](int lane) { lane < 5 ? __syncwarp() : void(__any_sync(kAllLanes, 1)); };
   EXPECT_THAT(run(block_of(32), diverge), HasSubstr("diverged"));

@@ -22,7 +22,7 @@ Result = dict[str, Any]
 _DEFAULTS = _core.MoeBenchmarkOptions()
 _SWEEP_DEFAULTS = {
     "tokens": ",".join(map(str, _DEFAULTS.tokens)),
-    "ranks": "1,2",
+    "ranks": ",".join(map(str, _DEFAULTS.ranks)),
     "quantize": "none,w8a8",
     "dispatch_dtype": "auto",
     "skew": "0",
@@ -79,13 +79,13 @@ def bench_moe(
     sweep = _SWEEP_DEFAULTS | sweep
     workload = {
         "tokens": _items(sweep, "tokens", int),
+        "ranks": _items(sweep, "ranks", int),
         "skew": _items(sweep, "skew", float),
         "link": link,
         "repeat": repeat,
         "trace": trace is not None,
     }
     benchmark = fill(_core.MoeBenchmarkOptions(), layer | workload, PlanError)
-    rank_counts = _items(sweep, "ranks", int)
     common = {"threads": threads, "dispatch_mode": dispatch_mode}
     formats = [
         fill(_core.MoeOptions(), common | {"quantize": weights, "dispatch_dtype": wire}, PlanError)
@@ -97,8 +97,7 @@ def bench_moe(
 
     die_on_interrupt()
     results: list[Result] = []
-    for options, ranks in itertools.product(formats, rank_counts):
-        fill(benchmark, {"ranks": ranks}, PlanError)
+    for options in formats:
         results += json.loads(_core.run_moe_benchmark(benchmark, options))
     events = _take_trace_events(results) if trace is not None else []
     if as_json:
@@ -146,7 +145,8 @@ def _print_results(results: list[Result]) -> None:
         "Skew": lambda result: f"{result['skew']:g}",
         "Fused ms": lambda result: f"{result['fused_ms']:.2f}",
         "Unfused ms": lambda result: f"{result['unfused_ms']:.2f}",
-        "Ratio": lambda result: f"{result['fused_ms'] / result['unfused_ms']:.2f}",
+        "Ratio": lambda result: f"{result['fused_over_unfused']:.2f}",
+        "Speed": lambda result: f"{result['speed']:.0%}",
         "Sent": lambda result: format_bytes(round(result["dispatched_bytes"])),
         "Returned": lambda result: format_bytes(round(result["returned_bytes"])),
     }

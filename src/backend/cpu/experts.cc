@@ -73,6 +73,7 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
     std::byte* wire = workspace_.wire.data() + row * wire_row_bytes(shape_.wire, cols);
     kernels.to_wire(shape_.wire, in.row(row), cols, wire);
     accept_row(wire, row, thread);
+    if (shape_.moe.shared_width == 0) return;
     auto* rounded = context_.scratch<float>(thread);
     kernels.round_to_bf16(in.row(row), cols, rounded);
     shared_inputs_.encode(rounded, context_.encoded_inputs.data(), row);

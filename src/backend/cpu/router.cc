@@ -5,20 +5,12 @@
 #include <numeric>
 
 namespace sluice::cpu {
-namespace {
-
-std::vector<Weight> gate_weights(const MoeWeights& weights) {
-  if (!weights.shared_gate.present()) return {weights.router};
-  return {weights.router, weights.shared_gate};
-}
-
-}  // namespace
 
 CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& weights,
                      Block& scores)
     : context_(context),
       spec_(spec),
-      gates_(context, gate_weights(weights)),
+      gates_(context, weights.gates()),
       scores_(scores),
       load_(spec.experts) {
   scores.reserve(sizeof(float) * context.limits.max_batched_tokens * gates_.outputs());

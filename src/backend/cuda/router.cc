@@ -3,14 +3,6 @@
 #include "backend/cuda/kernels/routing.h"
 
 namespace sluice::cuda {
-namespace {
-
-std::vector<Weight> scoring_parts(const MoeWeights& weights) {
-  if (weights.shared_gate.present()) return {weights.router, weights.shared_gate};
-  return {weights.router};
-}
-
-}  // namespace
 
 CudaRouting::CudaRouting(const Context& context, const MoeSpec& spec)
     : slots_(spec.slots()),
@@ -21,7 +13,7 @@ CudaRouter::CudaRouter(Context& context, Packer& packer, const MoeSpec& spec,
                        const MoeWeights& weights)
     : context_(context),
       spec_(spec),
-      scores_(context, packer, scoring_parts(weights)),
+      scores_(context, packer, weights.gates()),
       load_(context.zeroed(sizeof(int64_t) * spec.experts)) {
   context.reserve_scratch(sizeof(float) * scores_.most_splits() *
                           context.limits().max_batched_tokens * padded_cols(scores_.outputs()));

@@ -38,11 +38,6 @@ __device__ inline void let_next_kernel_start() {
   SLUICE_ON_HOPPER(asm volatile("griddepcontrol.launch_dependents;" ::: "memory"));
 }
 
-// Barrier `id`, from 1 to 15, among `threads` threads of whole warps.
-__device__ inline void sync_threads(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // An mbarrier in shared memory. A phase ends after `arrivals` arrivals and all expected bytes.
 __device__ inline void barrier_init(uint64_t* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)

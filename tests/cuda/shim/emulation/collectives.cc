@@ -12,11 +12,8 @@
 namespace sluice::emulation {
 namespace {
 
-constexpr int kBarriers = 16;
-
 struct Barrier {
   std::vector<int> waiting;
-  int expected = 0;
   int votes_so_far = 0;
   int votes = 0;  // of the latest completed use
 };
@@ -36,7 +33,7 @@ struct Warp {
 
 struct Collectives {
   int live_threads = 0;
-  std::array<Barrier, kBarriers> barriers;
+  Barrier barrier;
   std::array<Warp, kMaxThreads / kWarpSize> warps;
 };
 
@@ -106,7 +103,7 @@ void execute_reduction(const LaneOperands& lanes) {
 int lane() { return running_thread() % kWarpSize; }
 
 int sync_block(bool predicate) {
-  Barrier& barrier = state.barriers[0];
+  Barrier& barrier = state.barrier;
   barrier.votes_so_far += predicate;
   pass(barrier, state.live_threads, "__syncthreads");
   return barrier.votes;
@@ -164,7 +161,7 @@ void reset_collectives() {
 }
 
 void excuse_returned_thread() {
-  Barrier& barrier = state.barriers[0];
+  Barrier& barrier = state.barrier;
   if (--state.live_threads == std::ssize(barrier.waiting)) open(barrier);
 
   Warp& warp = state.warps[running_thread() / kWarpSize];
@@ -175,13 +172,3 @@ void excuse_returned_thread() {
 }
 
 }  // namespace sluice::emulation
-
-void sluice::cuda::ptx::sync_threads(int id, int threads) {
-  if (id < 1 || id >= emulation::kBarriers || threads % emulation::kWarpSize != 0)
-    emulation::fault(concat("no barrier ", id, " among ", threads, " threads exists"));
-  emulation::Barrier& barrier = emulation::state.barriers[id];
-  if (!barrier.waiting.empty() && barrier.expected != threads)
-    emulation::fault(concat("threads disagree on the count of barrier ", id));
-  barrier.expected = threads;
-  emulation::pass(barrier, threads, "a named barrier");
-}

@@ -20,8 +20,6 @@ uint32_t shared_address(const void* pointer);
 void await_prior_kernels();
 inline void let_next_kernel_start() {}
 
-void sync_threads(int id, int threads);
-
 void barrier_init(uint64_t* barrier, int arrivals);
 void barrier_arrive(uint64_t* barrier);
 void barrier_arrive_after_copies(uint64_t* barrier);
