@@ -180,9 +180,12 @@ class TimedPaths {
     return fused_.results();
   }
 
+  // Whichever path follows another rank count's is a little slower, so they take it in turns.
   void take_turn(const MoeCalls& calls) {
-    fused_seconds_.push_back(fused_.run(calls, calls.count));
+    const bool fused_first = fused_seconds_.size() % 2 == 0;
+    if (fused_first) fused_seconds_.push_back(fused_.run(calls, calls.count));
     unfused_seconds_.push_back(unfused_.run(calls, calls.count));
+    if (!fused_first) fused_seconds_.push_back(fused_.run(calls, calls.count));
   }
 
   Report report(const MoeCalls& calls, const TimedPaths& first, bool with_trace) {
