@@ -7,6 +7,9 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc moe.cc)
+sluice_compile_together(_core)
+set_target_properties(nanobind-static PROPERTIES
+  UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
 add_dependencies(_core sluice_worker)
 if(TARGET sluice_cuda)

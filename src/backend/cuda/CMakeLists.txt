@@ -56,7 +56,8 @@ add_library(sluice_cuda MODULE
 )
 target_link_libraries(sluice_cuda PRIVATE sluice_cuda_objects sluice_warnings Threads::Threads)
 target_link_options(sluice_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
-set_target_properties(sluice_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(sluice_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+  UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 
 install(TARGETS sluice_cuda LIBRARY DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)
 if(NOT SKBUILD)
