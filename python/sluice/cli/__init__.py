@@ -13,11 +13,12 @@ from sluice.cli.bench_moe import bench_moe
 from sluice.cli.plan import plan
 from sluice.cli.run import run
 from sluice.cli.selftest import selftest
+from sluice.cli.serve import serve
 from sluice.cli.terminal import print_error
 from sluice.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, plan, balance, bench, bench_moe, selftest):
+for command in (run, serve, plan, balance, bench, bench_moe, selftest):
     app.command()(command)
 
 

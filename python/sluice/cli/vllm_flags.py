@@ -1,0 +1,93 @@
+"""The flags of a usual `vllm serve` line: each is translated, or refused with its equivalent."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from sluice.cli.flags import FlagGroup
+from sluice.errors import PlanError
+from sluice.options import EngineOptions
+
+_REFUSED = {
+    "speculative_config": "there is no speculative decoding yet; leave it out",
+    "gpu_memory_utilization": "give the cache's size instead, as in --cache-memory 8GiB",
+    "quantization": "a checkpoint's own format is detected, and --quantize w8a8 converts the rest",
+    "limit_mm_per_prompt": "only text is read; see --images",
+    "mm_encoder_tp_mode": "only text is read; see --images",
+    "mm_processor_cache_type": "only text is read; see --images",
+    "override_generation_config": "set defaults with flags such as --temperature and --top-p",
+    "compilation_config": "nothing is compiled at run time; leave it out",
+    "additional_config": "`sluice plan` shows what is chosen, and --help how to change it",
+    "block_size": "a sequence can resume in the middle of a page, so their size is fixed",
+    "mamba_cache_mode": "the prefix cache always holds the recurrent state; leave it out",
+}
+
+_SPREAD = "use --ep-size {}, which spreads the experts and the sequences over the ranks"
+
+# The values that mean what sluice does anyway, and what to say to any other.
+_ACCEPTED: Mapping[str, tuple[tuple[str, ...], str]] = {
+    "tensor_parallel_size": (("1",), f"tensors are not split; {_SPREAD}"),
+    "pipeline_parallel_size": (("1",), f"layers are not split; {_SPREAD}"),
+    "reasoning_parser": (("qwen3", "deepseek_r1"), "only <think> tags are read, as by qwen3"),
+    "tool_call_parser": (
+        ("qwen3_coder", "qwen3_xml", "hermes"),
+        "the format follows from the chat template: that of qwen3_coder, or of hermes",
+    ),
+    "dtype": (("auto", "bfloat16"), "weights run as they are stored; see --quantize"),
+    "kv_cache_dtype": (("auto", "bfloat16"), "keys and values are kept in bfloat16"),
+    "generation_config": (("auto",), "the checkpoint's is used; override it as in --temperature"),
+}
+
+# These ask for what is always so, or for what cannot matter.
+_SWITCHES = (
+    "enable_expert_parallel",
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_prompt_tokens_details",
+    "language_model_only",
+    "trust_remote_code",
+    "enforce_eager",
+    "async_scheduling",
+    "disable_log_requests",
+)
+
+_SELF_DESCRIBING = ("compressed-tensors", "ascend")  # quantised formats that are detected
+
+VLLM_FLAGS = FlagGroup(
+    "From vLLM",
+    {
+        "data_parallel_size": (int, "With --enable-expert-parallel, the same as --ep-size."),
+        "default_chat_template_kwargs": (str, "Variables for the template, as a JSON object."),
+        **{name: (bool, "Changes nothing.") for name in _SWITCHES},
+        **{name: (str, f"Only {' or '.join(ok)}.") for name, (ok, _) in _ACCEPTED.items()},
+        **{name: (str, f"Refused: {advice}.") for name, advice in _REFUSED.items()},
+    },
+)
+
+
+def translate(flags: Mapping[str, Any], engine: EngineOptions) -> dict[str, Any]:
+    """Adds to `engine`, and returns the default variables of the chat template."""
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if name in _REFUSED and not (name == "quantization" and value in _SELF_DESCRIBING):
+            raise PlanError(f"{flag} is not supported: {_REFUSED[name]}")
+        if name in _ACCEPTED and value not in _ACCEPTED[name][0]:
+            raise PlanError(f"{flag} {value} is not supported: {_ACCEPTED[name][1].format(value)}")
+
+    ranks = flags.get("data_parallel_size", 1)
+    if ranks != 1:
+        if not flags.get("enable_expert_parallel"):
+            raise PlanError(
+                f"--data-parallel-size {ranks} without --enable-expert-parallel is not supported: "
+                + _SPREAD.format(ranks)
+            )
+        if engine.setdefault("ep_size", ranks) != ranks:
+            raise PlanError("--data-parallel-size and --ep-size mean the same, and disagree")
+
+    try:
+        variables = json.loads(flags.get("default_chat_template_kwargs", "{}"))
+    except ValueError:
+        variables = None
+    if not isinstance(variables, dict):
+        raise PlanError("--default-chat-template-kwargs must be a JSON object")
+    return variables

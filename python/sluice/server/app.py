@@ -1,0 +1,167 @@
+"""The routes."""
+
+import asyncio
+import hmac
+from collections.abc import Callable, Coroutine, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from sluice.server.errors import ApiError, unavailable
+from sluice.server.exchange import Exchange, error_response, escaped, logger, speaks_anthropic
+from sluice.server.generate import generate
+from sluice.server.protocols.base import GenerationBody, to_json
+from sluice.server.protocols.chat import ChatBody
+from sluice.server.protocols.completions import CompletionBody
+from sluice.server.protocols.messages import CountTokensBody, MessagesBody
+from sluice.server.protocols.openai import TokenNames
+from sluice.server.protocols.responses import ResponsesBody
+from sluice.server.protocols.tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
+from sluice.server.request import Conversation, Json
+from sluice.server.service import Service
+
+Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_exception_handler(ApiError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+
+    @app.get("/health")
+    async def health() -> Response:
+        problem = "shutting down" if service.draining else await service.monitor.problem()
+        if problem:
+            raise unavailable(problem)
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        await service.monitor.probe()
+        text = await asyncio.to_thread(generate_latest, service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def check_key(request: Request) -> None:
+        _check_key(request, service.settings.api_keys)
+
+    api = APIRouter(dependencies=[Depends(check_key)])
+    _add_model_routes(api, service)
+    for path, handler in _POST_ROUTES.items():
+        api.add_api_route(path, _endpoint(service, handler), methods=["POST"])
+    app.include_router(api)
+    return app
+
+
+def _endpoint(service: Service, handler: Handler) -> Callable[[], Coroutine[Any, Any, Response]]:
+    async def endpoint() -> Response:
+        return Exchange(service, handler)
+
+    return endpoint
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    where = f"{escaped(request.method)} {escaped(request.scope['path'])}"
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        headers.update(error.headers or {})
+        error = ApiError(f"{error.detail}: {where}", status=error.status_code)
+    assert isinstance(error, ApiError)
+    cause = f" cause={error.message!a}" if error.status >= 500 else ""
+    logger.info("%s %d%s", where, error.status, cause)
+    return error_response(request, error, headers)
+
+
+def _check_key(request: Request, keys: Sequence[str]) -> None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+    # Headers arrive decoded as Latin-1.
+    sent = [text.encode("latin-1").strip() for text in given]
+    if keys and not any(hmac.compare_digest(one, key.encode()) for key in keys for one in sent):
+        raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+
+def _add_model_routes(api: APIRouter, service: Service) -> None:
+    names = service.settings.model_names
+
+    def describe(name: str, request: Request) -> Json:
+        if speaks_anthropic(request):
+            return {
+                "id": name,
+                "type": "model",
+                "display_name": name,
+                "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+                "lifecycle": "active",
+                "max_input_tokens": service.context - 1,
+            }
+        return {
+            "id": name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "sluice",
+            "max_model_len": service.context,
+        }
+
+    @api.get("/v1/models")
+    async def models(request: Request) -> Json:
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return {"object": "list", "data": [describe(name, request) for name in names], **page}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Json:
+        service.settings.check_model(name)
+        return describe(name, request)
+
+    @api.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        """With this, lm-eval tokenises through the server."""
+        return dict(service.settings.tokenizer_info)
+
+
+async def _answer(work: Callable[[Exchange, Json], Json], exchange: Exchange) -> None:
+    await exchange.send_json(await exchange.prepare(lambda fields: to_json(work(exchange, fields))))
+
+
+def _count_tokens(kind: type[GenerationBody], exchange: Exchange, fields: Json) -> Json:
+    request = exchange.read(kind, fields).request(exchange.reading)
+    assert isinstance(request.source, Conversation)
+    prompt = exchange.service.preparer.chat_prompt(request.source, request.source_field)
+    label = {"object": "response.input_tokens"} if kind is ResponsesBody else {}
+    return {**label, "input_tokens": len(prompt.token_ids)}
+
+
+def _tokenize(exchange: Exchange, fields: Json) -> Json:
+    preparer, tokenizer = exchange.service.preparer, exchange.service.text.require_tokenizer()
+    body: TokenizeChatBody | TokenizeTextBody
+    if "messages" in fields:
+        body = exchange.read(TokenizeChatBody, fields)
+        tokens = preparer.chat_prompt(body.conversation(exchange.reading), "messages").token_ids
+    else:
+        body = exchange.read(TokenizeTextBody, fields)
+        tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    result = {"tokens": tokens, "count": len(tokens), "max_model_len": exchange.service.context}
+    if body.return_token_strs:
+        result["token_strs"] = list(map(TokenNames(tokenizer).name, tokens))
+    return result
+
+
+def _detokenize(exchange: Exchange, fields: Json) -> Json:
+    tokens = exchange.read(DetokenizeBody, fields).tokens
+    exchange.service.preparer.check_tokens(tokens, "tokens")
+    tokenizer = exchange.service.text.require_tokenizer()
+    return {"prompt": tokenizer.decode(tokens, skip_special_tokens=False)}
+
+
+_POST_ROUTES: dict[str, Handler] = {
+    "/v1/chat/completions": partial(generate, ChatBody),
+    "/v1/completions": partial(generate, CompletionBody),
+    "/v1/responses": partial(generate, ResponsesBody),
+    "/v1/messages": partial(generate, MessagesBody),
+    "/v1/responses/input_tokens": partial(_answer, partial(_count_tokens, ResponsesBody)),
+    "/v1/messages/count_tokens": partial(_answer, partial(_count_tokens, CountTokensBody)),
+    "/tokenize": partial(_answer, _tokenize),
+    "/detokenize": partial(_answer, _detokenize),
+}

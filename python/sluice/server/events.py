@@ -1,0 +1,77 @@
+"""The one stream of events that every protocol writes from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
+
+from sluice import _core
+from sluice.text.reply import CallArguments, CallStart, Event, Reasoning, Text
+from sluice.text.tokenizer import Tokenizer
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice. If logprobs are asked for, it has at most one token."""
+
+    choice: int
+    parts: list[Event] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[_core.Logprobs] = field(default_factory=list)  # of `tokens`
+    prompt_logprobs: Sequence[_core.Logprobs] = ()  # from the second token on, in the first Delta
+    finish: Finish | None = None
+    stop: str | int | None = None  # the client's stop string or token that ended it
+
+
+@dataclass(slots=True)
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt: int = 0
+    cached: int = 0
+    matched: int = 0  # how far the prompt agreed with the cache
+    output: int = 0
+    reasoning: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a writer knows besides the deltas."""
+
+    id: str
+    model: str
+    created: int
+    prompts: Sequence[Sequence[int]]  # of each choice
+    echoes: Sequence[str]  # their text, if it was asked for
+    usage: Usage  # kept up to date
+    tokenizer: Tokenizer | None
+
+
+def join_parts(parts: Iterable[Event]) -> list[Event]:
+    """Joins neighbouring pieces of one kind."""
+    joined: list[Event] = []
+    for _, run in groupby(parts, type):
+        pieces = list(run)
+        if len(pieces) > 1 and isinstance(pieces[0], Reasoning | Text | CallArguments):
+            text = "".join(piece.text for piece in pieces if not isinstance(piece, CallStart))
+            pieces = [type(pieces[0])(text)]
+        joined += pieces
+    return joined
+
+
+def whole_choices(deltas: Iterable[Delta]) -> list[Delta]:
+    """One Delta for each choice, in order."""
+    wholes: dict[int, Delta] = {}
+    for delta in deltas:
+        if delta.choice not in wholes:
+            wholes[delta.choice] = Delta(delta.choice, prompt_logprobs=delta.prompt_logprobs)
+        whole = wholes[delta.choice]
+        whole.parts += delta.parts
+        whole.tokens += delta.tokens
+        whole.logprobs += delta.logprobs
+        whole.finish, whole.stop = delta.finish, delta.stop
+    for whole in wholes.values():
+        whole.parts = join_parts(whole.parts)
+    return [wholes[choice] for choice in sorted(wholes)]

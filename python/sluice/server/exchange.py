@@ -1,0 +1,177 @@
+"""One POST from its first byte to its line in the log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from sluice.server import limits
+from sluice.server.body import check_headers, check_size, parse_json
+from sluice.server.errors import ApiError, as_api_error, overloaded, unavailable
+from sluice.server.protocols import messages_writer, openai
+from sluice.server.protocols.base import Body, new_id, to_json
+from sluice.server.protocols.fields import Reading
+from sluice.server.request import Json
+from sluice.server.service import Service
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Body)
+
+CLIENT_LEFT = 499  # only in the log and the metrics
+_RETRY_AFTER_SECONDS = 2
+_MOST_REPORTED = 16  # ignored fields
+
+logger = logging.getLogger(__name__)
+
+
+def speaks_anthropic(request: Request) -> bool:
+    path = request.scope["path"]
+    is_shared = path.startswith("/v1/models")
+    return path.startswith("/v1/messages") or (is_shared and "anthropic-version" in request.headers)
+
+
+def error_response(request: Request, error: ApiError, headers: Mapping[str, str]) -> Response:
+    protocol = messages_writer if speaks_anthropic(request) else openai
+    response = json_response(to_json(protocol.error_body(error)), error.status, headers)
+    if error.status in (429, 503):
+        response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response
+
+
+def json_response(text: str, status: int, headers: Mapping[str, str]) -> Response:
+    return Response(text, status, headers, media_type="application/json")
+
+
+def escaped(text: str) -> str:
+    """A client's text, fit for a header or the log."""
+    return quote(text[:80], safe="/[]:")
+
+
+class Exchange(Response):
+    """Runs a handler, which is cancelled as soon as the client leaves."""
+
+    def __init__(
+        self, service: Service, handler: Callable[["Exchange"], Coroutine[Any, Any, None]]
+    ) -> None:
+        super().__init__()
+        self.service = service
+        self.arrival = time.monotonic()
+        self.id = new_id("")
+        self.reading = Reading(service.settings.image_placeholders)
+        self.notes: dict[str, object] = {}  # for the log
+        self.error: ApiError | None = None
+        self._handler = handler
+        self._body = bytearray()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.request, self._send = Request(scope, receive), send
+        self.service.exchanges += 1
+        status = 200
+        try:
+            if self.service.draining:
+                raise unavailable("the server is shutting down")
+            await self._receive_body()
+            await _unless_client_leaves(self._handler(self), receive())
+        except ClientDisconnect:
+            status = CLIENT_LEFT
+        except Exception as error:
+            self.error = as_api_error(error)
+            await self._respond(error_response(self.request, self.error, self._reply_headers()))
+        finally:
+            self._release_body()
+            self.service.exchanges -= 1
+        self._record(self.error.status if self.error else status)
+
+    async def prepare(self, work: Callable[[Json], T]) -> T:
+        """Parses the body and gives it to `work`, both in a worker thread. Call it once."""
+        body = self._body
+        try:
+            return await self.service.prepare(lambda: work(parse_json(body)), len(body))
+        finally:
+            self._release_body()
+
+    def read(self, kind: type[B], fields: Json) -> B:
+        body = kind.read(fields)
+        if body.model:
+            self.service.settings.check_model(body.model)
+        body.check_unread(self.reading)
+        return body
+
+    async def send_json(self, text: str) -> None:
+        await self._respond(json_response(text, 200, self._reply_headers()))
+
+    async def start_events(self) -> None:
+        headers = self._reply_headers() | {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # nginx would hold events back
+        }
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def send_events(self, text: str, *, last: bool = False) -> None:
+        await self._send(
+            {"type": "http.response.body", "body": text.encode(), "more_body": not last}
+        )
+
+    async def _respond(self, response: Response) -> None:
+        await response(self.request.scope, self.request.receive, self._send)
+
+    async def _receive_body(self) -> None:
+        check_headers(self.request.headers)
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                async for chunk in self.request.stream():
+                    check_size(len(self._body) + len(chunk))
+                    if self.service.body_bytes + len(chunk) > limits.PREPARING_BYTES:
+                        raise overloaded("too many large requests are waiting to be tokenised")
+                    self._body += chunk
+                    self.service.body_bytes += len(chunk)
+        except TimeoutError:
+            message = f"the body did not arrive within {limits.BODY_SECONDS} seconds"
+            raise ApiError(message, status=408) from None
+
+    def _release_body(self) -> None:
+        self.service.body_bytes -= len(self._body)
+        self._body = bytearray()
+
+    def _ignored(self) -> str:
+        names = self.reading.ignored
+        more = ["..."] if len(names) > _MOST_REPORTED else []
+        return ",".join([*map(escaped, names[:_MOST_REPORTED]), *more])
+
+    def _reply_headers(self) -> dict[str, str]:
+        headers = {"request-id" if speaks_anthropic(self.request) else "x-request-id": self.id}
+        return headers | ({"x-sluice-ignored": self._ignored()} if self.reading.ignored else {})
+
+    def _record(self, status: int) -> None:
+        route = self.request.scope["route"].path
+        self.service.metrics.requests.labels(route, status).inc()
+        notes = {"id": self.id, **self.notes, "seconds": f"{time.monotonic() - self.arrival:.3f}"}
+        notes["ignored"] = self._ignored()
+        if error := self.error:  # the message of a client's error may quote its prompt
+            notes |= {"code": error.code, "field": escaped(error.field or "")}
+            notes["cause"] = ascii(error.message) if status >= 500 else None
+        shown = (f"{name}={value}" for name, value in notes.items() if value not in (None, ""))
+        logger.info("POST %s %d %s", route, status, " ".join(shown))
+
+
+async def _unless_client_leaves(work: Coroutine[Any, Any, None], leaving: Awaitable[Any]) -> None:
+    working, watching = asyncio.create_task(work), asyncio.ensure_future(leaving)
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    working.result()

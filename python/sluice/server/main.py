@@ -1,0 +1,127 @@
+"""The life of the serving process: load, warm up, serve, drain."""
+
+import asyncio
+import gc
+import ipaddress
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from contextlib import closing
+from dataclasses import replace
+from datetime import timedelta
+
+from sluice import _core
+from sluice.errors import CheckpointError, PlanError, RequestError
+from sluice.locate import locate_model
+from sluice.progress import loading_bar
+from sluice.server.errors import ApiError
+from sluice.server.listener import Listener, reserve_port
+from sluice.server.protocols.fields import Sampling
+from sluice.server.request import AnswerFormat, Conversation, Prompts, Request
+from sluice.server.service import Service
+from sluice.server.settings import Settings
+from sluice.text.config import TextConfig
+from sluice.text.model import TextModel
+from sluice.units import format_bytes, format_parameters
+
+_LONGEST_WAIT = timedelta(milliseconds=50)  # Python handles Ctrl-C only between waits
+_EXIT_SECONDS = 30  # for the step in flight and the worker threads, once requests have ended
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    model: str,
+    options: _core.EngineOptions,
+    settings: Settings,
+    *,
+    host: str,
+    port: int,
+    chat_template: str | None,
+) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("sluice").setLevel(logging.INFO)
+    try:
+        Sampling.read(dict(settings.sampling))
+    except ApiError as error:
+        raise PlanError(f"the default for {error.message}") from None
+    # Under mpirun every rank runs this, and all but the first stay inside the Engine.
+    is_front = os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0"
+    listening = reserve_port(host, port) if is_front else None
+
+    folder = locate_model(model, options)
+    text = TextModel(folder, chat_template)
+    config = TextConfig.read(folder)
+    template = chat_template or config.chat_templates().get("default", "")
+    settings = replace(
+        settings, tokenizer_info=config.special_tokens() | {"chat_template": template}
+    )
+    if is_front:
+        logger.info("Loading %s", folder)
+    with loading_bar() as progress:
+        engine = _core.Engine(os.fspath(folder), options, progress)
+    assert listening
+    with closing(engine), listening:
+        _log_plan(engine)
+        if (
+            not settings.api_keys
+            and not ipaddress.ip_address(listening.getsockname()[0]).is_loopback
+        ):
+            logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
+        asyncio.run(_run(engine, text, settings, listening))
+
+
+async def _run(
+    engine: _core.Engine, text: TextModel, settings: Settings, port: socket.socket
+) -> None:
+    service = Service(engine, text, settings)
+    _warm_up(service)
+    listener = Listener(service, port)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, listener.stop)
+    gc.freeze()  # what has been loaded need never be scanned again
+    sys.setswitchinterval(0.001)  # so long does each write wait while a worker thread runs Python
+    await listener.serve()
+    signal.alarm(_EXIT_SECONDS)  # a stalled engine must not keep the process alive
+
+
+def _warm_up(service: Service) -> None:
+    """Does what the first request would otherwise pay for, and tries the server's defaults."""
+    greeting = Conversation(
+        messages=[{"role": "user", "content": "Hello"}], answer=AnswerFormat(None, "the format")
+    )
+    try:
+        service.preparer.batch(Request(source=greeting, source_field="messages", sampling={}))
+    except (ApiError, CheckpointError, RequestError) as error:
+        logger.warning("A short chat with a JSON answer fails: %a", str(error))
+
+    prompt = [0] * min(16, service.context - 1)
+    request = Request(
+        source=Prompts(items=[prompt]), source_field="prompt", sampling={"max_tokens": 2}
+    )
+    try:
+        stream = service.dispatcher.engine.submit(service.preparer.batch(request).requests)
+    except (ApiError, RequestError) as error:
+        raise PlanError(f"a trial request was refused: {error}") from None
+    finished = False
+    while not finished:
+        for output in stream.next(_LONGEST_WAIT):
+            finished = output.finish_reason != _core.FinishReason.NONE
+            if output.error:
+                logger.warning("A trial request failed: %s", output.error)
+
+
+def _log_plan(engine: _core.Engine) -> None:
+    plan = json.loads(engine.plan_json())
+    model = plan["model"]
+    size = format_parameters(model["parameters"])
+    memory = format_bytes(plan["memory"]["total_bytes"])
+    logger.info("Loaded %s with %s parameters, in %s", model["type"], size, memory)
+    for section in ("device", "moe", "limits"):
+        if chosen := [f"{k}={v}" for k, v in plan[section].items() if v is not None]:
+            logger.info("Plan for %s: %s", section, " ".join(chosen))
+    for warning in plan["warnings"]:
+        logger.warning("%s", warning)

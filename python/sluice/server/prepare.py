@@ -1,0 +1,241 @@
+"""From a request to the engine's sequences. This is the slow part, so it runs in worker threads."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sluice import _core
+from sluice.errors import RequestError
+from sluice.options import fill
+from sluice.server import limits
+from sluice.server.choice import Choice, PlainParser
+from sluice.server.errors import ContextOverflowError, invalid
+from sluice.server.protocols.content import without_billing_line
+from sluice.server.request import Conversation, Json, Prompts, Request
+from sluice.server.settings import Settings
+from sluice.text.grammar import CallsOrJson, Grammar, Guide, JsonAnswer, ToolCalls
+from sluice.text.model import ChatPrompt, TextModel
+from sluice.text.reply import ReplyParser
+
+_BAN = -100.0  # as a logit bias
+
+
+@dataclass
+class Batch:
+    """The sequences of one request: `n` for each of its prompts in turn."""
+
+    n: int
+    requests: list[_core.Request] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    prompts: list[Sequence[int]] = field(default_factory=list)
+    guides: list[Guide] = field(default_factory=list)  # empty without a grammar
+    echoes: list[str] = field(default_factory=list)  # empty without echo
+
+
+class Preparer:
+    def __init__(self, text: TextModel, settings: Settings, vocab_size: int, context: int) -> None:
+        self._text = text
+        self._settings = settings
+        self._vocab_size = vocab_size
+        self._context = context
+        self._eos_tokens = [token for token in text.eos_token_ids if token < vocab_size]
+
+    def batch(self, request: Request) -> Batch:
+        sampling = {
+            "max_tokens": request.default_max_tokens,
+            **self._settings.sampling,
+            **request.sampling,
+            "logit_bias": request.logit_bias,
+        }
+        if isinstance(request.source, Conversation):
+            return self._chat_batch(request, request.source, sampling)
+        return self._plain_batch(request, request.source, sampling)
+
+    def chat_prompt(self, conversation: Conversation, name: str) -> ChatPrompt:
+        """`name` is the field that errors blame."""
+        self._check_size(_characters([conversation.messages, conversation.tools]), name)
+        messages = list(conversation.messages)
+        if messages[0].get("role") == "system":
+            messages[0] = messages[0] | {
+                "content": without_billing_line(messages[0].get("content"))
+            }
+        variables = {**self._settings.template_variables, **conversation.variables}
+        if conversation.thinks_by_default is not None:
+            variables.setdefault("enable_thinking", conversation.thinks_by_default)
+        return self._text.chat_prompt(
+            messages,
+            _offered_tools(conversation),
+            variables,
+            continue_final_message=conversation.continues,
+        )
+
+    def check_tokens(self, tokens: Sequence[int], name: str) -> None:
+        if (highest := max(tokens, default=0)) >= self._vocab_size:
+            last = self._vocab_size - 1
+            raise invalid(name, f"token id {highest} is outside the vocabulary, 0 to {last}")
+
+    def _chat_batch(self, request: Request, conversation: Conversation, sampling: Json) -> Batch:
+        prompt = self.chat_prompt(conversation, request.source_field)
+        self._check_room(len(prompt.token_ids), sampling, request.source_field)
+        tokenizer = self._text.require_tokenizer()
+        grammar = self._grammar(conversation, prompt)
+        if grammar and conversation.continues:
+            raise invalid(
+                request.source_field, "a reply that must be JSON or a call cannot be begun"
+            )
+        biases = request.logit_bias
+        opener = tokenizer.control_tokens.get(prompt.call_format.opener)
+        if prompt.tools and conversation.tool_choice == "none" and opener is not None:
+            biases = biases | {opener: _BAN}
+        budget = conversation.thinking_budget
+        budget = self._settings.thinking_budget if budget is None else budget
+
+        batch = Batch(request.n)
+        for params in self._params(request, sampling | {"logit_bias": biases}):
+            parser = ReplyParser(
+                tokenizer,
+                prompt,
+                stops=sampling.get("stop", ()),
+                parse_calls=conversation.tool_choice != "none",
+            )
+            sequence = _core.Request(prompt.token_ids, params)
+            sequence.thinking = prompt.thinking(budget and min(budget, self._context))
+            if grammar:
+                sequence.guided = True
+                batch.guides.append(grammar.start())
+            batch.requests.append(sequence)
+            batch.prompts.append(prompt.token_ids)
+            batch.choices.append(_choice(parser, request, sampling, conversation.parallel_calls))
+        return batch
+
+    def _grammar(self, conversation: Conversation, prompt: ChatPrompt) -> Grammar | None:
+        names = conversation.allowed_tools or list(prompt.tools)
+        calls = ToolCalls(names, conversation.parallel_calls)
+        if conversation.tool_choice == "required":
+            return self._text.grammar(prompt, calls)
+        if conversation.answer is None:
+            return None
+        answer = JsonAnswer(conversation.answer.schema)
+        may_call = names and conversation.tool_choice == "auto"
+        try:
+            return self._text.grammar(prompt, CallsOrJson(calls, answer) if may_call else answer)
+        except RequestError as error:
+            raise invalid(conversation.answer.field, str(error)) from None
+
+    def _plain_batch(self, request: Request, source: Prompts, sampling: Json) -> Batch:
+        if len(source.items) * request.n > limits.SEQUENCES:
+            raise invalid("prompt", f"prompts times n may be at most {limits.SEQUENCES}")
+        self._check_size(_characters([p for p in source.items if isinstance(p, str)]), "prompt")
+        stops = sampling.get("stop", ())
+        tokenizer = self._text.require_tokenizer() if stops else self._text.tokenizer
+        prompts = [self._encode(item, source, sampling) for item in source.items]
+
+        each_params = self._params(request, sampling)
+        scored = request.logprobs if source.echo else None
+        if scored is not None:
+            count = sum(map(len, prompts)) * request.n * (scored + 1)
+            if count > limits.PROMPT_LOGPROBS:
+                most = limits.PROMPT_LOGPROBS
+                raise invalid(
+                    "logprobs", f"the echo would have {count} of them; the most is {most}"
+                )
+        elif sampling["max_tokens"] == 0:
+            scored = 0  # the engine takes a prompt with no output only to score it
+        for params in each_params:
+            params.prompt_logprobs = scored
+
+        batch = Batch(request.n)
+        for item, prompt in zip(source.items, prompts, strict=True):
+            if source.echo:
+                batch.echoes += [item if isinstance(item, str) else self._echo(item)] * request.n
+            for params in each_params:
+                batch.requests.append(_core.Request(prompt, params))
+                batch.prompts.append(prompt)
+                batch.choices.append(
+                    _choice(PlainParser(tokenizer, prompt, stops), request, sampling)
+                )
+        return batch
+
+    def _encode(self, item: str | list[int], source: Prompts, sampling: Json) -> list[int]:
+        if not item:
+            raise invalid("prompt", "it is empty")
+        if isinstance(item, str):
+            tokenizer = self._text.require_tokenizer()
+            item = tokenizer.encode(item, add_special_tokens=source.add_special_tokens)
+        self._check_room(len(item), sampling, "prompt")
+        self.check_tokens(item, "prompt")
+        return item
+
+    def _echo(self, tokens: list[int]) -> str:
+        tokenizer = self._text.tokenizer
+        return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else ""
+
+    def _params(self, request: Request, sampling: Json) -> list[_core.SamplingParams]:
+        """Of each choice."""
+        values = sampling | {"stop": None, "logprobs": request.logprobs}
+        self.check_tokens(list(request.logit_bias), "logit_bias")
+        self.check_tokens(sampling.get("stop_token_ids", ()), "stop_token_ids")
+        if not sampling.get("ignore_eos"):
+            values["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), *self._eos_tokens]
+        if sampling["max_tokens"]:
+            values["max_tokens"] = min(sampling["max_tokens"], self._context)
+        seeds = [_choice_seed(sampling.get("seed"), index) for index in range(request.n)]
+        return [fill(_core.SamplingParams(), values | {"seed": s}, RequestError) for s in seeds]
+
+    def _check_room(self, tokens: int, sampling: Json, name: str) -> None:
+        if tokens + (sampling["max_tokens"] != 0) > self._context:
+            raise ContextOverflowError(tokens, self._context, "tokens", name)
+
+    def _check_size(self, characters: int, name: str) -> None:
+        """Refuses a hopeless text without the time and memory that tokenising it would take."""
+        if characters >= limits.PROMPT_CHARACTERS:
+            raise ContextOverflowError(characters, limits.PROMPT_CHARACTERS, "characters", name)
+
+
+def _choice(
+    parser: ReplyParser | PlainParser, request: Request, sampling: Json, parallel_calls: bool = True
+) -> Choice:
+    return Choice(
+        parser,
+        stop_tokens=sampling.get("stop_token_ids", ()),
+        include_stop=request.include_stop,
+        parallel_calls=parallel_calls,
+    )
+
+
+def _choice_seed(seed: int | None, index: int) -> int | None:
+    """The first choice does not depend on n, and the others share no draws with nearby seeds."""
+    if seed is None:
+        return None
+    if index == 0:
+        return seed % (1 << 64)
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _tool_name(tool: Json) -> str:
+    """Empty for a malformed tool, which the text layer will refuse."""
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return ""
+
+
+def _offered_tools(conversation: Conversation) -> list[Json] | None:
+    """Where a grammar enforces the choice, the prompt stays as the cache has it."""
+    tools, allowed = conversation.tools, conversation.allowed_tools
+    if missing := set(allowed or ()) - set(map(_tool_name, tools)):
+        raise invalid("tool_choice", f"tools has no function named {min(missing)!r}")
+    if conversation.tool_choice == "required" and not tools:
+        raise invalid("tool_choice", "a call is required, but tools has no function")
+    if conversation.tool_choice == "auto" and allowed is not None:
+        return [tool for tool in tools if _tool_name(tool) in allowed]
+    return tools or None

@@ -1,0 +1,78 @@
+"""Replies that are a list of blocks, which open, grow and close: messages and responses."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sluice.server.events import Delta, Finish, Reply
+from sluice.server.protocols.base import Writer, named_event
+from sluice.server.request import Json
+from sluice.text.reply import CallStart, Reasoning, Text
+
+
+@dataclass
+class Block:
+    kind: Literal["thinking", "text", "call"]
+    index: int
+    name: str = ""  # of the tool
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockWriter(Writer):
+    """A whole reply is the state that its events leave behind."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._block: Block | None = None
+        self._finish: Finish | None = None
+        self._stop: str | int | None = None
+
+    @abstractmethod
+    def _open(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _grow(self, block: Block, text: str) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _close(self, block: Block) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _snapshot(self) -> Json: ...
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        for delta in deltas:
+            for _ in self._events(delta):
+                pass
+        return self._snapshot()
+
+    def write(self, delta: Delta) -> str:
+        return "".join(map(named_event, self._events(delta)))
+
+    def _events(self, delta: Delta) -> Iterator[Json]:
+        for part in delta.parts:
+            block = self._block
+            index = block.index + 1 if block else 0
+            match part:
+                case CallStart(name):
+                    block = Block("call", index, name)
+                case Reasoning() if not block or block.kind != "thinking":
+                    block = Block("thinking", index)
+                case Text() if not block or block.kind != "text":
+                    block = Block("text", index)
+            assert block  # arguments follow the start of their call
+            if block is not self._block:
+                if self._block:
+                    yield from self._close(self._block)
+                self._block = block
+                yield from self._open(block)
+            if not isinstance(part, CallStart):
+                block.pieces.append(part.text)
+                yield from self._grow(block, part.text)
+        self._finish, self._stop = delta.finish, delta.stop
+        if delta.finish and self._block:
+            yield from self._close(self._block)

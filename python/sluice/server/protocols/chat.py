@@ -1,0 +1,230 @@
+"""POST /v1/chat/completions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from sluice.server.errors import invalid
+from sluice.server.events import Delta, Reply
+from sluice.server.protocols.base import Writer, new_id
+from sluice.server.protocols.content import function_call, placeholder
+from sluice.server.protocols.fields import (
+    EFFORT_BUDGETS,
+    Effort,
+    Fields,
+    Items,
+    Name,
+    Reading,
+    Tools,
+    TopLogprobs,
+)
+from sluice.server.protocols.openai import (
+    INERT_FIELDS,
+    UNSUPPORTED_FIELDS,
+    ChoicesBody,
+    ChoicesWriter,
+)
+from sluice.server.request import UNLIMITED, AnswerFormat, Conversation, Json, Request
+from sluice.text.reply import CallArguments, CallStart, Reasoning, Text
+
+_MEDIA = {"image_url": "image", "input_image": "image", "image": "image", "file": "file"}
+
+
+class _Function(Fields):
+    name: Name
+
+
+class _NamedFunction(Fields):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Items[_NamedFunction], Field(min_length=1)]
+
+
+class _AllowedChoice(Fields):
+    allowed_tools: _AllowedTools
+
+
+class _JsonSchema(Fields):
+    definition: Json = Field(alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema | None = None
+    definition: Json | None = Field(
+        default=None, alias="schema"
+    )  # where llama.cpp's clients put it
+
+    def answer(self) -> AnswerFormat | None:
+        if self.type == "text":
+            return None
+        if self.json_schema:
+            return AnswerFormat(self.json_schema.definition, "response_format")
+        if self.type == "json_schema":
+            raise invalid("response_format.json_schema", "field required")
+        return AnswerFormat(self.definition, "response_format")
+
+
+class ThinkingFields(Fields):
+    """The switches that vLLM and Qwen's own API add to OpenAI's."""
+
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    enable_thinking: bool | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
+
+    def variables(self, effort: Effort | None) -> Json:
+        thinks = self.enable_thinking
+        if thinks is None and effort:
+            thinks = effort != "none"
+        if not isinstance(self.chat_template_kwargs.get("enable_thinking", True), bool):
+            raise invalid("chat_template_kwargs.enable_thinking", "input should be a valid boolean")
+        return ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
+
+    def budget(self, effort: Effort | None) -> int | None:
+        if self.thinking_token_budget is None:
+            return EFFORT_BUDGETS.get(effort)
+        return UNLIMITED if self.thinking_token_budget < 0 else self.thinking_token_budget
+
+
+class ChatFields(ThinkingFields):
+    """All that decides the prompt. The text layer checks messages and tools."""
+
+    messages: Annotated[Items[Json], Field(min_length=1)]
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _ResponseFormat = Field(default_factory=_ResponseFormat)
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    def conversation(self, reading: Reading) -> Conversation:
+        conversation = Conversation(
+            messages=[
+                _without_media(message, f"messages[{index}]", reading)
+                for index, message in enumerate(self.messages)
+            ],
+            continues=self.continue_final_message,
+            variables=self.variables(self.reasoning_effort),
+            thinking_budget=self.budget(self.reasoning_effort),
+            tools=list(self._functions(reading)),
+            parallel_calls=self.parallel_tool_calls,
+            answer=self.response_format.answer(),
+        )
+        if not self.add_generation_prompt and not self.continue_final_message:
+            conversation.variables["add_generation_prompt"] = False
+        self._choose_tools(conversation)
+        return conversation
+
+    def _functions(self, reading: Reading) -> Iterator[Json]:
+        for index, tool in enumerate(self.tools):
+            match tool:
+                case {"type": "custom"}:
+                    raise invalid(f"tools[{index}].type", "custom tools need /v1/responses")
+                case {"type": str(built_in)} if built_in != "function":
+                    reading.ignored.append(f"tools[{index}]:{built_in}")
+                    continue
+                case {"function": {"strict": True}} if self.tool_choice == "auto":
+                    reading.ignored.append(f"tools[{index}].function.strict")
+            yield tool
+
+    def _choose_tools(self, conversation: Conversation) -> None:
+        if isinstance(self.tool_choice, str):
+            conversation.tool_choice = self.tool_choice
+        elif self.tool_choice.get("type") == "allowed_tools":
+            allowed = _AllowedChoice.read(self.tool_choice, "tool_choice").allowed_tools
+            conversation.tool_choice = allowed.mode
+            conversation.allowed_tools = [tool.function.name for tool in allowed.tools]
+        else:
+            conversation.require(_NamedFunction.read(self.tool_choice, "tool_choice").function.name)
+
+
+class ChatBody(ChoicesBody, ChatFields):
+    ID_PREFIX = "chatcmpl-"
+    INERT = INERT_FIELDS | {"prediction", "store"}
+    UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
+        "add_special_tokens": (False, "the template writes them"),
+        "audio": (None, "replies are text"),
+        "documents": ([], "pass them in chat_template_kwargs"),
+        "echo": (False, "use /v1/completions"),
+        "function_call": ("none", "use tool_choice"),
+        "functions": ([], "use tools"),
+        "modalities": (["text"], "replies are text"),
+    }
+
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def request(self, reading: Reading) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
+        return Request(
+            source=self.conversation(reading),
+            source_field="messages",
+            sampling=self.sampling(max_tokens=self.max_completion_tokens),
+            n=self.n,
+            logit_bias=self.biases(),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            include_stop=self.include_stop_str_in_output,
+        )
+
+    def writer(self, reply: Reply) -> Writer:
+        return _ChatWriter(self, reply)
+
+
+def _without_media(message: Json, where: str, reading: Reading) -> Json:
+    def replace(index: int, part: Any) -> Any:
+        match part:
+            case {"type": str(kind)} if kind in _MEDIA:
+                return placeholder(_MEDIA[kind], f"{where}.content[{index}]", reading)
+        return part
+
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [replace(index, part) for index, part in enumerate(content)]}
+
+
+class _ChatWriter(ChoicesWriter):
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, reply: Reply) -> None:
+        super().__init__(body, reply)
+        self._with_logprobs = body.logprobs
+        self._calls: Counter[int] = Counter()  # begun so far, by choice
+
+    def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        calls: list[Json] = []
+        for part in delta.parts:
+            match part:
+                case Text(text):
+                    message["content"] = message.get("content", "") + text
+                case Reasoning(text):  # clients are divided over its name
+                    text = message.get("reasoning", "") + text
+                    message["reasoning"] = message["reasoning_content"] = text
+                case CallStart(name):
+                    position = {} if whole else {"index": self._calls[delta.choice]}
+                    calls.append(position | function_call(new_id("call_"), name, ""))
+                    self._calls[delta.choice] += 1
+                case CallArguments(text) if calls:
+                    calls[-1]["function"]["arguments"] += text
+                case CallArguments(text):
+                    index = self._calls[delta.choice] - 1
+                    calls.append({"index": index, "function": {"arguments": text}})
+        if calls:
+            message["tool_calls"] = calls
+        if whole:
+            message.setdefault("content", None if calls else "")
+
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = {"content": list(map(self._names.entry, delta.tokens, delta.logprobs))}
+        return {"message" if whole else "delta": message, "logprobs": logprobs}

@@ -1,0 +1,113 @@
+"""POST /v1/completions."""
+
+import codecs
+from collections import defaultdict
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from sluice import _core
+from sluice.server.events import Delta, Reply
+from sluice.server.protocols.base import Writer
+from sluice.server.protocols.fields import Items, Reading, Token, TopLogprobs
+from sluice.server.protocols.openai import (
+    INERT_FIELDS,
+    UNSUPPORTED_FIELDS,
+    ChoicesBody,
+    ChoicesWriter,
+)
+from sluice.server.request import Json, Prompts, Request
+from sluice.text.reply import Text
+
+_OPENAI_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(ChoicesBody):
+    ID_PREFIX = "cmpl-"
+    INERT = INERT_FIELDS
+    UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
+        "suffix": ("", "write the model's fill-in-the-middle tokens in the prompt"),
+        "response_format": ({"type": "text"}, "use /v1/chat/completions"),
+    }
+
+    prompt: str | Items[Token] | Items[str] | Items[Items[Token]]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+    def request(self, reading: Reading) -> Request:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        items: Any = [self.prompt] if is_one else self.prompt
+        return Request(
+            source=Prompts(items=items, add_special_tokens=self.add_special_tokens, echo=self.echo),
+            source_field="prompt",
+            sampling=self.sampling(),
+            default_max_tokens=_OPENAI_DEFAULT_MAX_TOKENS,
+            n=self.n,
+            logit_bias=self.biases(),
+            logprobs=self.logprobs,
+            include_stop=self.include_stop_str_in_output,
+        )
+
+    def writer(self, reply: Reply) -> Writer:
+        return _CompletionWriter(self, reply)
+
+
+class _Offsets:
+    """Where each token begins in a choice's text, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def advance(self, spelling: bytes) -> int:
+        offset = self._length
+        self._length += len(self._decoder.decode(spelling))
+        return offset
+
+
+class _CompletionWriter(ChoicesWriter):
+    WHOLE = CHUNK = "text_completion"
+
+    def __init__(self, body: CompletionBody, reply: Reply) -> None:
+        super().__init__(body, reply)
+        self._echo = body.echo
+        self._with_logprobs = body.logprobs is not None
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
+        echoes = first and self._echo
+        text = self._reply.echoes[delta.choice] if echoes else ""
+        text += "".join(part.text for part in delta.parts if isinstance(part, Text))
+        logprobs = self._logprobs(delta, echoes=echoes) if self._with_logprobs else None
+        return {"text": text, "logprobs": logprobs}
+
+    def _logprobs(self, delta: Delta, *, echoes: bool) -> Json:
+        prompt = self._reply.prompts[delta.choice] if echoes else ()
+        tokens = [*prompt, *delta.tokens]
+        # Nothing predicts the first token.
+        scores = [None, *delta.prompt_logprobs, *delta.logprobs] if echoes else [*delta.logprobs]
+        offsets, tokenizer = self._offsets[delta.choice], self._reply.tokenizer
+        spellings = [  # the echo shows special tokens, and the continuation does not
+            self._names.spelling(token)
+            if index < len(prompt) or (tokenizer and tokenizer.has_text(token))
+            else b""
+            for index, token in enumerate(tokens)
+        ]
+        return {
+            "tokens": list(map(self._names.name, tokens)),
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [
+                score and self._top(token, score)
+                for token, score in zip(tokens, scores, strict=True)
+            ],
+            "text_offset": list(map(offsets.advance, spellings)),
+        }
+
+    def _top(self, token: int, score: _core.Logprobs) -> dict[str, float]:
+        """The best tokens, and the token itself."""
+        top: dict[str, float] = {}
+        for alternative, logprob in [*score.top, (token, score.logprob)]:
+            top.setdefault(self._names.name(alternative), logprob)
+        return top

@@ -1,0 +1,85 @@
+"""The pieces of a conversation that the protocols have in common."""
+
+import base64
+import re
+from typing import Literal
+
+from pydantic_core import from_json
+
+from sluice.server.errors import invalid
+from sluice.server.protocols.base import to_json
+from sluice.server.protocols.fields import Fields, Name, Reading
+from sluice.server.request import Json
+
+_SEAL = "sluice:"
+
+# Claude Code opens its system prompt with this line, which differs in every request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class Typed(Fields):
+    type: Name
+
+
+class TextPart(Fields):
+    text: str
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def placeholder(kind: str, where: str, reading: Reading) -> Json:
+    """A note in the place of an image or a file, if the server allows that."""
+    if not reading.image_placeholders:
+        raise invalid(
+            where,
+            f"{kind} input is not supported, because this server reads only text. "
+            "With `--images placeholder` it puts a note in its place",
+        )
+    reading.ignored.append(where)
+    return text_part(f"[{kind} omitted: this model cannot see it]")
+
+
+def without_billing_line(content: object) -> object:
+    """A system message's content. The line would end every match with the prefix cache."""
+    match content:
+        case str():
+            return _BILLING_LINE.sub("", content)
+        case [{"text": str(text)}, *others] if _BILLING_LINE.match(text):
+            rest = _BILLING_LINE.sub("", text)
+            return [text_part(rest), *others] if rest else others
+    return content
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def function_call(call_id: str, name: str, arguments: Json | str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def read_arguments(text: str, *, unfinished: bool = False) -> Json | None:
+    """Of a call, as far as they go. `unfinished` keeps a string that has not ended."""
+    partial: Literal["trailing-strings", "on"] = "trailing-strings" if unfinished else "on"
+    try:
+        arguments = from_json(text.lstrip() or "{}", allow_partial=partial)
+        to_json(arguments)  # refuses NaN, and 1e999
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def seal(thinking: str) -> str:
+    """For the opaque fields in which clients carry thinking to the next turn. Not encrypted."""
+    return _SEAL + base64.b64encode(thinking.encode()).decode()
+
+
+def unseal(sealed: str) -> str:
+    """Empty for what another server sealed."""
+    try:
+        return base64.b64decode(sealed[len(_SEAL) :]).decode() if sealed.startswith(_SEAL) else ""
+    except ValueError:
+        return ""

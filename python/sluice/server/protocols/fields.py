@@ -1,0 +1,133 @@
+"""Checks the fields of a body, with errors that name them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from sluice.server import limits
+from sluice.server.body import field_name
+from sluice.server.errors import invalid
+from sluice.server.request import UNLIMITED, Json
+
+T = TypeVar("T")
+
+Items = Annotated[list[T], Field(fail_fast=True)]
+Name = Annotated[str, Field(min_length=1)]
+Token = Annotated[int, Field(ge=0, lt=1 << 31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+Tools = Annotated[Items[Json], Field(max_length=limits.TOOLS)]
+Stops = Annotated[
+    Items[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
+    Field(max_length=limits.STOPS),
+    BeforeValidator(lambda stops: [stops] if isinstance(stops, str) else stops),
+]
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORT_BUDGETS: Mapping[Effort | None, int] = {
+    "none": 0,
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": UNLIMITED,
+    "max": UNLIMITED,
+}
+
+
+@dataclass
+class Reading:
+    """The state of reading one body."""
+
+    image_placeholders: bool
+    ignored: list[str] = field(default_factory=list)  # reported in a header and in the log
+
+
+class Fields(BaseModel):
+    """A JSON object. A null is the same as an absent field."""
+
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: item for name, item in value.items() if item is not None}
+        return value
+
+    @classmethod
+    def read(cls, value: object, where: str = "") -> Self:
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise _first_problem(error, value, where) from None
+
+
+class Options(Fields):
+    """An object in which a field that sluice does not read must not pass unnoticed."""
+
+    INERT: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot change the reply."""
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, str]]] = {}
+    """Fields that would: the one value that is accepted, and advice."""
+
+    def check_unread(self, reading: Reading, prefix: str = "") -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.UNSUPPORTED:
+                neutral, advice = self.UNSUPPORTED[name]
+                if value != neutral:
+                    raise invalid(prefix + name, f"not supported{advice and '; '}{advice}")
+            elif name not in self.INERT:
+                reading.ignored.append(prefix + name)
+        for name, value in vars(self).items():
+            if isinstance(value, Options):
+                value.check_unread(reading, f"{prefix}{name}.")
+
+
+class Sampling(Fields):
+    """The fields of SamplingParams, within the ranges of OpenAI's API and vLLM's additions."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop: Stops | None = None
+    stop_token_ids: Annotated[Items[Token], Field(max_length=limits.STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+
+    def sampling(self, **renamed: object) -> Json:
+        """Those that are set. `renamed` are the ones that a protocol has other names for."""
+        pairs = [*((name, getattr(self, name)) for name in Sampling.model_fields), *renamed.items()]
+        return {name: value for name, value in pairs if value is not None}
+
+
+def _first_problem(error: ValidationError, value: object, where: str) -> Exception:
+    """A union fails once for each of its members; the one that got furthest is what was meant."""
+    problems: dict[tuple[str | int, ...], list[str]] = {}
+    for problem in error.errors(include_url=False, include_input=False):
+        path = _path_in(value, problem["loc"])
+        if problem["type"] == "missing":
+            path = (*path, problem["loc"][-1])
+        text = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+        problems.setdefault(path, []).append(text[0].lower() + text[1:])
+    first = next(iter(problems))
+    path = max((path for path in problems if path[: len(first)] == first), key=len)
+    name = field_name([where, *path] if where else list(path))
+    return invalid(name, ", or ".join(dict.fromkeys(problems[path])))
+
+
+def _path_in(value: Any, location: tuple[str | int, ...]) -> tuple[str | int, ...]:
+    """Pydantic's location, without the names that it adds for the members of unions."""
+    path = []
+    for step in location:
+        is_key = isinstance(value, dict) and value.get(step) is not None
+        if is_key or (isinstance(value, list) and isinstance(step, int)):
+            path.append(step)
+            value = value[step]
+    return tuple(path)

@@ -1,0 +1,190 @@
+"""What OpenAI's routes share: errors, logprobs, and the chunks of the two completion routes."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from sluice import _core
+from sluice.server import limits
+from sluice.server.errors import ApiError, invalid
+from sluice.server.events import Delta, Reply, whole_choices
+from sluice.server.protocols.base import GenerationBody, Writer, to_json
+from sluice.server.protocols.fields import Options
+from sluice.server.request import Json
+from sluice.text.tokenizer import Tokenizer
+
+INERT_FIELDS = frozenset(
+    {
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "user",
+    }
+)
+
+_USE_RESPONSE_FORMAT = (None, "use a JSON schema in the response_format of a chat")
+
+# Mostly vLLM's.
+UNSUPPORTED_FIELDS: dict[str, tuple[object, str]] = {
+    "allowed_token_ids": (None, "logit_bias can favour tokens"),
+    "bad_words": ([], "logit_bias can ban tokens"),
+    "best_of": (1, "ask for n choices with logprobs"),
+    "cache_salt": (None, "all clients share the prefix cache"),
+    "chat_template": (None, "start the server with --chat-template"),
+    "grammar": _USE_RESPONSE_FORMAT,
+    "guided_choice": _USE_RESPONSE_FORMAT,
+    "guided_grammar": _USE_RESPONSE_FORMAT,
+    "guided_json": _USE_RESPONSE_FORMAT,
+    "guided_regex": _USE_RESPONSE_FORMAT,
+    "json_schema": _USE_RESPONSE_FORMAT,
+    "structured_outputs": _USE_RESPONSE_FORMAT,
+    "length_penalty": (1, "there is no beam search"),
+    "logits_processors": ([], ""),
+    "min_tokens": (0, "ignore_eos runs on to max_tokens"),
+    "moderation": (None, ""),
+    "priority": (0, ""),
+    "prompt_embeds": (None, ""),
+    "prompt_logprobs": (None, "use echo and logprobs on /v1/completions"),
+    "skip_special_tokens": (True, "return_token_ids shows every token"),
+    "truncate_prompt_tokens": (None, ""),
+    "use_beam_search": (False, ""),
+}
+
+
+def error_body(error: ApiError) -> Json:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = kinds.get(error.status, usual)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}
+    }
+
+
+class TokenNames:
+    """How tokens appear in logprobs."""
+
+    def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
+
+    def spelling(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def name(self, token: int) -> str:
+        spelling = self.spelling(token)
+        if self._as_ids or not spelling:
+            return f"token_id:{token}"
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:  # a part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def entry(self, token: int, scores: _core.Logprobs) -> Json:
+        """In the form of the chat and responses routes."""
+        top = [self._entry(*alternative) for alternative in scores.top]
+        return self._entry(token, scores.logprob) | {"top_logprobs": top}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self.name(token), "logprob": logprob, "bytes": list(self.spelling(token))}
+
+
+class StreamOptions(Options):
+    INERT = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesBody(GenerationBody):
+    """The fields of both completion routes."""
+
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
+    logit_bias: Json = Field(default_factory=dict)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def biases(self) -> dict[int, float]:
+        for token, bias in self.logit_bias.items():
+            if not (token.isascii() and token.isdigit() and len(token) < 10):
+                raise invalid("logit_bias", f"the key {token!r} is not a token id")
+            if type(bias) not in (int, float) or not -100 <= bias <= 100:
+                raise invalid("logit_bias", f"the bias of {token} must be from -100 to 100")
+        return {int(token): float(bias) for token, bias in self.logit_bias.items()}
+
+
+class ChoicesWriter(Writer):
+    WHOLE: ClassVar[str]  # the values of `object`
+    CHUNK: ClassVar[str]
+
+    def __init__(self, body: ChoicesBody, reply: Reply) -> None:
+        self._reply = reply
+        self._names = TokenNames(reply.tokenizer, as_ids=body.return_tokens_as_token_ids)
+        self._options = body.stream_options
+        self._with_token_ids = body.return_token_ids
+        self._begun: set[int] = set()
+        self._head = {"id": reply.id, "created": reply.created, "model": reply.model}
+        # What all chunks begin with is encoded once.
+        self._chunk_head = to_json(self._head | {"object": self.CHUNK}).removesuffix("}")
+
+    @abstractmethod
+    def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
+        """The route's own fields of a choice."""
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(delta, whole=True) for delta in whole_choices(deltas)]
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+
+    def start(self) -> str:
+        return ""
+
+    def write(self, delta: Delta) -> str:
+        is_news = delta.parts or delta.finish or delta.logprobs or self._with_token_ids
+        if not is_news and delta.choice in self._begun:
+            return ""
+        choice = self._choice(delta, whole=False)
+        return self._chunk([choice], with_usage=self._options.continuous_usage_stats)
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def end(self) -> str:
+        usage = self._chunk([], with_usage=True) if self._options.include_usage else ""
+        return usage + "data: [DONE]\n\n"
+
+    def fail(self, error: ApiError) -> str:
+        return f"data: {to_json(error_body(error))}\n\ndata: [DONE]\n\n"
+
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        first = delta.choice not in self._begun
+        self._begun.add(delta.choice)
+        choice = {"index": delta.choice, **self._content(delta, first=first, whole=whole)}
+        choice["finish_reason"] = delta.finish
+        if delta.finish:
+            choice["stop_reason"] = delta.stop
+        if self._with_token_ids:
+            choice["token_ids"] = delta.tokens
+            if first:
+                choice["prompt_token_ids"] = self._reply.prompts[delta.choice]
+        return choice
+
+    def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
+        usage = f',"usage":{to_json(self._usage())}' if with_usage else ""
+        return f'data: {self._chunk_head},"choices":{to_json(choices)}{usage}}}\n\n'
+
+    def _usage(self) -> Json:
+        usage = self._reply.usage
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+        }

@@ -1,0 +1,162 @@
+"""POST /v1/responses: writing the reply."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from sluice.server.errors import ApiError
+from sluice.server.events import Delta, Reply
+from sluice.server.protocols.base import named_event, new_id
+from sluice.server.protocols.blocks import Block, BlockWriter
+from sluice.server.protocols.content import read_arguments, seal
+from sluice.server.protocols.openai import TokenNames, error_body
+from sluice.server.protocols.responses_tools import CUSTOM_INPUT, Toolbox
+from sluice.server.request import Json
+
+# For each type of item: the prefix of its id, the stem of its events, and the field of its text.
+_ITEMS = {
+    "reasoning": ("rs_", "response.reasoning_text", "text"),
+    "message": ("msg_", "response.output_text", "text"),
+    "function_call": ("fc_", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc_", "response.custom_tool_call_input", "input"),
+}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(
+        self, reply: Reply, settings: Json, toolbox: Toolbox, *, seal_thinking: bool
+    ) -> None:
+        super().__init__(reply)
+        self._settings = settings
+        self._toolbox = toolbox
+        self._seal_thinking = seal_thinking
+        self._names = TokenNames(reply.tokenizer)
+        self._sequence = count()
+        self._output: list[Json] = []  # finished items
+        self._item: Json = {}  # the open one
+        self._pieces: list[str] = []  # of its text, as sent
+        self._sent = 0  # their total length
+        self._logprobs: list[Json] = []  # of its tokens
+        self._pending_logprobs: list[Json] = []  # of tokens whose text has not come out yet
+
+    def start(self) -> str:
+        return self._lifecycle("created") + self._lifecycle("in_progress")
+
+    def keep_alive(self) -> str:
+        # Codex times the gaps between events, and a comment is not one.
+        return self._lifecycle("in_progress")
+
+    def end(self) -> str:
+        return self._lifecycle(self._status())
+
+    def fail(self, error: ApiError) -> str:
+        fields = error_body(error)["error"]
+        failure = {"code": error.code or "server_error", "message": error.message}
+        # The openai package raises for the first event, by its `error`; Codex reads the second.
+        event = self._event("error", **failure, param=error.field, error=fields)
+        return named_event(event) + self._lifecycle("failed", status="failed", error=failure)
+
+    def _events(self, delta: Delta) -> Iterator[Json]:
+        self._pending_logprobs += map(self._names.entry, delta.tokens, delta.logprobs)
+        return super()._events(delta)
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        item: Json
+        match block.kind:
+            case "thinking":
+                item = {"type": "reasoning", "summary": [], "content": []}
+            case "text":
+                item = {"type": "message", "role": "assistant", "content": []}
+            case "call":
+                tool = self._toolbox.find(block.name)
+                kind = "custom_tool_call" if tool.custom else "function_call"
+                item = {"type": kind, "call_id": new_id("call_"), "name": tool.name}
+                item[_ITEMS[kind][2]] = ""
+                if tool.namespace:
+                    item["namespace"] = tool.namespace
+        self._item = item | {"id": new_id(_ITEMS[item["type"]][0]), "status": "in_progress"}
+        self._pieces, self._sent, self._logprobs = [], 0, []
+        yield self._event("response.output_item.added", output_index=block.index, item=self._item)
+        if block.kind != "call":
+            yield self._item_event("response.content_part.added", block, part=self._part(""))
+
+    def _grow(self, block: Block, text: str) -> Iterator[Json]:
+        extra = {}
+        if block.kind == "text":
+            extra["logprobs"] = self._take_logprobs(text)
+        elif self._item["type"] == "custom_tool_call":
+            written = (read_arguments(block.text, unfinished=True) or {}).get(CUSTOM_INPUT)
+            text = written[self._sent :] if isinstance(written, str) else ""
+        if text:
+            self._pieces.append(text)
+            self._sent += len(text)
+            stem = _ITEMS[self._item["type"]][1]
+            yield self._item_event(f"{stem}.delta", block, delta=text, **extra)
+
+    def _close(self, block: Block) -> Iterator[Json]:
+        _, stem, field = _ITEMS[self._item["type"]]
+        text = "".join(self._pieces)
+        item = self._item | {"status": "incomplete" if self._finish == "length" else "completed"}
+        extra = {"logprobs": self._logprobs} if block.kind == "text" else {}
+        yield self._item_event(f"{stem}.done", block, **{field: text}, **extra)
+        if block.kind == "call":
+            item[field] = text
+        else:
+            item["content"] = [self._part(text)]
+            yield self._item_event("response.content_part.done", block, part=self._part(text))
+        if block.kind == "thinking" and self._seal_thinking:
+            item["encrypted_content"] = seal(text)
+        self._output.append(item)
+        yield self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _take_logprobs(self, text: str) -> list[Json]:
+        """Of the latest tokens, which spell `text`. Any before them were thinking or markup."""
+        taken, missing = [], len(text.encode())
+        while self._pending_logprobs and missing > 0:
+            taken.append(self._pending_logprobs.pop())
+            missing -= len(taken[-1]["bytes"])
+        taken.reverse()
+        self._pending_logprobs.clear()
+        self._logprobs += taken
+        return taken
+
+    def _part(self, text: str) -> Json:
+        if self._item["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+
+    def _status(self) -> str:
+        return {None: "in_progress", "length": "incomplete"}.get(self._finish, "completed")
+
+    def _snapshot(self) -> Json:
+        usage = self._reply.usage
+        cut = self._finish == "length"
+        return self._settings | {
+            "id": self._reply.id,
+            "object": "response",
+            "created_at": self._reply.created,
+            "model": self._reply.model,
+            "status": self._status(),
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": self._output,
+            "usage": self._finish
+            and {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+
+    def _lifecycle(self, stage: str, **changes: object) -> str:
+        return named_event(self._event(f"response.{stage}", response=self._snapshot() | changes))
+
+    def _item_event(self, kind: str, block: Block, **fields: object) -> Json:
+        place = {"item_id": self._item["id"], "output_index": block.index}
+        if block.kind != "call":
+            place["content_index"] = 0
+        return self._event(kind, **place, **fields)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": kind, "sequence_number": next(self._sequence), **fields}

@@ -1,0 +1,60 @@
+"""The state that all routes share."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from sluice import _core
+from sluice.server import limits
+from sluice.server.errors import overloaded
+from sluice.server.health import Monitor
+from sluice.server.job import Dispatcher
+from sluice.server.metrics import Metrics
+from sluice.server.prepare import Preparer
+from sluice.server.settings import Settings
+from sluice.text.model import TextModel
+
+T = TypeVar("T")
+
+# Large bodies have threads of their own, so that they neither delay the rest nor add up in memory.
+_LARGE_BODY = limits.MIB
+_LARGE_BODY_THREADS = 2
+_SMALL_BODY_THREADS = 16
+
+
+class Service:
+    """Must be made on the event loop."""
+
+    def __init__(self, engine: _core.Engine, text: TextModel, settings: Settings) -> None:
+        self.settings = settings
+        self.text = text
+        self.context = engine.max_model_len()
+        self.created = int(time.time())
+        self.preparer = Preparer(text, settings, engine.vocab_size(), self.context)
+        self.monitor = Monitor(engine, settings.stall_seconds)
+        self.metrics = Metrics(engine, self.monitor)
+        self.dispatcher = Dispatcher(engine, self.metrics)
+        self.draining = False
+        self.exchanges = 0  # requests that have been accepted and not yet answered
+        self.body_bytes = 0  # of those that are being received or prepared
+        self._preparing = 0
+        self._small = ThreadPoolExecutor(_SMALL_BODY_THREADS, "sluice-prepare")
+        self._large = ThreadPoolExecutor(_LARGE_BODY_THREADS, "sluice-prepare-large")
+
+    async def prepare(self, work: Callable[[], T], body_size: int) -> T:
+        if self._preparing >= limits.PREPARING_REQUESTS:
+            raise overloaded(f"{self._preparing} requests are already waiting to be tokenised")
+        pool = self._large if body_size > _LARGE_BODY else self._small
+        self._preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
+        finally:
+            self._preparing -= 1
+
+    def close(self) -> None:
+        """Fails the requests that are left."""
+        self.dispatcher.close()
+        self._small.shutdown(wait=False)
+        self._large.shutdown(wait=False)

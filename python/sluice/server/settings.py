@@ -1,0 +1,30 @@
+"""The server's own options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sluice.server.errors import ApiError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_names: Sequence[str]
+    api_keys: Sequence[str] = ()
+    image_placeholders: bool = False
+    tokenizer_info: Mapping[str, str] = field(default_factory=dict)  # special tokens, template
+
+    # Defaults, which a request overrides.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of SamplingParams
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    thinking_budget: int | None = None
+
+    stall_seconds: float
+    shutdown_seconds: float
+    keep_alive_seconds: float = 3
+
+    def check_model(self, name: str) -> None:
+        if name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            message = f"The model {name[:200]!r} does not exist; this server has {served}"
+            raise ApiError(message, status=404, field="model", code="model_not_found")

@@ -1,0 +1,1 @@
+"""Tests of `sluice serve`, over HTTP on loopback."""

@@ -1,0 +1,164 @@
+"""The real server in a thread, over an engine that says what a test tells it to."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+from server.harness import MODEL, PATIENCE_S, Server, eventually
+from sluice import _core
+from sluice.server.listener import Listener, reserve_port
+from sluice.server.service import Service
+from sluice.server.settings import Settings
+from sluice.text.model import TextModel
+from synthetic.configs import VOCAB_SIZE
+from synthetic.text import END_OF_TURN
+
+Finish = _core.FinishReason
+CONTEXT = 4000
+
+
+@dataclass
+class Output:
+    tokens: list
+    finish_reason: Finish = Finish.NONE
+    error: str = ""
+    index: int = 0
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached_tokens: int = 0
+    matched_tokens: int = 0
+    wants_mask: bool = False
+
+
+class Doorbell:
+    def __init__(self):
+        self._descriptor = os.eventfd(0)
+        self._keys = deque()
+
+    def fileno(self):
+        return self._descriptor
+
+    def ring(self, key):
+        self._keys.append(key)
+        os.eventfd_write(self._descriptor, 1)
+
+    def take(self):
+        return [self._keys.popleft() for _ in range(os.eventfd_read(self._descriptor))]
+
+
+class Stream:
+    def __init__(self, ring):
+        self._ring = ring
+        self._outputs = deque()
+        self.cancelled = False
+
+    def feed(self, outputs):
+        for output in outputs:
+            self._outputs.append(output)
+            self._ring()
+
+    def next(self, _timeout):
+        return [self._outputs.popleft()]
+
+    def allow(self, _index, _mask):
+        pass
+
+    def cancel(self, _index):
+        self.cancelled = True
+
+
+class Engine:
+    def __init__(self):
+        self.script = []
+        self.requests = []
+        self.streams = []
+        self.step_seconds = 0
+        self.failure = ""
+
+    def submit(self, requests, doorbell, key):
+        self.requests += requests
+        stream = Stream(lambda: doorbell.ring(key))
+        stream.feed(self.script)
+        self.streams.append(stream)
+        return stream
+
+    def stats(self):
+        return SimpleNamespace(step_seconds=self.step_seconds, failure=self.failure)
+
+    def expert_load(self):
+        return []
+
+    def vocab_size(self):
+        return VOCAB_SIZE
+
+    def max_model_len(self):
+        return CONTEXT
+
+
+class RecordingText(TextModel):
+    def chat_prompt(self, *arguments, **options):
+        self.latest = super().chat_prompt(*arguments, **options)
+        return self.latest
+
+
+class ScriptedServer(Server):
+    def __init__(self, port, engine, text, service):
+        super().__init__(port)
+        self.engine, self.text, self.service = engine, text, service
+
+    def reset(self):
+        self.engine.__init__()
+
+    def outputs(self, text, finish=Finish.STOP, *, chunk=1, **fields):
+        tokens = self.text.tokenizer.encode(text, add_special_tokens=False)
+        tokens += [END_OF_TURN] if finish == Finish.STOP else []
+        outputs = [Output(tokens[i : i + chunk], **fields) for i in range(0, len(tokens), chunk)]
+        if finish == Finish.ERROR:
+            return [*outputs, Output([], finish, "the logits are not finite")]
+        outputs[-1].finish_reason = finish
+        return outputs
+
+    def say(self, *arguments, **options):
+        """Every request from now on gets this reply."""
+        self.engine.script = self.outputs(*arguments, **options)
+
+    @property
+    def prompt(self):
+        """The text of the latest chat."""
+        return self.text.latest.text
+
+    def stream(self, index=0):
+        """Of a request that has been sent, once it reaches the engine."""
+        return eventually(lambda: self.engine.streams[index:])[0]
+
+
+@contextmanager
+def serve_scripted(folder, **settings):
+    usual = {"model_names": [MODEL], "stall_seconds": 100, "shutdown_seconds": 0}
+    engine, text, started = Engine(), RecordingText(folder), Future()
+
+    async def run(port):
+        with mock.patch.object(_core, "Doorbell", Doorbell):
+            service = Service(engine, text, Settings(**usual | settings))
+        listener, loop = Listener(service, port), asyncio.get_running_loop()
+        # This runs once `serve` has opened the port.
+        loop.call_soon(
+            started.set_result, (service, lambda: loop.call_soon_threadsafe(listener.stop))
+        )
+        await listener.serve()
+
+    with reserve_port("127.0.0.1", 0) as port:
+        thread = threading.Thread(target=lambda: asyncio.run(run(port)), daemon=True)
+        thread.start()
+        service, stop = started.result(PATIENCE_S)
+        try:
+            yield ScriptedServer(port.getsockname()[1], engine, text, service)
+        finally:
+            stop()
+            thread.join(PATIENCE_S)

@@ -1,0 +1,225 @@
+"""Running a server: flags, keys, the queue, health, metrics, the log and shutdown."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from server.harness import MODEL, PATIENCE_S, eventually, read_answer, serve
+from server.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, request
+from sluice import PlanError
+from sluice.cli.vllm_flags import translate
+from synthetic.configs import tiny_config
+from test_ranks import children
+
+KEY = "sesame"
+ENDLESS = request(COMPLETIONS, max_tokens=10**6, ignore_eos=True)
+VLLM_LINE = [
+    *("--tensor-parallel-size", 1, "--data-parallel-size", 2, "--enable-expert-parallel"),
+    *(
+        "--reasoning-parser",
+        "qwen3",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "qwen3_coder",
+    ),
+    *("--language-model-only", "--trust-remote-code", "--enable-prefix-caching", "--dtype", "auto"),
+    *("--default-chat-template-kwargs", '{"enable_thinking": false}', "--max-model-len", 100_000),
+]
+
+
+@pytest.fixture(scope="module")
+def narrow(endless_model, tmp_path_factory):
+    """One sequence runs and one waits. It also has a key, a template and defaults of its own."""
+    template = tmp_path_factory.mktemp("template") / "own.jinja"
+    template.write_text("{{ messages[0].content }}!{{ enable_thinking }}", encoding="utf-8-sig")
+    flags = ["--max-num-seqs", 1, "--max-queued-requests", 1, "--max-num-batched-tokens", 64]
+    flags += ["--chat-template", template, "--no-thinking", "--served-model-name", "alias"]
+    flags += ["--max-tokens", 3, "--ignore-eos", "--threads", 1]
+    with serve(endless_model, *flags, api_key=KEY, env={"SLUICE_API_KEY": KEY}) as server:
+        yield server
+
+
+def wait_for(server, running, waiting=0):
+    def reached():
+        metrics = server.metrics()
+        counts = metrics["sequences_running"], metrics["sequences_waiting"]
+        return metrics if counts == (running, waiting) else None
+
+    return eventually(reached)
+
+
+def test_the_api_key(narrow):
+    def status(path, body, **headers):
+        return narrow.post(path, body, {"x-api-key": ""} | headers).status
+
+    for path, body in [*((r, request(r)) for r in ROUTES), ("/v1/models", None), ("/tokenize", {})]:
+        for wrong in ("", "Bearer", "Bearer sesam", "Bearer é", f"Basic {KEY}"):
+            assert status(path, body, authorization=wrong) == 401
+    assert status("/health", None) == status("/metrics", None) == 200
+    assert narrow.openai.completions.create(**request(COMPLETIONS)).choices
+    assert narrow.anthropic.messages.create(**request(MESSAGES)).usage
+    assert KEY not in narrow.log
+
+
+def test_names_template_and_defaults(narrow):
+    assert [model.id for model in narrow.openai.models.list()] == [MODEL, "alias"]
+    body = request(CHAT, "hi", max_tokens=None, model="alias", return_token_ids=True)
+    reply = narrow.post(CHAT, body).json
+    prompt = narrow.post("/detokenize", {"tokens": reply["choices"][0]["prompt_token_ids"]}).json
+    assert (reply["model"], prompt["prompt"]) == ("alias", "hi!False")
+    assert reply["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_queue_is_bounded_and_leaving_cancels(narrow, stream):
+    body = ENDLESS | {"stream": stream}
+    with closing(narrow.send(COMPLETIONS, body)):
+        wait_for(narrow, running=1)
+        with closing(narrow.send(COMPLETIONS, body)):
+            wait_for(narrow, running=1, waiting=1)
+            for route in ROUTES:
+                answer = narrow.post(route, request(route, stream=stream))
+                assert (answer.status, answer.json["error"]["type"]) == (429, "rate_limit_error")
+                assert int(answer.headers["retry-after"]) > 0
+        wait_for(narrow, running=1)
+    metrics = wait_for(narrow, running=0)
+    assert metrics["kv_pages_used"] == metrics["state_slots_used"] == 0
+    assert "POST /v1/completions 499" in narrow.log
+    assert narrow.post(COMPLETIONS, request(COMPLETIONS, n=3)).status == 400  # it never could fit
+
+
+def test_a_long_prefill_is_healthy_and_stops_when_the_client_leaves(narrow):
+    length, before = 200_000, narrow.metrics()["computed_tokens_total"]
+    with closing(narrow.send(COMPLETIONS, request(COMPLETIONS, [7] * length))):
+        eventually(lambda: narrow.metrics()["computed_tokens_total"] > before + 200)
+        assert narrow.get("/health").status == 200
+    assert wait_for(narrow, running=0)["computed_tokens_total"] < before + length
+
+
+def test_metrics_and_the_log_tell_of_a_request(server):
+    secret = "a secret that is long enough to be worth a place in the cache " * 2
+    body = request(CHAT, secret, max_tokens=5, ignore_eos=True)
+    server.post(CHAT, body)
+    before = server.metrics()
+    reply = server.post(CHAT, body).json
+    line, after = server.log_line(reply["id"]), server.metrics()
+    prompt = reply["usage"]["prompt_tokens"]
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert len(secret) / 2 < cached <= int(line["matched"]) <= prompt
+    told = [line[name] for name in ("status", "prompt", "cached", "output", "finish")]
+    assert told == ["200", str(prompt), str(cached), "5", "length"]
+
+    config = tiny_config()
+    routed = config["num_hidden_layers"] * config["num_experts_per_tok"]
+    computed = after["computed_tokens_total"] - before["computed_tokens_total"]
+    expected = {
+        "requests_total": 1,
+        "prompt_tokens_total": prompt,
+        "cached_tokens_total": cached,
+        "generated_tokens_total": 5,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_seconds_count": 4,
+        "request_seconds_count": 1,
+        "expert_tokens_total": routed * computed,
+    }
+    assert {name: after[name] - before.get(name, 0) for name in expected} == expected
+
+    server.post(CHAT, request(CHAT, messages=[{"role": secret, "content": secret}]))
+    server.get("/forged%0Aline")
+    eventually(lambda: "GET /forged%0Aline 404" in server.log)
+    assert "secret" not in server.log
+    assert "Plan for limits: max_model_len=509" in server.log
+
+
+def test_sigterm_lets_requests_finish(endless_model):
+    with serve(
+        endless_model, "--threads", 1, "--max-num-seqs", 1, "--shutdown-timeout", 100
+    ) as server:
+        blocker = server.send(COMPLETIONS, ENDLESS)
+        wait_for(server, running=1)
+        accepted = server.send(CHAT, request(CHAT, ignore_eos=True))
+        wait_for(server, running=1, waiting=1)
+        server.process.terminate()
+        eventually(lambda: server.get("/health").status == 503)
+        refused = server.post(CHAT, request(CHAT))
+        assert (refused.status, "retry-after" in refused.headers) == (503, True)
+        blocker.close()
+        assert read_answer(accepted).json["usage"]["completion_tokens"] == 4
+        assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_requests_that_outlast_the_shutdown_timeout_get_an_error(endless_model):
+    with serve(endless_model, "--threads", 1, "--shutdown-timeout", 0.05) as server:
+        whole = server.send(COMPLETIONS, ENDLESS)
+        with closing(server.send(COMPLETIONS, ENDLESS | {"stream": True})) as connection:
+            stream = connection.getresponse()
+            wait_for(server, running=2)
+            server.process.send_signal(signal.SIGINT)
+            assert b"shut down before the reply was complete" in stream.read()
+        assert read_answer(whole).status == 503
+        assert server.process.wait(PATIENCE_S) == 0
+
+
+def test_a_dead_rank_of_an_idle_server(endless_model):
+    with serve(endless_model, *VLLM_LINE, "--threads", 1) as server:
+        assert server.post(CHAT, request(CHAT)).status == server.get("/health").status == 200
+        [worker] = children(server.process.pid)
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda: server.get("/health").status == 503)
+        for answer in (server.get("/health"), server.post(CHAT, request(CHAT, stream=True))):
+            assert (answer.status, "rank 1 has died" in answer.text) == (503, True)
+        assert server.get("/metrics").status == 200
+
+
+def test_a_stopped_rank_is_a_stall(endless_model):
+    with serve(endless_model, "--ep-size", 2, "--threads", 1, "--stall-timeout", 0.3) as server:
+        [worker] = children(server.process.pid)
+        with closing(server.send(COMPLETIONS, ENDLESS | {"stream": True})) as connection:
+            stream = connection.getresponse()
+            os.kill(worker, signal.SIGSTOP)
+            eventually(lambda: "one step has run" in server.get("/health").text)
+            assert server.metrics()["step_seconds"] > 0.3
+            os.kill(worker, signal.SIGCONT)
+            eventually(lambda: server.get("/health").status == 200)
+            os.kill(worker, signal.SIGKILL)
+            assert b"rank 1 has died" in stream.read()
+
+
+def test_a_taken_port_is_reported_before_the_model_is_read(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = cli("serve", "no-such-model", "--port", port)
+    assert (result.returncode, f"cannot listen on 127.0.0.1 port {port}" in result.stderr) == (
+        1,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ({"tensor_parallel_size": "4"}, "--ep-size 4"),
+        ({"data_parallel_size": 4}, "--ep-size 4"),
+        ({"data_parallel_size": 4, "enable_expert_parallel": True}, "disagree"),
+        ({"quantization": "fp8"}, "--quantize w8a8"),
+        ({"speculative_config": "{}"}, "no speculative decoding"),
+        ({"gpu_memory_utilization": "0.9"}, "--cache-memory"),
+        ({"tool_call_parser": "mistral"}, "qwen3_coder"),
+        ({"default_chat_template_kwargs": "[]"}, "JSON object"),
+    ],
+)
+def test_flags_of_vllm_that_mean_something_else(flags, advice):
+    with pytest.raises(PlanError, match=advice):
+        translate(flags, {"ep_size": 2})
+
+
+def test_other_commands_do_not_load_the_servers_packages():
+    program = "import sys, sluice.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "sluice.cli.serve" in loaded
+    assert not {"fastapi", "uvicorn", "pydantic", "llguidance", "prometheus_client"} & set(loaded)
