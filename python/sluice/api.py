@@ -117,15 +117,17 @@ class LLM:
         if len(each) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts were given {len(each)} sampling_params")
         completions = list(map(self._completion, prompts, each))
+        for completion in completions:
+            completion.request.interactive = False  # nobody sees the pace of its tokens
         results = [RequestOutput(p.text, p.token_ids, [CompletionOutput()]) for p in prompts]
         stream = self._engine.submit([completion.request for completion in completions])
         with closing(follow(stream, completions)) as pieces:
             for index, piece in pieces:
-                whole = results[index].outputs[0]
-                whole.text += piece.text
-                whole.token_ids += piece.token_ids
-                whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
+                _append(results[index].outputs[0], piece)
 
+        for result, completion in zip(results, completions, strict=True):
+            result.prompt_logprobs = completion.prompt_logprobs
+            result.num_cached_tokens = completion.cached_tokens
         for index, completion in enumerate(completions):
             if completion.error is not None:
                 error = RequestError(f"prompt {index} failed: {completion.error}")
@@ -137,6 +139,8 @@ class LLM:
         self, prompt: _Encoded, params: SamplingParams | None
     ) -> Generator[CompletionOutput, None, None]:
         completion = self._completion(prompt, params)
+        if params and params.prompt_logprobs is not None:
+            raise RequestError("a stream has no place for prompt_logprobs; use generate or chat")
         stream = self._engine.submit([completion.request])
         with closing(follow(stream, [completion])) as pieces:
             for _, piece in pieces:
@@ -148,7 +152,10 @@ class LLM:
         params = SamplingParams() if params is None else params
         vocab_size = self._engine.vocab_size()
         eos_token_ids = [token for token in self._text.eos_token_ids if token < vocab_size]
-        return Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
+        completion = Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
+        if isinstance(prompt, ChatPrompt):
+            completion.request.thinking = prompt.thinking(budget=None)
+        return completion
 
     def _encode(self, prompt: Prompt) -> _PlainPrompt:
         if not isinstance(prompt, str):
@@ -157,6 +164,16 @@ class LLM:
         if not prompt:
             raise RequestError("the prompt is empty")
         return _PlainPrompt(prompt, tokenizer.encode(prompt, add_special_tokens=True))
+
+
+def _append(whole: CompletionOutput, piece: CompletionOutput) -> None:
+    whole.text += piece.text
+    whole.token_ids += piece.token_ids
+    whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
+    if piece.logprobs is not None:
+        whole.logprobs = whole.logprobs or []
+        whole.logprobs += piece.logprobs
+        whole.cumulative_logprob = piece.cumulative_logprob
 
 
 def _as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Any]:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from sluice import _core
 from sluice.errors import RequestError
 from sluice.options import SamplingParams, core_params, stop_strings
-from sluice.outputs import CompletionOutput, FinishReason
+from sluice.outputs import CompletionOutput, FinishReason, Logprob
 from sluice.text.stops import StopScanner
 from sluice.text.tokenizer import Detokenizer, Tokenizer
 
@@ -40,7 +40,13 @@ class Completion:
             native.stop_token_ids = [*self._stop_token_ids, *eos_token_ids]
         self._scanner = StopScanner(stops)
         self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._wants_prompt_logprobs = params.prompt_logprobs is not None
+        self._cumulative_logprob = None if params.logprobs is None else 0.0
         self.request = _core.Request(prompt, native)
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self.cached_tokens = 0
         self.error: str | None = None
 
     def advance(self, output: _core.Output) -> CompletionOutput:
@@ -66,7 +72,32 @@ class Completion:
             piece.finish_reason, piece.stop_reason = "stop", self._scanner.matched
         elif reason == "error":
             self.error = output.error
+        self.cached_tokens = output.cached_tokens
+        self._add_logprobs(output, piece)
         return piece
+
+    def _add_logprobs(self, output: _core.Output, piece: CompletionOutput) -> None:
+        if self._wants_prompt_logprobs and self.prompt_logprobs is None:
+            self.prompt_logprobs = [
+                None,
+                *map(self._by_token, self._prompt[1:], output.prompt_logprobs),
+            ]
+        if self._cumulative_logprob is not None:
+            piece.logprobs = list(map(self._by_token, piece.token_ids, output.logprobs))
+            for token, logprobs in zip(piece.token_ids, piece.logprobs, strict=True):
+                self._cumulative_logprob += logprobs[token].logprob
+            piece.cumulative_logprob = self._cumulative_logprob
+
+    def _by_token(self, token: int, logprobs: _core.Logprobs) -> dict[int, Logprob]:
+        entries = {token: Logprob(logprobs.logprob, None, self._token_text(token))}
+        for rank, (other, logprob) in enumerate(logprobs.top, 1):
+            entries[other] = Logprob(logprob, rank, self._token_text(other))
+        return entries
+
+    def _token_text(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.token_bytes(token).decode(errors="replace")
 
 
 def follow(

@@ -13,7 +13,7 @@ from accuracy import random_tokens
 from sluice import LLM, CheckpointError, Error, RequestError, SamplingParams
 from synthetic.configs import CONTEXT, VOCAB_SIZE, tiny_config
 from synthetic.storage import edit_json, write_json
-from synthetic.text import byte_level_tokenizer, sentencepiece_tokenizer
+from synthetic.text import THINK_START, byte_level_tokenizer, sentencepiece_tokenizer
 from synthetic.weights import random_tensors
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40)
@@ -194,6 +194,64 @@ class TestSampling:
             assert (logits - presence * (counts > 0) - frequency * counts).argmax() == tokens[step]
 
 
+class TestLogprobs:
+    @staticmethod
+    def assert_follow_from_logits(entries, tokens, logits, count):
+        expected = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
+        for entry, token, row in zip(entries, tokens, expected, strict=True):
+            ranks = {best: rank for rank, best in enumerate(np.argsort(-row)[:count].tolist(), 1)}
+            assert list(entry) == list(dict.fromkeys([token, *ranks]))
+            for other, found in entry.items():
+                assert found.logprob == pytest.approx(row[other], abs=1e-5)  # float32 near 10
+                assert found.rank == ranks.get(other)
+
+    @pytest.mark.parametrize("count", [0, 3])
+    def test_of_prompt_and_output(self, llm, count):
+        prompt = random_tokens(9)
+        params = replace(GREEDY, temperature=2, seed=1, max_tokens=8, ignore_eos=True)
+        [result] = llm.generate(prompt, replace(params, logprobs=count, prompt_logprobs=count))
+        [output] = result.outputs
+        tokens = prompt + output.token_ids
+        entries = result.prompt_logprobs + output.logprobs
+        assert entries[0] is None
+        self.assert_follow_from_logits(entries[1:], tokens[1:], llm.logits(tokens[:-1]), count)
+        own = [entry[token].logprob for token, entry in zip(tokens[9:], entries[9:], strict=True)]
+        assert output.cumulative_logprob == pytest.approx(sum(own))
+
+    def test_scoring_alone(self, llm):
+        [result] = llm.generate("ab the", SamplingParams(max_tokens=0, prompt_logprobs=0))
+        assert [found.decoded_token for found in result.prompt_logprobs[1].values()] == [" the"]
+        assert (result.outputs[0].token_ids, result.outputs[0].logprobs) == ([], None)
+        with pytest.raises(RequestError, match="prompt_logprobs"):
+            next(llm.stream("ab the", SamplingParams(prompt_logprobs=0)))
+
+    def test_end_at_a_stop_string_and_stream_alike(self, llm, greedy):
+        params = replace(GREEDY, logprobs=1, stop=greedy.text[12:15])
+        whole, pieces = complete(llm, params=params), list(llm.stream(PROMPT, params))
+        assert [next(iter(entry)) for entry in whole.logprobs] == whole.token_ids
+        assert [entry for piece in pieces for entry in piece.logprobs] == whole.logprobs
+        assert pieces[-1].cumulative_logprob == whole.cumulative_logprob
+
+
+def test_logit_bias(llm, greedy):
+    assert complete(llm, logit_bias={7: 100}, max_tokens=3).token_ids == [7, 7, 7]
+    assert (
+        greedy.token_ids[0] not in complete(llm, logit_bias={greedy.token_ids[0]: -100}).token_ids
+    )
+
+
+def test_the_next_turn_resumes_before_the_dropped_thinking(model):
+    question = [{"role": "user", "content": "q" * 100}]
+    later = [*question, {"role": "assistant", "content": "a", "reasoning": "hm"}, *HI]
+    with LLM(model) as llm:
+        first, second = (
+            llm.chat(messages, GREEDY, chat_template_kwargs={"enable_thinking": True})[0]
+            for messages in (question, later)
+        )
+    assert first.num_cached_tokens == 0
+    assert second.num_cached_tokens == first.prompt_token_ids.index(THINK_START)
+
+
 class TestBadRequests:
     @pytest.mark.parametrize(
         ("prompt", "cause"),
@@ -237,6 +295,11 @@ class TestBadRequests:
             ("stop", ""),
             ("stop", 5),
             ("stop_token_ids", 5),
+            ("logit_bias", {VOCAB_SIZE: 1}),
+            ("logit_bias", {1: 101}),
+            ("logit_bias", {"1": 1}),
+            ("logprobs", 21),
+            ("prompt_logprobs", -1),
         ],
     )
     def test_parameter(self, llm, name, value):

@@ -107,12 +107,28 @@ def test_only_a_possible_stop_is_held_back():
     assert [scanner.push(piece) for piece in ("an E", "N", "E", "x")] == ["an ", "", "EN", "Ex"]
 
 
+def test_many_long_stops_that_almost_match():
+    """Trying each stop at each held position would take hours."""
+    scanner = StopScanner(["a" * 2000 + str(number) + "." for number in range(16)])
+    shown = "".join(scanner.push("aaaa") for _ in range(25_000)) + scanner.push("15.x")
+    assert (shown, scanner.matched) == ("a" * 98_000, "a" * 2000 + "15.")
+
+
+def test_token_bytes(byte_level, sentencepiece):
+    text = "a b\n中🦀\x00\xad"
+    for tokenizer, expected in [(byte_level, text), (sentencepiece, " " + text)]:
+        assert b"".join(map(tokenizer.token_bytes, encode(tokenizer, text))) == expected.encode()
+    assert byte_level.token_bytes(EOS) == b"<|endoftext|>"
+    assert byte_level.token_bytes(VOCAB_SIZE - 1) == b""
+
+
 def run_scripted(tokenizer, stops, groups, finish):
     completion = Completion([1], SamplingParams(stop=stops), tokenizer, [])
     text, token_ids = "", []
     for count, group in enumerate(groups, 1):
         reason = finish if count == len(groups) else FinishReason.NONE
-        piece = completion.advance(SimpleNamespace(tokens=list(group), finish_reason=reason))
+        output = SimpleNamespace(tokens=list(group), finish_reason=reason, cached_tokens=0)
+        piece = completion.advance(output)
         text, token_ids = text + piece.text, token_ids + piece.token_ids
         if piece.finish_reason:
             break

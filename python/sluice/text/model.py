@@ -112,13 +112,17 @@ class TextModel:
         )
 
     def grammar(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
-        """Compiles a constraint on the answer. Slow, above all the first time."""
+        """Compiles a constraint on the answer. Slow, but mostly without the GIL."""
+        return self.grammar_compiler().compile(prompt, constraint)
+
+    def grammar_compiler(self) -> "Compiler":
+        """The first call builds it, and holds the GIL for a second if the vocabulary is large."""
         with self._compiler_lock:
             if self._compiler is None:
                 from sluice.text.grammar.compiler import Compiler  # imports llguidance
 
                 self._compiler = Compiler(self.require_tokenizer(), self.eos_token_ids)
-        return self._compiler.compile(prompt, constraint)
+            return self._compiler
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -25,7 +25,7 @@ class ChatPrompt:
     tools: Mapping[str, Mapping[str, Any]]
     """The schema of the arguments, by the name of the tool."""
 
-    def thinking(self, budget: int | None) -> "_core.Thinking | None":
+    def thinking(self, budget: int | None) -> _core.Thinking | None:
         if self.think_start is None or self.think_end is None:
             return None
         return _core.Thinking(self.think_start, self.think_end, self.thinking_open, budget)

@@ -177,8 +177,10 @@ class _Answer:
 
 def _joined(events: list[Event]) -> list[Event]:
     """Without empty events, and with each run of one kind of text as one."""
+    said = [event for event in events if isinstance(event, CallStart) or event.text]
+    if len(said) < 2:
+        return said
     joined: list[Event] = []
-    said = (event for event in events if isinstance(event, CallStart) or event.text)
     for kind, run in groupby(said, type):
         if kind is CallStart:
             joined += run

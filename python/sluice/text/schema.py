@@ -1,17 +1,34 @@
 """Reads JSON schemas far enough to know what types a value can have. Any JSON is accepted."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
 ALL_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
-_MAX_STEPS = 2000
+_MAX_STEPS = 4000
+_ITEMS_PER_STEP = 16
 _MAX_DEPTH = 32
 
 
 class TooComplexError(Exception):
     """A schema has too many alternatives, or refers to itself without end."""
+
+
+@dataclass
+class Budget:
+    """Bounds the work on a schema, whose alternatives can multiply."""
+
+    steps: int
+    within: "Budget | None" = None
+
+    def spend(self, steps: int) -> None:
+        if self.within:
+            self.within.spend(steps)
+        self.steps -= steps
+        if self.steps < 0:
+            raise TooComplexError
 
 
 @dataclass(frozen=True)
@@ -57,10 +74,14 @@ class Branch:
         return {"allOf": schemas or [True]}
 
 
-def branches(schema: object, root: object) -> list[Branch]:
+def branches(schema: object, root: object, budget: Budget | None = None) -> list[Branch]:
     """The alternatives that `schema` allows, with references looked up in `root`."""
-    steps = iter(range(_MAX_STEPS))
-    return [Branch(parts) for parts in _expand(schema, root, steps, 0)]
+    own = Budget(_MAX_STEPS, budget)
+    found = [Branch(parts) for parts in _expand(schema, root, own, 0)]
+    for branch in found:  # for the work of reading it
+        lists = (v for key in ("enum", "properties", "required", "type") for v in branch.each(key))
+        own.spend(sum(len(v) for v in lists if isinstance(v, list | dict)) // _ITEMS_PER_STEP)
+    return found
 
 
 def resolve(reference: str, root: object) -> object:
@@ -70,8 +91,10 @@ def resolve(reference: str, root: object) -> object:
     for step in path:
         key = step.replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, Mapping) else None
+            is_index = re.fullmatch("[0-9]{1,9}", key) and int(key) < len(target)
+            target = target[int(key)] if is_index else None
+        else:
+            target = target.get(key) if isinstance(target, Mapping) else None
     return target
 
 
@@ -93,8 +116,10 @@ def type_of(value: object) -> str:
 _Parts = tuple[Mapping[str, Any], ...]
 
 
-def _expand(schema: object, root: object, steps: Iterator[int], depth: int) -> list[_Parts]:
-    _spend(steps, depth)
+def _expand(schema: object, root: object, budget: Budget, depth: int) -> list[_Parts]:
+    budget.spend(1)
+    if depth > _MAX_DEPTH:
+        raise TooComplexError
     if not isinstance(schema, Mapping):
         return [] if schema is False else [()]
 
@@ -104,11 +129,11 @@ def _expand(schema: object, root: object, steps: Iterator[int], depth: int) -> l
         factors.append([resolve(reference, root)])
     products: list[_Parts] = [(schema,)]
     for options in factors:
-        expanded = [parts for part in options for parts in _expand(part, root, steps, depth + 1)]
+        expanded = [parts for part in options for parts in _expand(part, root, budget, depth + 1)]
         earlier, products = products, []
         for left in earlier:
             for right in expanded:
-                _spend(steps, depth)
+                budget.spend(1 + len(left + right) // _ITEMS_PER_STEP)
                 products.append(left + right)
     return products
 
@@ -116,8 +141,3 @@ def _expand(schema: object, root: object, steps: Iterator[int], depth: int) -> l
 def _listed(schema: Mapping[str, Any], keyword: str) -> list[Any]:
     value = schema.get(keyword)
     return value if isinstance(value, list) else []
-
-
-def _spend(steps: Iterator[int], depth: int) -> None:
-    if next(steps, None) is None or depth > _MAX_DEPTH:
-        raise TooComplexError

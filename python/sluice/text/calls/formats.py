@@ -20,10 +20,12 @@ class CallFormat:
     is_list: bool = False
     """One opener precedes a JSON list of all the calls."""
     arguments_key: str = "arguments"
+    other_openers: tuple[str, ...] = ()
+    """What the model writes in practice, whatever its template tells it."""
 
     @property
     def tags(self) -> tuple[str, ...]:
-        return tuple(tag for tag in (self.opener, self.closer) if tag)
+        return tuple(tag for tag in (self.opener, *self.other_openers, self.closer) if tag)
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Calls as the model writes them, for a template that ignores `tool_calls`."""
@@ -46,7 +48,8 @@ class CallFormat:
 
 XML = CallFormat("<tool_call>", "</tool_call>", after_text="\n\n", is_xml=True)  # Qwen3.5
 TAGGED_JSON = CallFormat("<tool_call>", "</tool_call>")  # Qwen3
-JSON_LIST = CallFormat("<|tool_call|>", after_text="", is_list=True)  # Granite 3
+# Granite 3
+JSON_LIST = CallFormat("<|tool_call|>", after_text="", is_list=True, other_openers=(XML.opener,))
 LLAMA_JSON = CallFormat(arguments_key="parameters")
 BARE_JSON = CallFormat()
 

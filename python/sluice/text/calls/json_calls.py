@@ -31,14 +31,15 @@ class JsonCalls:
 
     def read(self) -> Waiting[bool]:
         """Reads the calls that begin here. If nothing like one does, takes nothing."""
-        reader, opener = self._reader, self._format.opener
-        if not opener:
+        reader = self._reader
+        if not self._format.opener:
             name, end = yield from self._header(0)
             if name in self._tools:
                 yield from self._stream(name, end)
             return name in self._tools
 
-        if not (yield from reader.match(0, opener)):
+        opener = yield from reader.match(0, self._format.opener, *self._format.other_openers)
+        if not opener:
             return False
         list_start = yield from reader.follows(len(opener), "[")
         start = list_start or len(opener)
@@ -46,7 +47,7 @@ class JsonCalls:
             return False
         name, end = yield from self._header(start)
         if not name:
-            yield from self._read_whole()
+            yield from self._read_whole(opener)
             return True
         while name:
             yield from self._stream(name, end)
@@ -74,9 +75,9 @@ class JsonCalls:
         if (yield from copy_json(self._reader, lambda text: self._emit(CallArguments(text)))):
             yield from self._reader.skip("}")
 
-    def _read_whole(self) -> Waiting[None]:
+    def _read_whole(self, opener: str) -> Waiting[None]:
         """Any other shape can only be judged when it is complete."""
-        reader, opener, closer = self._reader, self._format.opener, self._format.closer
+        reader, closer = self._reader, self._format.closer
         reader.take(len(opener))
         pieces: list[str] = []
         tag = ""

@@ -8,9 +8,9 @@ from typing import Any, Self
 from sluice.text.calls.formats import to_json
 from sluice.text.calls.json_stream import LITERALS, LONGEST_SCALAR, NUMBER, copy_json, escape
 from sluice.text.calls.reader import Reader, Sink, Waiting
-from sluice.text.schema import ALL_TYPES, TooComplexError, branches, type_of
+from sluice.text.schema import ALL_TYPES, Budget, TooComplexError, branches, type_of
 
-_CONTAINERS = {"{": "object", "[": "array"}
+CONTAINERS = {"{": "object", "[": "array"}
 _PADDED_INTEGER = re.compile(r"(-?)0{1,20}([0-9]{1,20})")
 _NUMERIC = re.compile(r"[-+.0-9eE]*")
 
@@ -22,10 +22,12 @@ class ValueType:
     """Those that an enum lists. They stay strings whatever they look like."""
 
     @classmethod
-    def of(cls, parameters: Mapping[str, Any], name: str | None) -> Self:
+    def of(
+        cls, parameters: Mapping[str, Any], name: str | None, budget: Budget | None = None
+    ) -> Self:
         try:
-            schemas = [branch.property_schema(name) for branch in branches(parameters, parameters)]
-            options = branches({"anyOf": schemas}, parameters)
+            schemas = [b.property_schema(name) for b in branches(parameters, parameters, budget)]
+            options = branches({"anyOf": schemas}, parameters, budget)
         except TooComplexError:
             return cls()
         types = frozenset(kind for option in options for kind in option.types())
@@ -54,12 +56,12 @@ class ValueWriter:
     def _convert(self) -> Waiting[None]:
         reader, types = self._reader, self._type.types
         if "string" not in types:
-            if (yield from reader.skip_blank()) in _CONTAINERS:
+            if (yield from reader.skip_blank()) in CONTAINERS:
                 yield from self._stream_container()
             else:
                 text = yield from self._whole_text()
                 self._write(_lenient_scalar(text.strip()) or self._string(text))
-        elif _CONTAINERS.get((yield from reader.char())) in types:
+        elif CONTAINERS.get((yield from reader.char())) in types:
             yield from self._container_or_string()
         elif scalar := (yield from self._exact_scalar()):
             self._write(scalar)

@@ -13,7 +13,6 @@ from sluice.text.prompt import ChatPrompt
 from sluice.text.schema import TooComplexError
 from sluice.text.tokenizer import Tokenizer
 
-_MAX_GRAMMAR_CHARACTERS = 4 << 20
 # The defaults bound the work of compiling and of each mask. Verbose errors would quote the reply.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -32,19 +31,19 @@ class Compiler:
     def compile(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
         match constraint:
             case JsonAnswer():
-                matchers = [self._answer(constraint)]
+                matchers = [self._answer(prompt, constraint)]
             case ToolCalls():
                 matchers = [self._calls(prompt, constraint)]
             case CallsOrJson(calls, answer):
                 # Apart, since one grammar cannot begin with two rules for whitespace.
-                matchers = [self._calls(prompt, calls), self._answer(answer)]
+                matchers = [self._calls(prompt, calls), self._answer(prompt, answer)]
         return Grammar(matchers, prompt, self._eos_token_ids)
 
-    def _answer(self, answer: JsonAnswer) -> llguidance.LLMatcher:
+    def _answer(self, prompt: ChatPrompt, answer: JsonAnswer) -> llguidance.LLMatcher:
         writer = LarkWriter(self._control_tokens)
         schema = {"type": "object"} if answer.schema is None else answer.schema
         with _blaming("the response format's schema"):
-            return self._matcher(writer.flush(writer.json_answer(schema)))
+            return self._matcher(prompt, writer, writer.json_answer(schema))
 
     def _calls(self, prompt: ChatPrompt, calls: ToolCalls) -> llguidance.LLMatcher:
         if not calls.names:
@@ -60,14 +59,16 @@ class Compiler:
                 bodies.append(writer.call_body(prompt.call_format, name, prompt.tools[name]))
         with _blaming("tools: their schemas"):
             answer = writer.calls(prompt.call_format, bodies, parallel=calls.parallel)
-            return self._matcher(writer.flush(answer))
+            return self._matcher(prompt, writer, answer)
 
     def _check(self, grammar: str) -> None:
-        if error := llguidance.LLMatcher.validate_grammar(_bounded(grammar), limits=_LIMITS):
+        if error := llguidance.LLMatcher.validate_grammar(grammar, limits=_LIMITS):
             raise RequestError(summary(error))
 
-    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
-        source = llguidance.LLMatcher.grammar_from_lark(_bounded(grammar))
+    def _matcher(self, prompt: ChatPrompt, writer: LarkWriter, answer: str) -> llguidance.LLMatcher:
+        may_think = prompt.think_end is not None and not prompt.answer_begun
+        grammar = writer.flush(answer, after_thinking=may_think)
+        source = llguidance.LLMatcher.grammar_from_lark(grammar)
         matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults only show here
         if matcher.is_error():
@@ -92,12 +93,6 @@ class _Vocabulary:
         if b"".join(self.tokens[token] for token in token_ids) == text:
             return token_ids
         return [self._byte_tokens[byte] for byte in text]
-
-
-def _bounded(grammar: str) -> str:
-    if len(grammar) > _MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"the grammar is longer than {_MAX_GRAMMAR_CHARACTERS} characters")
-    return grammar
 
 
 @contextmanager

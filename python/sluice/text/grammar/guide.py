@@ -1,5 +1,7 @@
 """Follows one reply through a compiled grammar."""
 
+import re
+import textwrap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -45,22 +47,35 @@ class Guide:
             elif self._may_think and token == self._start:
                 self._is_thinking = True
             elif token not in self._grammar.eos_token_ids:  # with ignore_eos, more of them follow
-                self._matchers = [m for m in self._matchers if m.try_consume_tokens([token])]
-                if not self._matchers:
-                    raise RequestError(f"the grammar does not allow token {token} here")
+                self._matchers = _advanced(self._matchers, token)
             self._may_think = False
 
         allowed = size = 0
         for matcher in self._matchers:
             mask = matcher.compute_bitmask()
-            if matcher.is_error():
-                raise RequestError(f"the grammar failed: {summary(matcher.get_error())}")
+            _check(matcher)
             allowed, size = allowed | int.from_bytes(mask, "little"), len(mask)
         if self._may_think and self._start is not None:
             allowed |= 1 << self._start
         return allowed.to_bytes(size, "little")
 
 
+def _advanced(matchers: "list[LLMatcher]", token: int) -> "list[LLMatcher]":
+    """Those that take the token."""
+    taking = [matcher for matcher in matchers if matcher.try_consume_tokens([token])]
+    for matcher in matchers:
+        _check(matcher)
+    if not taking:
+        raise RequestError(f"the grammar does not allow token {token} here")
+    return taking
+
+
+def _check(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        raise RequestError(f"the grammar failed: {summary(matcher.get_error())}")
+
+
 def summary(error: str) -> str:
-    """llguidance follows the cause with a listing of the grammar."""
-    return error.strip().partition("\n")[0][:300]
+    """The cause, without llguidance's position in our grammar and its listing of that."""
+    cause = re.split(r"\n(?:\s*\d+ \||<non-verbose)", error)[0]
+    return textwrap.shorten(re.sub(r"at \d+\(\d+\): ", "", cause), 400)

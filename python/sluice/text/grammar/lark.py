@@ -11,13 +11,14 @@ from sluice.text.calls.formats import (
     FUNCTION_START,
     PARAMETER_END,
     PARAMETER_START,
+    XML,
     CallFormat,
 )
 from sluice.text.calls.json_stream import LITERALS, NUMBER
-from sluice.text.calls.values import ValueType
+from sluice.text.calls.values import CONTAINERS, ValueType
 from sluice.text.grammar.schemas import SchemaCopier
 from sluice.text.grammar.strings import ANY_TEXT, literal, one_of, regex, string_conditions
-from sluice.text.schema import Branch, branches, type_of
+from sluice.text.schema import Branch, Budget, branches, type_of
 
 # Whitespace is bounded everywhere, or a model could write it without end.
 _ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
@@ -25,9 +26,16 @@ _ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 _CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _VALUE_END = f"\n{PARAMETER_END}\n"
-_WOULD_END_VALUE = f"{ANY_TEXT}(</parameter>|<parameter=|</tool_call>){ANY_TEXT}"
+# Unlike any text, this negates to nothing at once. Otherwise the lexer would have to prove that
+# for each length that a string may have, and would run out of fuel.
+_ANY_BYTES = r"(~/[^\s\S]/)"
+_WOULD_END_VALUE = (
+    f"({_ANY_BYTES} {one_of([PARAMETER_END, PARAMETER_START, XML.closer])} {_ANY_BYTES})"
+)
 _NOT_FOR_XML = ("patternProperties", "minProperties", "maxProperties", "const", "enum")
 _MAX_UNORDERED = 64  # llguidance gives a rule this many bits of state
+_MAX_STEPS = 300_000
+_MAX_CHARACTERS = 4 << 20
 
 
 class LarkWriter:
@@ -36,13 +44,16 @@ class LarkWriter:
     def __init__(self, control_tokens: Mapping[str, int]) -> None:
         self._control_tokens = control_tokens
         self._copier = SchemaCopier()
+        self._budget = Budget(_MAX_STEPS)
+        self._characters = 0
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
 
-    def flush(self, answer: str) -> str:
-        """Ends a grammar. Its answer may follow the newlines that close thinking."""
+    def flush(self, answer: str, *, after_thinking: bool = False) -> str:
+        """Ends a grammar. After thinking, the answer may begin with the framing newlines."""
         rules, self._rules, self._names = self._rules, [], {}
-        return "\n".join([rf"start: /\n{{1,2}}/? {answer}", *rules])
+        framing = r"/\n{1,2}/?" if after_thinking else ""
+        return "\n".join([f"start: {framing} {answer}", *rules])
 
     def json_answer(self, schema: object) -> str:
         return self._json(schema, schema, _ANSWER_LAYOUT)
@@ -59,7 +70,11 @@ class LarkWriter:
 
     def call_body(self, call_format: CallFormat, name: str, schema: Mapping[str, Any]) -> str:
         _check_name(name, is_xml=call_format.is_xml)
-        objects = [branch for branch in branches(schema, schema) if "object" in branch.types()]
+        objects = [
+            branch
+            for branch in branches(schema, schema, self._budget)
+            if "object" in branch.types()
+        ]
         if not objects:
             raise RequestError("it must describe an object")
         if call_format.is_xml:
@@ -87,7 +102,7 @@ class LarkWriter:
         arguments = self._in_any_order(parameters, len(required))
 
         if _invites_others(branch) and (value := self._xml_value(branch, None, root)):
-            known = _known_names(branches(root, root))
+            known = _known_names(branches(root, root, self._budget))
             key = regex(r"[\w.-]{1,64}") + (f" & ~{one_of(known)}" if known else "")
             header = self._terminal(rf'{literal(PARAMETER_START)} ({key}) ">\n"')
             arguments += f" ({header} {value})*"
@@ -106,8 +121,8 @@ class LarkWriter:
     def _xml_value(self, owner: Branch, name: str | None, root: Mapping[str, Any]) -> str:
         """A value with its closing tag, or nothing if the schema allows none."""
         schema = owner.property_schema(name)
-        options = branches(schema, root)
-        parsed_as = ValueType.of(root, name)
+        options = branches(schema, root, self._budget)
+        parsed_as = ValueType.of(root, name, self._budget)
         end = literal(_VALUE_END)
         # The end belongs to the string's terminal, since the lexer never goes back.
         choices = [
@@ -130,6 +145,9 @@ class LarkWriter:
         return f"<[{self._control_tokens[tag]}]>" if tag in self._control_tokens else literal(tag)
 
     def _rule(self, body: str, prefix: str = "rule") -> str:
+        self._characters += len(body)
+        if self._characters > _MAX_CHARACTERS:
+            raise RequestError(f"the grammar is longer than {_MAX_CHARACTERS} characters")
         if body not in self._names:
             self._names[body] = f"{prefix}_{len(self._rules)}"
             self._rules.append(f"{self._names[body]}: {body}")
@@ -141,7 +159,7 @@ class LarkWriter:
 
 def _raw_string(option: Branch, parsed_as: ValueType) -> str:
     """The strings that the schema allows and that the parser will read back as themselves."""
-    conditions = [regex(ANY_TEXT), *string_conditions(option), f"~{regex(_WOULD_END_VALUE)}"]
+    conditions = [regex(ANY_TEXT), *string_conditions(option), f"~{_WOULD_END_VALUE}"]
     values = option.values()
     if values is not None:
         strings = [value for value in values if isinstance(value, str)]
@@ -149,10 +167,9 @@ def _raw_string(option: Branch, parsed_as: ValueType) -> str:
     types = parsed_as.types
     scalars = [word for word, value in LITERALS.items() if type_of(value) in types]
     scalars += [NUMBER] if "number" in types else []
-    lookalikes = [rf"({'|'.join(scalars)})(\n{ANY_TEXT})?"] if scalars else []
-    lookalikes += [rf"\{{{ANY_TEXT}"] if "object" in types else []
-    lookalikes += [rf"\[{ANY_TEXT}"] if "array" in types else []
-    return " & ".join(conditions + [f"~{regex(pattern)}" for pattern in lookalikes])
+    lookalikes = [rf'{regex("|".join(scalars))} ("\n" {_ANY_BYTES})?'] if scalars else []
+    lookalikes += [f'"{char}" {_ANY_BYTES}' for char, kind in CONTAINERS.items() if kind in types]
+    return " & ".join(conditions + [f"~({terminal})" for terminal in lookalikes])
 
 
 def _allows(options: list[Branch], word: str) -> bool:
