@@ -8,7 +8,7 @@ import pytest
 from accuracy import BF16_LIMIT, Distance, distance
 from real_models import REAL_MODELS
 from reference import reference_logits, reference_tokenizer
-from sluice import LLM, SamplingParams
+from sluice import LLM, RequestError, SamplingParams
 
 TEXT = (
     "A sluice is a channel whose flow of water is controlled by a gate at its head. Millers used "
@@ -62,6 +62,10 @@ def test_prompts_match_transformers(folder):
         assert llm.generate(TEXT, params)[0].prompt_token_ids == tokenizer.encode(TEXT)
         for messages, tools in [(QUESTION, None), (QUESTION, TOOLS), (CONVERSATION, None)]:
             chat = tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True)
+            if tools and "tools" not in tokenizer.chat_template:  # transformers drops them silently
+                with pytest.raises(RequestError, match="takes none"):
+                    llm.chat(messages, params, tools=tools)
+                continue
             assert llm.chat(messages, params, tools=tools)[0].prompt_token_ids == chat["input_ids"]
 
 
