@@ -11,7 +11,6 @@ from sluice.options import EngineOptions
 _REFUSED = {
     "speculative_config": "there is no speculative decoding yet; leave it out",
     "gpu_memory_utilization": "give the cache's size instead, as in --cache-memory 8GiB",
-    "quantization": "a checkpoint's own format is detected, and --quantize w8a8 converts the rest",
     "limit_mm_per_prompt": "only text is read; see --images",
     "mm_encoder_tp_mode": "only text is read; see --images",
     "mm_processor_cache_type": "only text is read; see --images",
@@ -33,6 +32,10 @@ _ACCEPTED: Mapping[str, tuple[tuple[str, ...], str]] = {
         ("qwen3_coder", "qwen3_xml", "hermes"),
         "the format follows from the chat template: that of qwen3_coder, or of hermes",
     ),
+    "quantization": (
+        ("compressed-tensors", "ascend"),
+        "a checkpoint's own format is detected, and --quantize w8a8 converts while loading",
+    ),
     "dtype": (("auto", "bfloat16"), "weights run as they are stored; see --quantize"),
     "kv_cache_dtype": (("auto", "bfloat16"), "keys and values are kept in bfloat16"),
     "generation_config": (("auto",), "the checkpoint's is used; override it as in --temperature"),
@@ -51,14 +54,12 @@ _SWITCHES = (
     "disable_log_requests",
 )
 
-_SELF_DESCRIBING = ("compressed-tensors", "ascend")  # quantised formats that are detected
-
 VLLM_FLAGS = FlagGroup(
     "From vLLM",
     {
         "data_parallel_size": (int, "With --enable-expert-parallel, the same as --ep-size."),
         "default_chat_template_kwargs": (str, "Variables for the template, as a JSON object."),
-        **{name: (bool, "Changes nothing.") for name in _SWITCHES},
+        **dict.fromkeys(_SWITCHES, (bool, "Changes nothing.")),
         **{name: (str, f"Only {' or '.join(ok)}.") for name, (ok, _) in _ACCEPTED.items()},
         **{name: (str, f"Refused: {advice}.") for name, advice in _REFUSED.items()},
     },
@@ -69,7 +70,7 @@ def translate(flags: Mapping[str, Any], engine: EngineOptions) -> dict[str, Any]
     """Adds to `engine`, and returns the default variables of the chat template."""
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
-        if name in _REFUSED and not (name == "quantization" and value in _SELF_DESCRIBING):
+        if name in _REFUSED:
             raise PlanError(f"{flag} is not supported: {_REFUSED[name]}")
         if name in _ACCEPTED and value not in _ACCEPTED[name][0]:
             raise PlanError(f"{flag} {value} is not supported: {_ACCEPTED[name][1].format(value)}")

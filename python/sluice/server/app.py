@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import os
 from collections.abc import Callable, Coroutine, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -12,7 +13,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from sluice.server.errors import ApiError, unavailable
-from sluice.server.exchange import Exchange, error_response, escaped, logger, speaks_anthropic
+from sluice.server.exchange import (
+    Exchange,
+    error_response,
+    escaped,
+    json_response,
+    logger,
+    speaks_anthropic,
+)
 from sluice.server.generate import generate
 from sluice.server.protocols.base import GenerationBody, to_json
 from sluice.server.protocols.chat import ChatBody
@@ -80,7 +88,7 @@ def _check_key(request: Request, keys: Sequence[str]) -> None:
     given = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
     # Headers arrive decoded as Latin-1.
     sent = [text.encode("latin-1").strip() for text in given]
-    if keys and not any(hmac.compare_digest(one, key.encode()) for key in keys for one in sent):
+    if keys and not any(hmac.compare_digest(one, os.fsencode(key)) for key in keys for one in sent):
         raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
 
@@ -106,9 +114,10 @@ def _add_model_routes(api: APIRouter, service: Service) -> None:
         }
 
     @api.get("/v1/models")
-    async def models(request: Request) -> Json:
+    async def models(request: Request) -> Response:
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return {"object": "list", "data": [describe(name, request) for name in names], **page}
+        data = [describe(name, request) for name in names]
+        return json_response(to_json({"object": "list", "data": data, **page}), 200, {})
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Json:

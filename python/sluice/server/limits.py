@@ -10,12 +10,14 @@ PROMPT_CHARACTERS = 4 * MIB  # 16 for each token of a 262,144-token context
 
 CHOICES = 128  # n
 SEQUENCES = 1024  # prompts times n
+BATCH_TOKENS = 16 * MIB  # in the prompts of those sequences
 STOPS = 64
 STOP_CHARACTERS = 256
 STOP_TOKENS = 1024
 TOOLS = 1024
 TOP_LOGPROBS = 20
 PROMPT_LOGPROBS = 2 * MIB  # in one reply, alternatives included
+DETOKENIZED_TOKENS = MIB // 2
 
 # Requests that have not reached the engine's queue, which has its own bound.
 PREPARING_REQUESTS = 1024

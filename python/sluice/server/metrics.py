@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from sluice import _core
 from sluice.server.health import Monitor
 
-_SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
+_SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
 # The name and the help of each, by its field in the engine's Stats.
 _GAUGES = {

@@ -78,6 +78,7 @@ class Preparer:
     def _chat_batch(self, request: Request, conversation: Conversation, sampling: Json) -> Batch:
         prompt = self.chat_prompt(conversation, request.source_field)
         self._check_room(len(prompt.token_ids), sampling, request.source_field)
+        _check_batch([prompt.token_ids], request)
         tokenizer = self._text.require_tokenizer()
         grammar = self._grammar(conversation, prompt)
         if grammar and conversation.continues:
@@ -130,11 +131,12 @@ class Preparer:
         stops = sampling.get("stop", ())
         tokenizer = self._text.require_tokenizer() if stops else self._text.tokenizer
         prompts = [self._encode(item, source, sampling) for item in source.items]
+        tokens = _check_batch(prompts, request)
 
         each_params = self._params(request, sampling)
         scored = request.logprobs if source.echo else None
         if scored is not None:
-            count = sum(map(len, prompts)) * request.n * (scored + 1)
+            count = tokens * (scored + 1)
             if count > limits.PROMPT_LOGPROBS:
                 most = limits.PROMPT_LOGPROBS
                 raise invalid(
@@ -202,6 +204,14 @@ def _choice(
         include_stop=request.include_stop,
         parallel_calls=parallel_calls,
     )
+
+
+def _check_batch(prompts: Sequence[Sequence[int]], request: Request) -> int:
+    """Returns the tokens in the prompts of all sequences, each of which has its own copy."""
+    tokens = sum(map(len, prompts)) * request.n
+    if tokens > limits.BATCH_TOKENS:
+        raise invalid("n", f"prompt tokens times n may be at most {limits.BATCH_TOKENS}")
+    return tokens
 
 
 def _choice_seed(seed: int | None, index: int) -> int | None:

@@ -1,6 +1,5 @@
 """Every bad request gets a 4xx in its API's format, and harms nothing."""
 
-import copy
 import json
 import random
 
@@ -156,6 +155,24 @@ def test_a_body_as_windows_saves_it(server):
     assert server.post(CHAT, body, headers).status == 200
 
 
+def test_limits_on_a_whole_batch(scripted, monkeypatch):
+    def refusal(**fields):
+        body = request(COMPLETIONS, [[5] * 1000] * 8, **fields)
+        return message_of(scripted.post(COMPLETIONS, body), COMPLETIONS)
+
+    assert refusal(n=13, echo=True, logprobs=20).startswith("logprobs")
+    monkeypatch.setattr(limits, "BATCH_TOKENS", 8000)
+    assert refusal(n=2).startswith("n: ")
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_a_lone_empty_message(scripted, route, role):
+    scripted.say("ok")
+    turns = {"input" if route == RESPONSES else "messages": [{"role": role, "content": []}]}
+    assert scripted.post(route, request(route) | turns).status == 200
+
+
 def test_unknown_routes_and_models(server):
     assert "/v1/embeddings" in message_of(server.post("/v1/embeddings", {}), CHAT, 404)
     message_of(server.get(MESSAGES), MESSAGES, 405)
@@ -264,28 +281,31 @@ def places(value):
             yield from places(value[key])
 
 
+def mutated(body, rng):
+    body = json.loads(json.dumps(body))
+    container, key = rng.choice(list(places(body)))
+    if rng.random() < 0.2:
+        del container[key]
+    else:
+        container[key] = rng.choice(ODD_VALUES)
+    return body
+
+
 def test_no_mutation_of_a_request_is_a_server_error(make_model):
+    # The defaults keep replies short, whatever becomes of a request's own limit.
+    flags = ["--threads", 1, "--max-tokens", 2]
     rng, statuses = random.Random(0), []
-    roomy = make_model(
-        tiny_config(
-            max_position_embeddings=4096,
-            num_hidden_layers=2,
-            layer_types=["linear_attention", "full_attention"],
-        )
-    )
-    with serve(roomy, "--threads", 1, "--stop-token-ids", 5, "--max-tokens", 2) as server:
-        for route, original in rich_requests() * 50:
-            body = json.loads(json.dumps(original))
-            for name in body.keys() & {"max_tokens", "max_output_tokens"}:
-                del body[name]
-            for _ in range(rng.randint(1, 2)):
-                container, key = rng.choice(list(places(body)))
-                container[key] = copy.deepcopy(rng.choice(ODD_VALUES))
-            body |= {"max_tokens": 2} if route == MESSAGES else {}
-            answer = server.post(route, body)
-            assert answer.status in (200, 400, 404), (body, answer.text)
-            if answer.status != 200:
-                message_of(answer, route, answer.status)
-            statuses.append(answer.status)
+    with serve(make_model(tiny_config(max_position_embeddings=4096)), *flags) as server:
+        for route, original in rich_requests():
+            original = {k: v for k, v in original.items() if k != "max_tokens"}
+            limit = {"max_tokens": 2} if route == MESSAGES else {}
+            assert server.post(route, original | limit).status == 200
+            for _ in range(60):
+                body = mutated(original, rng) | limit
+                answer = server.post(route, body)
+                assert answer.status in (200, 400, 404), (body, answer.text)
+                if answer.status != 200:
+                    message_of(answer, route, answer.status)
+                statuses.append(answer.status)
         assert server.get("/health").status == 200
     assert min(statuses.count(200), statuses.count(400)) > len(statuses) / 10

@@ -1,6 +1,7 @@
 """Running a server: flags, keys, the queue, health, metrics, the log and shutdown."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from server.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, request
 from sluice import PlanError
 from sluice.cli.vllm_flags import translate
 from synthetic.configs import tiny_config
+from test_mpi import MPIRUN, ON_THIS_HOST
 from test_ranks import children
 
 KEY = "sesame"
@@ -188,6 +190,18 @@ def test_a_stopped_rank_is_a_stall(endless_model):
             eventually(lambda: server.get("/health").status == 200)
             os.kill(worker, signal.SIGKILL)
             assert b"rank 1 has died" in stream.read()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+def test_under_mpirun_only_the_first_rank_listens(model, server):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    body = request(COMPLETIONS, max_tokens=8, temperature=0)
+    launcher = [*MPIRUN, *ON_THIS_HOST, "-n", 2]
+    with serve(model, "--port", port, "--threads", 1, launcher=launcher) as spread:
+        assert "ep_size=2" in spread.log
+        one, two = (each.post(COMPLETIONS, body).json["choices"] for each in (server, spread))
+        assert one == two
 
 
 def test_a_taken_port_is_reported_before_the_model_is_read(cli):

@@ -78,7 +78,9 @@ class _SearchResult(Fields):
     content: Content
 
 
-class _Tool(Fields):
+class _Tool(Options):
+    INERT = frozenset({"cache_control", "defer_loading", "eager_input_streaming", "type"})
+
     name: Name
     description: str | None = None
     input_schema: Json
@@ -170,7 +172,7 @@ class CountTokensBody(GenerationBody):
         if self.system:
             yield {"role": "system", "content": _text(self.system, "system", reading)}
         for index, message in enumerate(self.messages):
-            blocks = list(_blocks(message.content, f"messages[{index}].content"))
+            blocks = list(_blocks(message.content or "", f"messages[{index}].content"))
             if message.role == "assistant":
                 yield _assistant_turn(blocks, reading)
                 continue
@@ -186,6 +188,7 @@ class CountTokensBody(GenerationBody):
             where = f"tools[{index}]"
             if fields.get("type") in (None, "custom"):
                 tool = _Tool.read(fields, where)
+                tool.check_unread(reading, f"{where}.")
                 if tool.strict and self.tool_choice.type == "auto":
                     reading.ignored.append(f"{where}.strict")
                 yield function_tool(tool.name, tool.description, tool.input_schema)

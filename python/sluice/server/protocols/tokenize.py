@@ -24,4 +24,4 @@ class TokenizeChatBody(TokenizeBody, ChatFields):
 
 
 class DetokenizeBody(Body):
-    tokens: Items[Token]
+    tokens: Annotated[Items[Token], Field(max_length=limits.DETOKENIZED_TOKENS)]
