@@ -1,6 +1,7 @@
 """The `LLM` class."""
 
 import json
+import logging
 import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -45,6 +46,8 @@ class LLM:
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
             self._engine = _core.Engine(os.fspath(folder), native_options, progress)
+        for warning in self.plan["warnings"]:
+            logging.getLogger(__name__).warning("%s", warning)
 
     def __enter__(self) -> Self:
         return self

@@ -43,7 +43,7 @@ bool Scheduler::is_streaming() const {
   });
 }
 
-Step& Scheduler::schedule(int prompt_rows) {
+Step& Scheduler::schedule(int paced_rows, bool is_paced) {
   step_.tokens.clear();
   step_.positions.clear();
   step_.sequences.clear();
@@ -58,7 +58,7 @@ Step& Scheduler::schedule(int prompt_rows) {
 
   schedule_decoding();
   seat_waiting();
-  schedule_prompts(std::min(prompt_rows, spare_rows_));
+  schedule_prompts(is_paced ? std::min(paced_rows, spare_rows_) : spare_rows_, paced_rows);
   for (const Scheduled& share : scheduled_) append_to_step(share);
   return step_;
 }
@@ -129,17 +129,26 @@ void Scheduler::note_start(Sequence& sequence, const PrefixCache::Match& match) 
   if (branch - match.resumable >= kForkSpacing) add_fork(sequence, branch);
 }
 
-void Scheduler::schedule_prompts(int budget) {
+void Scheduler::schedule_prompts(int budget, int paced_rows) {
   prompt_rows_ = 0;
   if (prompts_.empty()) return;
   // The oldest keeps a share, so that no run of short prompts can starve it.
   const Sequence* oldest = prompts_.front();
   int kept_rows = std::min(oldest->pending(), budget / 4);
+  bool begins_a_reply = false;
   for (auto next = prompts_.begin(); next != prompts_.end() && prompt_rows_ < budget; ++next) {
     const auto shortest = std::ranges::min_element(next, prompts_.end(), {}, &Sequence::pending);
     std::rotate(next, shortest, shortest + 1);
-    if (*next == oldest) kept_rows = 0;
-    prompt_rows_ += give_rows(**next, budget - prompt_rows_ - kept_rows);
+    Sequence& sequence = **next;
+    if (&sequence == oldest) kept_rows = 0;
+    if (begins_a_reply && sequence.pending() > budget - prompt_rows_) {
+      budget = std::min(budget, std::max(paced_rows, prompt_rows_ + paced_rows / 4));
+      kept_rows = std::min(kept_rows, budget - prompt_rows_);
+      begins_a_reply = false;
+    }
+    const int rows = give_rows(sequence, budget - prompt_rows_ - kept_rows);
+    begins_a_reply = begins_a_reply || (sequence.interactive && rows == sequence.pending());
+    prompt_rows_ += rows;
   }
 }
 

@@ -31,8 +31,9 @@ class Scheduler {
   // Roughly what the sequence would cost here, in tokens of prefill.
   int64_t cost_of(const Sequence& sequence);
 
-  // Builds the next step, with up to `prompt_rows` rows besides one for each that decodes.
-  Step& schedule(int prompt_rows);
+  // Builds the next step. Prompts get only `paced_rows` if `is_paced`, or if they would otherwise
+  // hold up an interactive request's first token.
+  Step& schedule(int paced_rows, bool is_paced);
   std::span<const Scheduled> scheduled() const { return scheduled_; }
   // Call once the step has run, and its tokens and errors are in the sequences.
   void complete();
@@ -52,7 +53,7 @@ class Scheduler {
   void seat_waiting();
   bool waits_for_shared_prefix(const Sequence& sequence, int resumable);
   void note_start(Sequence& sequence, const PrefixCache::Match& match);
-  void schedule_prompts(int budget);
+  void schedule_prompts(int budget, int paced_rows);
   int give_rows(Sequence& sequence, int most);
   void append_to_step(const Scheduled& share);
 

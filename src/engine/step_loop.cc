@@ -25,7 +25,6 @@ StepLoop::Rank::Rank(const Limits& limits) : scheduler(limits) {
 StepLoop::StepLoop(Checkpoint checkpoint, const Plan& plan, std::unique_ptr<Backend> backend,
                    Transport* transport, const LoadProgress& progress)
     : vocab_size_(checkpoint.spec.vocab_size),
-      max_batched_tokens_(plan.limits.max_batched_tokens),
       transport_(transport),
       backend_(std::move(backend)),
       decoder_(*backend_, checkpoint.spec, in_planned_formats(checkpoint.weights, plan),
@@ -58,7 +57,7 @@ bool StepLoop::step() {
   int most_rows = 0;
   int most_prompt_rows = 0;
   for (Rank& rank : ranks_) {
-    rank.step = &rank.scheduler.schedule(is_paced ? pacer_.prompt_rows() : max_batched_tokens_);
+    rank.step = &rank.scheduler.schedule(pacer_.prompt_rows(), is_paced);
     list_wishes(rank.scheduler.scheduled(), rank.wishes);
     most_rows = std::max(most_rows, rank.step->rows());
     most_prompt_rows = std::max(most_prompt_rows, rank.scheduler.prompt_rows());

@@ -56,7 +56,6 @@ class StepLoop {
   void complete(Rank& rank, const Readings& readings);
 
   int vocab_size_;
-  int max_batched_tokens_;
   Transport* transport_;
   std::unique_ptr<Backend> backend_;
   Decoder decoder_;

@@ -38,11 +38,12 @@ pid_t spawn_worker(std::string group, int rank, int ranks) {
 
 WorkerProcesses::WorkerProcesses(const std::string& group, int ranks) {
   std::packaged_task<void()> spawn_all([&] {
-    // Ctrl-C reaches the whole process group, but what it means is for the front to say.
-    sigset_t interrupt;
-    sigemptyset(&interrupt);
-    sigaddset(&interrupt, SIGINT);
-    pthread_sigmask(SIG_SETMASK, &interrupt, nullptr);
+    // Ctrl-C and a service manager's SIGTERM reach every rank, but the front may want to drain.
+    sigset_t for_the_front;
+    sigemptyset(&for_the_front);
+    sigaddset(&for_the_front, SIGINT);
+    sigaddset(&for_the_front, SIGTERM);
+    pthread_sigmask(SIG_SETMASK, &for_the_front, nullptr);
     for (int rank = 1; rank < ranks; ++rank) processes_.push_back(spawn_worker(group, rank, ranks));
   });
   std::future<void> spawned = spawn_all.get_future();

@@ -25,10 +25,12 @@ TEST(Scheduling, DecodesFirstAndFillsTheStep) {
 TEST(Scheduling, AShortPromptOvertakesALongOneAndThenStreams) {
   ToyRank rank(ToyRank::limits(4, 100, 32));
   rank.add(random_tokens(1000), 1);
-  EXPECT_EQ(rank.step(), (std::vector{100}));
-  rank.add(random_tokens(20), 5);
-  EXPECT_EQ(rank.step(), (std::vector{20, 80}));
-  EXPECT_EQ(rank.step(/*prompt_rows=*/30), (std::vector{1, 30}));
+  constexpr int kPacedRows = 30;
+  EXPECT_EQ(rank.step(kPacedRows), (std::vector{100}));
+  rank.add(random_tokens(20), 2);
+  EXPECT_EQ(rank.step(kPacedRows), (std::vector{20, 10}));
+  EXPECT_EQ(rank.step(kPacedRows), (std::vector{1, 30}));
+  EXPECT_EQ(rank.step(kPacedRows), (std::vector{100}));
 }
 
 TEST(Scheduling, ShortPromptsCannotStarveALongOne) {

@@ -13,10 +13,14 @@ Command = Callable[..., None]
 MODEL_HELP = "A checkpoint folder or a hub id."
 JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON object.")]
 
-# SGLang's names for the same choices.
+# SGLang's and vLLM's names for the same choices.
 ALIASES = {
     "dispatch_mode": ("--dispatch-mode", "--deepep-mode"),
     "dispatch_dtype": ("--dispatch-dtype", "--deepep-dispatcher-output-dtype"),
+    "data_parallel_size": ("--data-parallel-size", "-dp"),
+    "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
+    "pipeline_parallel_size": ("--pipeline-parallel-size", "-pp"),
+    "quantization": ("--quantization", "-q"),
 }
 
 

@@ -51,11 +51,12 @@ Sequence& ToyRank::add(std::vector<Token> prompt, int max_tokens) {
   return *sequences_.back();
 }
 
-std::vector<int> ToyRank::step(int prompt_rows) {
-  const Step& step = scheduler_.schedule(prompt_rows);
+std::vector<int> ToyRank::step(int paced_rows) {
+  const bool is_paced = scheduler_.is_streaming();
+  const Step& step = scheduler_.schedule(paced_rows, is_paced);
   EXPECT_LE(step.rows(), limits_.max_batched_tokens);
   EXPECT_LE(step.outputs(), limits_.max_outputs);
-  EXPECT_LE(scheduler_.prompt_rows(), prompt_rows);
+  EXPECT_TRUE(!is_paced || scheduler_.prompt_rows() <= paced_rows);
   check_writes_are_private(step);
   for (const PageCopy& copy : step.page_copies) {
     const auto from = cells_.begin() + int64_t{copy.from} * kPageTokens;

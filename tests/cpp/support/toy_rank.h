@@ -26,7 +26,7 @@ class ToyRank {
   // The sequence lasts as long as the rank.
   Sequence& add(std::vector<Token> prompt, int max_tokens);
   // Returns the rows of each sequence in the step.
-  std::vector<int> step(int prompt_rows = 1 << 20);
+  std::vector<int> step(int paced_rows = 1 << 20);
   void finish();
   const Sequence& run(std::vector<Token> prompt, int max_tokens = 1);
 

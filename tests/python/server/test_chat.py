@@ -155,6 +155,16 @@ def test_a_cut_call_is_not_reported_as_one(scripted, chat):
     assert chat(scripted, tools=[READ]).choices[0].finish_reason == "length"
 
 
+def test_a_cut_call_in_the_history_is_read_as_far_as_it_goes(server):
+    def tokenize(arguments):
+        calls = [{"id": "1", "function": {"name": "read", "arguments": arguments}}]
+        messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}]
+        return server.post("/tokenize", {"messages": messages})
+
+    assert tokenize('{"path": "ab').json["tokens"] == tokenize('{"path": "ab"}').json["tokens"]
+    assert tokenize('{"path": ab}').status == tokenize('{"path": "a"} b').status == 400
+
+
 def test_without_parallel_calls_the_first_ends_the_reply(scripted, chat):
     scripted.say(AGENT_TURN + "never read", Finish.NONE)
     [choice] = chat(scripted, tools=[READ], parallel_tool_calls=False, extra=THINKING).choices

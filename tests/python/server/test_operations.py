@@ -21,7 +21,7 @@ from test_ranks import children
 KEY = "sesame"
 ENDLESS = request(COMPLETIONS, max_tokens=10**6, ignore_eos=True)
 VLLM_LINE = [
-    *("--tensor-parallel-size", 1, "--data-parallel-size", 2, "--enable-expert-parallel"),
+    *("-tp", 1, "--data-parallel-size", 2, "--enable-expert-parallel"),
     *(
         "--reasoning-parser",
         "qwen3",
@@ -139,14 +139,14 @@ def test_metrics_and_the_log_tell_of_a_request(server):
 
 
 def test_sigterm_lets_requests_finish(endless_model):
-    with serve(
-        endless_model, "--threads", 1, "--max-num-seqs", 1, "--shutdown-timeout", 100
-    ) as server:
-        blocker = server.send(COMPLETIONS, ENDLESS)
-        wait_for(server, running=1)
+    flags = ["--threads", 1, "--ep-size", 2, "--max-num-seqs", 1, "--shutdown-timeout", 100]
+    with serve(endless_model, *flags) as server:
+        blocker = server.send(COMPLETIONS, ENDLESS | {"n": 2})
+        wait_for(server, running=2)
         accepted = server.send(CHAT, request(CHAT, ignore_eos=True))
-        wait_for(server, running=1, waiting=1)
-        server.process.terminate()
+        wait_for(server, running=2, waiting=1)
+        for process in [*children(server.process.pid), server.process.pid]:  # as systemd does
+            os.kill(process, signal.SIGTERM)
         eventually(lambda: server.get("/health").status == 503)
         refused = server.post(CHAT, request(CHAT))
         assert (refused.status, "retry-after" in refused.headers) == (503, True)

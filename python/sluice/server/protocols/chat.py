@@ -9,7 +9,7 @@ from pydantic import Field
 from sluice.server.errors import invalid
 from sluice.server.events import Delta, Reply
 from sluice.server.protocols.base import Writer, new_id
-from sluice.server.protocols.content import function_call, placeholder
+from sluice.server.protocols.content import function_call, is_cut_off, placeholder, read_arguments
 from sluice.server.protocols.fields import (
     EFFORT_BUDGETS,
     Effort,
@@ -107,7 +107,7 @@ class ChatFields(ThinkingFields):
     def conversation(self, reading: Reading) -> Conversation:
         conversation = Conversation(
             messages=[
-                _without_media(message, f"messages[{index}]", reading)
+                _without_media(_with_whole_calls(message), f"messages[{index}]", reading)
                 for index, message in enumerate(self.messages)
             ],
             continues=self.continue_final_message,
@@ -189,6 +189,22 @@ def _without_media(message: Json, where: str, reading: Reading) -> Json:
     if not isinstance(content := message.get("content"), list):
         return message
     return message | {"content": [replace(index, part) for index, part in enumerate(content)]}
+
+
+def _with_whole_calls(message: Json) -> Json:
+    """Clients replay a call that a limit cut off, which must not fail every later turn."""
+
+    def complete(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": str(text)} as function} if is_cut_off(text):
+                return call | {
+                    "function": function | {"arguments": read_arguments(text, unfinished=True)}
+                }
+        return call
+
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    return message | {"tool_calls": list(map(complete, calls))}
 
 
 class _ChatWriter(ChoicesWriter):

@@ -72,6 +72,15 @@ def read_arguments(text: str, *, unfinished: bool = False) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
+def is_cut_off(arguments: str) -> bool:
+    """Whether they are the beginning of a JSON object."""
+    try:
+        from_json(arguments)
+    except ValueError as error:
+        return "EOF" in str(error) and read_arguments(arguments, unfinished=True) is not None
+    return False
+
+
 def seal(thinking: str) -> str:
     """For the opaque fields in which clients carry thinking to the next turn. Not encrypted."""
     return _SEAL + base64.b64encode(thinking.encode()).decode()

@@ -149,10 +149,8 @@ int64_t reduce(uint32_t mask, int64_t value, Reduction reduction) {
 
 void reset_collectives() {
   state.live_threads = block_threads();
-  for (Barrier& barrier : state.barriers) {
-    barrier.waiting.clear();
-    barrier.votes_so_far = 0;
-  }
+  state.barrier.waiting.clear();
+  state.barrier.votes_so_far = 0;
   for (int first = 0; first < block_threads(); first += kWarpSize) {
     Warp& warp = state.warps[first / kWarpSize];
     warp.live = ~0U >> std::max(0, first + kWarpSize - block_threads());
