@@ -4,6 +4,7 @@
 # make lint    formatters, linters and type checks
 # make wheel   a manylinux wheel in dist/
 # make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
+# make ascend-abi  compare the Ascend back end's declarations with Huawei's headers
 
 PYTHON ?= python3
 BUILD ?= build/release
@@ -19,7 +20,7 @@ CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
-	lint-python format wheel gpu-check clean
+	lint-python format wheel gpu-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -81,6 +82,9 @@ wheel: .venv/installed-wheel
 
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+ascend-abi: .venv/installed
+	tests/ascend/abi/check.sh
 
 clean:
 	rm -rf build dist python/sluice/*.so python/sluice/sluice_worker
