@@ -18,26 +18,16 @@ set(toolkit ${SLUICE_CANN_ROOT}/toolkit)
 file(MAKE_DIRECTORY ${toolkit}/opp/vendors)
 add_custom_target(sluice_cann)
 
+# Compiles a target's sources as one unit, with these flags.
 function(cann_compile target)
   target_include_directories(${target} PRIVATE .)
+  target_compile_options(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE sluice_warnings)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
-# Builds <folder>/lib<name>.so. It stays loaded, as its threads and handles may outlive dlclose.
-function(cann_library target name folder)
-  add_library(${target} SHARED ${ARGN})
-  cann_compile(${target})
-  target_link_options(${target} PRIVATE LINKER:-z,nodelete)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder})
-  add_dependencies(sluice_cann ${target})
-  if(NOT target STREQUAL cann_core)
-    target_link_libraries(${target} PRIVATE cann_core)
-  endif()
-endfunction()
-
-# All state and the heavy loops. It has no C name, so each of those is found in one library only.
-cann_library(cann_core cann_stand_in ${toolkit}/lib64
+# All state and the heavy loops. It stays loaded, as its threads may outlive a dlclose.
+add_library(cann_core SHARED
   core/delta_rule.cc
   core/expert_rows.cc
   core/group.cc
@@ -50,18 +40,14 @@ cann_library(cann_core cann_stand_in ${toolkit}/lib64
   core/stream.cc
   core/tensor.cc
 )
-set_target_properties(cann_core PROPERTIES CXX_VISIBILITY_PRESET default)
+cann_compile(cann_core -O1 -ftree-vectorize -fopenmp-simd -march=native)
+set_target_properties(cann_core PROPERTIES
+  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${toolkit}/lib64)
 target_link_libraries(cann_core PRIVATE Threads::Threads)
-target_compile_options(cann_core PRIVATE -O1 -ftree-vectorize -fopenmp-simd -march=native)
+target_link_options(cann_core PUBLIC LINKER:-z,nodelete)
 
-cann_library(cann_acl ascendcl ${toolkit}/lib64 runtime/acl.cc)
-cann_library(cann_descriptors nnopbase ${toolkit}/lib64 runtime/descriptors.cc)
-cann_library(cann_hccl hccl ${toolkit}/lib64 runtime/hccl.cc)
-foreach(target cann_acl cann_descriptors cann_hccl)
-  target_compile_options(${target} PRIVATE -O0)
-endforeach()
-
-cann_library(cann_stock opapi ${toolkit}/lib64
+add_library(cann_runtime OBJECT runtime/acl.cc runtime/descriptors.cc runtime/hccl.cc)
+add_library(cann_stock OBJECT
   stock/attention.cc
   stock/dispatch_combine.cc
   stock/elementwise.cc
@@ -71,33 +57,45 @@ cann_library(cann_stock opapi ${toolkit}/lib64
   stock/routing.cc
   stock/rows.cc
 )
-target_compile_options(cann_stock PRIVATE -O1)
-target_compile_definitions(cann_stock PRIVATE STAND_IN_PACKAGE="")
+add_library(cann_vendor OBJECT vendor/fused_moe.cc vendor/sequence.cc)
+set(operator_flags $<IF:$<BOOL:${SLUICE_SANITIZE}>,-O0,-O1>)
+cann_compile(cann_runtime -O0)
+cann_compile(cann_stock ${operator_flags} -DSTAND_IN_PACKAGE="")
+cann_compile(cann_vendor ${operator_flags} -DSTAND_IN_PACKAGE="vendor.")
+
+# Links <folder>/lib<name>.so, which exports only the names that match the further arguments.
+function(cann_library target name folder objects)
+  set(exports ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
+  file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: ${ARGN}; local: *; };\n")
+  add_library(${target} SHARED $<TARGET_OBJECTS:${objects}>)
+  target_link_libraries(${target} PRIVATE cann_core)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder} LINK_DEPENDS ${exports})
+  add_dependencies(sluice_cann ${target})
+endfunction()
+
+cann_library(cann_acl ascendcl ${toolkit}/lib64 cann_runtime aclrt* aclInit aclGetRecentErrMsg)
+cann_library(cann_nnopbase nnopbase ${toolkit}/lib64 cann_runtime aclCreate* aclDestroy*)
+cann_library(cann_hccl hccl ${toolkit}/lib64 cann_runtime Hccl*)
+cann_library(cann_opapi opapi ${toolkit}/lib64 cann_stock aclnn*)
 
 # vllm-ascend's package as it is built for A2 and A5, and as it is built for A3.
-foreach(part sequence fused_moe)
-  add_library(cann_${part} OBJECT vendor/${part}.cc)
-  cann_compile(cann_${part})
-  target_compile_options(cann_${part} PRIVATE -O1)
-  target_compile_definitions(cann_${part} PRIVATE STAND_IN_PACKAGE="vendor.")
+set(api _cann_ops_custom/vendors/custom_transformer/op_api)
+set(plain ${SLUICE_CANN_ROOT}/vllm_ascend/${api})
+set(fused ${SLUICE_CANN_ROOT}/vllm_ascend_a3/${api})
+cann_library(cann_plain_package cust_opapi ${plain}/lib cann_vendor aclnnCausal* aclnnRecurrent*)
+cann_library(cann_fused_package cust_opapi ${fused}/lib cann_vendor aclnn*)
+foreach(header ${plain}/include/aclnnop/aclnn_sequence.h ${fused}/include/aclnnop/aclnn_sequence.h
+    ${fused}/include/aclnnop/aclnn_fused_moe.h)
+  cmake_path(GET header FILENAME name)
+  configure_file(vendor/include/${name} ${header} COPYONLY)
 endforeach()
-
-function(cann_vendor_package name)
-  set(api ${SLUICE_CANN_ROOT}/${name}/_cann_ops_custom/vendors/custom_transformer/op_api)
-  foreach(part IN LISTS ARGN)
-    list(APPEND objects $<TARGET_OBJECTS:cann_${part}>)
-    configure_file(vendor/include/aclnn_${part}.h ${api}/include/aclnnop/aclnn_${part}.h COPYONLY)
-  endforeach()
-  cann_library(cann_${name} cust_opapi ${api}/lib ${objects})
-endfunction()
-cann_vendor_package(vllm_ascend sequence)
-cann_vendor_package(vllm_ascend_a3 sequence fused_moe)
 
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 add_executable(sluice_cann_tests test/device.cc test/strictness_test.cc)
-cann_compile(sluice_cann_tests)
-target_compile_options(sluice_cann_tests PRIVATE -O0)
+cann_compile(sluice_cann_tests -O0)
 target_compile_definitions(sluice_cann_tests PRIVATE STAND_IN_ROOT="${SLUICE_CANN_ROOT}")
 target_link_libraries(sluice_cann_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
 add_dependencies(sluice_cann_tests sluice_cann)

@@ -111,22 +111,6 @@ Work mul(In self, In other, ElementOut out) {
 
 Work greater(In self, In other, ElementOut out) { return binary(self, other, out, std::greater()); }
 
-Work where(In condition, In self, In other, ElementOut out) {
-  const Type type = promote(self.type, other.type);
-  REQUIRE(condition.is_any({kBool, kUint8}) && converts_to(type, out.type));
-  check_broadcast({condition, self, other}, out);
-  return [=] {
-    const std::string chosen = condition.broadcast_to(out.shape).bytes();
-    const auto store_chosen = [&](auto values, const auto& others) {
-      for (size_t i = 0; i < values.size(); ++i)
-        if (!chosen[i]) values[i] = others[i];
-      out.store(values);
-    };
-    if (is_float(type)) return store_chosen(spread(self, out, type), spread(other, out, type));
-    store_chosen(self.broadcast_to(out.shape).ints(), other.broadcast_to(out.shape).ints());
-  };
-}
-
 Work mul_scalar(In self, Scalar other, ElementOut out) {
   REQUIRE_GIVEN(other.present);
   return unary(self, out,
@@ -188,7 +172,6 @@ CANN_OPERATOR(aclnnInplaceCopy, copy);
 CANN_OPERATOR(aclnnAdd, add);
 CANN_OPERATOR(aclnnMul, mul);
 CANN_OPERATOR(aclnnGtTensor, greater);
-CANN_OPERATOR(aclnnSWhere, where);
 CANN_OPERATOR(aclnnMuls, mul_scalar);
 CANN_OPERATOR(aclnnClamp, clamp);
 CANN_OPERATOR(aclnnNanToNum, nan_to_num);
