@@ -62,6 +62,7 @@ add_library(sluice_cold_objects OBJECT
   checkpoint/stored_tensors.cc
   plan/balance.cc
   plan/exchange.cc
+  plan/hccl.cc
   plan/placement_file.cc
   plan/plan.cc
   plan/precision.cc
@@ -69,6 +70,26 @@ add_library(sluice_cold_objects OBJECT
   plan/support.cc
   comm/mpi_library.cc
   comm/mpi_transport.cc
+  backend/ascend/arguments.cc
+  backend/ascend/ascend_backend.cc
+  backend/ascend/attention.cc
+  backend/ascend/communicator.cc
+  backend/ascend/context.cc
+  backend/ascend/delta_tables.cc
+  backend/ascend/detection.cc
+  backend/ascend/exchange.cc
+  backend/ascend/experts.cc
+  backend/ascend/gated_delta.cc
+  backend/ascend/libraries.cc
+  backend/ascend/linear.cc
+  backend/ascend/packages.cc
+  backend/ascend/packing.cc
+  backend/ascend/rates.cc
+  backend/ascend/router.cc
+  backend/ascend/row_ops.cc
+  backend/ascend/sampler.cc
+  backend/ascend/stream.cc
+  backend/ascend/tensor.cc
   backend/devices.cc
   backend/plugin.cc
   backend/reference/math.cc

@@ -146,10 +146,12 @@ class OpCheck:
     name: str
     error: float
     limit: float
+    failure: str
     passed: bool
 
 class SelftestReport:
     device: str
+    facts: str
     checks: list[OpCheck]
 
 def run_selftest(options: EngineOptions) -> SelftestReport: ...

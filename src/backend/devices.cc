@@ -1,5 +1,9 @@
 #include "backend/devices.h"
 
+#include <charconv>
+#include <cstdlib>
+
+#include "backend/ascend/ascend_backend.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/plugin.h"
 #include "base/host.h"
@@ -11,7 +15,9 @@ namespace {
 
 Device best_device() {
   Device cpu = cpu::find_device();
-  cpu.choice = "auto takes the CPU; cuda is not yet proven on a GPU, so it must be asked for";
+  cpu.choice =
+      "auto takes the CPU; cuda and ascend are not yet proven on their hardware, so they must be "
+      "asked for";
   return cpu;
 }
 
@@ -24,6 +30,24 @@ Device imagined_h100() {
           .present = false};
 }
 
+// A whole number from the environment, up to 65535.
+int from_environment(const char* name, int lowest, int fallback) {
+  const char* variable = std::getenv(name);
+  const std::string_view text = variable != nullptr ? variable : "";
+  if (text.empty()) return fallback;
+  uint16_t value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error == std::errc() && end == text.end() && value >= lowest) return value;
+  throw PlanError(
+      concat(name, " is \"", text, "\"; it must be a whole number from ", lowest, " to 65535"));
+}
+
+Device with_hccl_window(Device device) {
+  int64_t& bytes = device.capabilities.exchange.window_bytes;
+  bytes = int64_t{from_environment("HCCL_BUFFSIZE", 1, static_cast<int>(bytes >> 20))} << 20;
+  return device;
+}
+
 Device imagined_ascend(std::string_view soc_name, int gibibytes) {
   Device device = ascend_device(soc_name);
   device.reason = concat(soc_name.empty() ? "a chip that cannot be identified" : soc_name, " with ",
@@ -31,12 +55,13 @@ Device imagined_ascend(std::string_view soc_name, int gibibytes) {
   device.host_cpus = usable_cpus();
   device.available_bytes = int64_t{gibibytes} << 30;
   device.present = false;
-  return device;
+  device.operators = "CANN's and vllm-ascend's are assumed";
+  return with_hccl_window(device);
 }
 
 }  // namespace
 
-Device find_device(const std::string& name) {
+Device find_device(const std::string& name, int rank) {
   if (name == "auto") return best_device();
   if (name == "cpu") return cpu::find_device();
   if (name == "cuda") return open_plugin(name).find_device();
@@ -47,12 +72,13 @@ Device find_device(const std::string& name) {
   if (name == "ascend:310p") return imagined_ascend("Ascend310P", 44);
   if (name == "ascend:unknown") return imagined_ascend("", 32);
   if (name == "ascend") {
-    throw DeviceError(
-        "this build has no ascend back end; `sluice plan` takes ascend:a2, ascend:a3 or ascend:a5");
+    return with_hccl_window(
+        ascend::find_device(from_environment("OMPI_COMM_WORLD_LOCAL_RANK", 0, rank)));
   }
-  throw PlanError(concat("device is \"", name,
-                         "\"; it must be auto, cpu or cuda, or for a plan cuda:sm90, ascend:a2, "
-                         "ascend:a3, ascend:a5, ascend:310p or ascend:unknown"));
+  throw PlanError(
+      concat("device is \"", name,
+             "\"; it must be auto, cpu, cuda or ascend, or for a plan cuda:sm90, ascend:a2, "
+             "ascend:a3, ascend:a5, ascend:310p or ascend:unknown"));
 }
 
 void check_can_run(const Plan& plan) {
@@ -61,7 +87,10 @@ void check_can_run(const Plan& plan) {
     throw PlanError(
         concat("device ", name, ':', plan.device.isa, " is only for plans; to run, use ", name));
   }
-  if (name != "cpu" && plan.ranks > 1) {
+  if (plan.device.isa == "310p") {
+    throw PlanError("the 310P lacks the operators that the ascend back end uses; use --device cpu");
+  }
+  if (name == "cuda" && plan.ranks > 1) {
     throw PlanError(concat("the engine runs only one rank on ", name,
                            "; leave out ep_size, or use --device cpu"));
   }
@@ -70,6 +99,7 @@ void check_can_run(const Plan& plan) {
 std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
   check_can_run(plan);
   const std::string& name = plan.device.capabilities.name;
+  if (name == "ascend") return ascend::make_backend(plan, transport);
   return name == "cpu" ? cpu::make_backend(plan, transport) : open_plugin(name).make_backend(plan);
 }
 

@@ -10,8 +10,9 @@
 
 namespace sluice {
 
-// The device that the `device` option means on this machine. Throws PlanError if there is none.
-Device find_device(const std::string& name);
+// The device that the `device` option means on this machine, for that rank. Throws PlanError if
+// there is none, or DeviceError if its runtime is missing.
+Device find_device(const std::string& name, int rank = 0);
 
 // Throws PlanError if the plan is only for looking at.
 void check_can_run(const Plan& plan);

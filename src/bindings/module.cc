@@ -307,10 +307,12 @@ void bind_diagnostics(nb::module_& module) {
       .def_ro("name", &OpCheck::name)
       .def_ro("error", &OpCheck::error)
       .def_ro("limit", &OpCheck::limit)
+      .def_prop_ro("failure", [](const OpCheck& check) { return decode(check.failure); })
       .def_prop_ro("passed", &OpCheck::passed);
 
   nb::class_<SelftestReport>(module, "SelftestReport")
       .def_ro("device", &SelftestReport::device)
+      .def_prop_ro("facts", [](const SelftestReport& report) { return decode(report.facts); })
       .def_ro("checks", &SelftestReport::checks);
 
   module.def("run_selftest", &run_selftest, "options"_a, WithoutGil());

@@ -87,7 +87,9 @@ void run_rows(Backend& backend, int rows, FunctionRef<void()> ops) {
 }
 
 OpResult embed_case(Backend& backend, DType format) {
-  const auto table = backend.load_linear(std::array{random_matrix("table", 101, 67, format)});
+  Weight rows = random_matrix("table", 101, 67, format);
+  rows.role = Role::kEmbedding;
+  const auto table = backend.load_linear(std::array{rows});
   const auto residual = backend.make_buffer(BufferKind::kResidual, 67);
   run_rows(backend, 101, [&] { backend.embed(*table, 1.5F, *residual); });
   return rows_of(backend, *residual, 101, 67);
@@ -205,9 +207,12 @@ OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
                    [&](Buffer& in, Buffer& out) { backend.gated_delta(*layer, in, out); });
 }
 
-// Matrices take the formats in turn. A zero row ties every expert. Returns the load if `counts`.
+enum class MoeResult { kResidual, kLoad, kLoadOfPlainRows };
+
+// Matrices take the formats in turn. Unless the rows are plain, one is not finite, and one is zero,
+// which ties every expert.
 OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
-                  const std::vector<DType>& formats, bool counts = false) {
+                  const std::vector<DType>& formats, MoeResult wanted) {
   size_t made = 0;
   const auto next_matrix = [&](int rows, int cols) {
     ++made;
@@ -232,7 +237,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
   OpResult result = {.cols = hidden, .values = {}};
   for (const int rows : {1, 6, 230}) {
     std::vector<float> inputs = random_rows(concat("x", rows), rows, hidden);
-    if (rows == 6) {
+    if (rows == 6 && wanted != MoeResult::kLoadOfPlainRows) {
       std::fill_n(inputs.begin(), hidden, 0);
       inputs[hidden] = kNaN;
     }
@@ -245,7 +250,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
     });
     append_rows(backend, *residual, rows, result);
   }
-  if (!counts) return result;
+  if (wanted == MoeResult::kResidual) return result;
   const std::vector<int64_t> load = backend.expert_load(*router);
   return {.cols = 1, .values = {load.begin(), load.end()}};
 }
@@ -284,6 +289,9 @@ class CaseList {
   explicit CaseList(const Capabilities& device)
       : formats_(device.weight_formats),
         mixes_gate_and_up_(device.mixes_gate_and_up),
+        mixes_experts_(device.mixes_experts),
+        chains_operators_(device.chains_operators),
+        half_(device.half_dtype()),
         activation_limit_(device.activation_bytes == 4 ? kFp32Rounding : kBf16Rounding) {}
 
   std::vector<OpCase> all() {
@@ -317,9 +325,9 @@ class CaseList {
       add("add_linear " + name, activation_limit_, linear_case, std::vector{format}, 256, 128,
           true);
       add("dispatch_ffn_combine " + name, moe_limit, moe_case, awkward, 69, std::vector{format},
-          false);
+          MoeResult::kResidual);
       add("dispatch_ffn_combine " + name + ", no shared expert", moe_limit, moe_case, plain, 128,
-          std::vector{format}, false);
+          std::vector{format}, MoeResult::kResidual);
     }
     const std::vector<DType> mixed = {DType::kInt8, DType::kBf16};
     const std::vector<DType> paired = {DType::kInt8, DType::kInt8, DType::kInt8,
@@ -327,12 +335,15 @@ class CaseList {
     add("linear, mixed formats", activation_limit_, linear_case, formats_, 21, 45, false);
     if (mixes_gate_and_up_) {
       add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
-          false);
+          MoeResult::kResidual);
     }
-    add("dispatch_ffn_combine, gate and up alike", kRequantization, moe_case, awkward, 69, paired,
-        false);
+    if (mixes_experts_) {
+      add("dispatch_ffn_combine, gate and up alike", kRequantization, moe_case, awkward, 69, paired,
+          MoeResult::kResidual);
+    }
+    // A vendor's top-k promises no order for ties, and cannot leave a row out.
     add("route", 0, moe_case, MoeSpec{.experts = 67, .top_k = 5, .width = 3}, 45,
-        std::vector{DType::kBf16}, true);
+        std::vector{half_}, chains_operators_ ? MoeResult::kLoadOfPlainRows : MoeResult::kLoad);
   }
 
   void add_mixers() {
@@ -387,6 +398,9 @@ class CaseList {
 
   std::vector<DType> formats_;
   bool mixes_gate_and_up_;
+  bool mixes_experts_;
+  bool chains_operators_;
+  DType half_;
   double activation_limit_;
   std::vector<OpCase> cases_;
 };

@@ -11,12 +11,14 @@ struct OpCheck {
   std::string name;  // the op and its case
   double error = 0;  // the worst row's relative L2 distance from the reference
   double limit = 0;
+  std::string failure;  // what the device said, if it could not run the case
 
-  bool passed() const { return error <= limit; }
+  bool passed() const { return failure.empty() && error <= limit; }
 };
 
 struct SelftestReport {
   std::string device;  // with its instruction set or model
+  std::string facts;   // lines about the device and its software, for a bug report
   std::vector<OpCheck> checks;
 };
 

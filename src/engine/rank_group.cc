@@ -91,7 +91,7 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   if (!checkpoint) checkpoint = reopen_checkpoint(briefing.origin);
   if (fingerprint(*checkpoint) != briefing.model) throw DeviceError("its model is not rank 0's");
 
-  Device device = find_device(briefing.options.device);
+  Device device = find_device(briefing.options.device, transport.rank());
   device.host_cpus = briefing.host_cpus;
   device.available_bytes = briefing.available_bytes;
   device.sharing_ranks = briefing.sharing_ranks;
@@ -136,7 +136,7 @@ void RankGroup::join_mpi(const Checkpoint& checkpoint) {
   const int neighbours = mpi_ranks_on_this_host();
   const int share_of_host = static_cast<int>(std::thread::hardware_concurrency()) / neighbours;
   device_.host_cpus = std::clamp(share_of_host, 1, device_.host_cpus);
-  device_.available_bytes /= neighbours;
+  if (device_.capabilities.name == "cpu") device_.available_bytes /= neighbours;
   device_.sharing_ranks = 1;
 
   Message message;

@@ -123,8 +123,17 @@ class ExchangePlanner {
       return Obstacle{concat(subject, " joins at most ", can_.max_fused_ranks, " ranks"),
                       concat("--ep-size ", can_.max_fused_ranks)};
     }
+    if (ranks_ < can_.min_fused_ranks) {
+      return Obstacle{
+          concat(subject, " needs ", can_.min_fused_ranks, " ranks or more; one sends nothing"),
+          concat("--ep-size ", can_.min_fused_ranks)};
+    }
     if (formats_.size() > 1 && !can_.fuses_mixed_experts) {
       return Obstacle{concat(subject, " needs all experts in one format"), "--quantize w8a8"};
+    }
+    if (!(int8_experts_ ? can_.has_fused_int8 : can_.has_fused_float)) {
+      return Obstacle{concat(subject, " for ", expert_format(), " experts is not installed"),
+                      "name vllm-ascend's operator package in ASCEND_CUSTOM_OPP_PATH"};
     }
     if (!can_fuse(wanted_)) {
       return Obstacle{concat(subject, " sends ", expert_format(), " experts only ",
@@ -204,9 +213,15 @@ class ExchangePlanner {
 
 void check_ranks(const Device& device, int ranks) {
   const int most = device.capabilities.exchange.max_ranks;
-  if (ranks >= 1 && ranks <= most) return;
-  throw PlanError(
-      concat("ep_size is ", ranks, "; on ", device_label(device), " it must be from 1 to ", most));
+  if (ranks < 1 || ranks > most) {
+    throw PlanError(concat("ep_size is ", ranks, "; on ", device_label(device),
+                           " it must be from 1 to ", most));
+  }
+  if (device.sharing_ranks == 0 && ranks > device.visible) {
+    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs an NPU and CANN sees ",
+                           device.visible,
+                           "; see ASCEND_RT_VISIBLE_DEVICES, or use mpirun for more hosts"));
+  }
 }
 
 void check_dense_options(const EngineOptions& options) {

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "plan/exchange.h"
+#include "plan/hccl.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
@@ -39,6 +40,8 @@ void plan_experts(const ModelSpec& spec, const EngineOptions& options, Plan& pla
   plan.reasons["moe.experts_per_rank"] = options.expert_placement
                                              ? "at most; as expert_placement says"
                                              : "at most; equal runs of experts, in order";
+  if (plan.ranks > 1 && plan.device.capabilities.name == "ascend")
+    fit_to_hccl(spec, options, plan.device, moe, plan.reasons);
   plan.moe = std::move(moe);
 }
 
@@ -47,11 +50,9 @@ OrderedJson moe_json(const MoePlan& moe) {
     return moe.mode.value_or(mode) == mode ? OrderedJson(wire_name(moe.wire_for(mode)))
                                            : OrderedJson();
   };
-  size_t most_experts = 0;
-  for (const Placement& placement : moe.placements) {
-    for (const std::vector<int>& experts : placement.experts_of_rank)
-      most_experts = std::max(most_experts, experts.size());
-  }
+  int most_experts = 0;
+  for (const Placement& placement : moe.placements)
+    most_experts = std::max(most_experts, placement.most_experts());
   return {{"path", moe.fused ? "fused" : "unfused"},
           {"expert_format", moe.expert_format},
           {"dispatch_mode", moe.mode ? mode_name(*moe.mode) : "auto"},
@@ -107,6 +108,12 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
                 ", so saving it rounds nothing"
           : "the device is not known to have bf16, so its projection gives f16";
   plan.reasons["state.recurrent_dtype"] = "rounding the state would compound with every token";
+  if (capabilities.name == "ascend") {
+    plan.reasons["state.recurrent_dtype"] +=
+        capabilities.chunks_delta_rule
+            ? "; it is value-major, and the chunked operator keeps it in f32 here"
+            : "; it is value-major, and prompts loop the recurrent operator to keep it in f32";
+  }
   return plan;
 }
 
@@ -167,6 +174,7 @@ std::string Plan::json() const {
                     {"isa", device.isa},
                     {"ep_size", ranks},
                     {"threads", threads}};
+  if (!device.operators.empty()) json["device"]["operators"] = device.operators;
   json["modules"] = module_list;
   json["moe"] = moe ? moe_json(*moe) : dense_json();
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},

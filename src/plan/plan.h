@@ -29,6 +29,10 @@ struct MoePlan {
   bool fused = true;
   std::optional<DispatchMode> mode;  // unset: chosen for each step
   int low_latency_rows = 32;
+  // On Ascend: the most tokens of a rank in one fused or normal exchange, and whether low latency
+  // is an all-gather rather than Dispatch and Combine.
+  int round_rows = 0;
+  bool gathers_small_steps = false;
   WireFormat normal_wire = WireFormat::kBf16;
   WireFormat low_latency_wire = WireFormat::kBf16;
   bool lossy = false;                 // whether the wire changes results

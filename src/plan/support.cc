@@ -16,11 +16,20 @@ void check_sizes(const ModelSpec& spec, const Capabilities& device) {
   check("widest matrix input", spec.widest_branch(), device.max_row_width);
   if (spec.count(Mixer::kAttention) > 0) {
     check("attention head size", spec.attention.head_dim, device.max_head_dim);
+    check("number of attention heads", spec.attention.heads, device.max_heads);
+    check("number of heads per KV head", spec.attention.heads / spec.attention.kv_heads,
+          device.max_heads_per_kv);
     check("attention projection", spec.attention.projected_width(), device.max_row_width);
   }
   if (spec.count(Mixer::kGatedDelta) > 0) {
     check("DeltaNet key size", spec.delta.key_dim, device.max_delta_key_dim);
     check("convolution width", spec.delta.conv_width, device.max_conv_width);
+    check("DeltaNet value size", spec.delta.value_dim, device.max_delta_value_dim);
+    check("number of DeltaNet heads", spec.delta.value_heads, device.max_heads);
+    if (spec.delta.conv_width < device.min_conv_width) {
+      throw PlanError(concat("the model's convolution has no history, which ", device.name,
+                             " needs; it runs with --device cpu"));
+    }
   }
   if (spec.count(FeedForward::kMoe) > 0) {
     check("number of experts", spec.moe.experts, device.max_experts);
@@ -28,12 +37,10 @@ void check_sizes(const ModelSpec& spec, const Capabilities& device) {
   }
 }
 
-void check_gate_and_up(const FfnWeights& expert, const Plan& plan) {
-  const DType gate = plan.format_of(expert.gate);
-  const DType up = plan.format_of(expert.up);
-  if (gate == up) return;
-  throw PlanError(concat("tensor ", expert.gate.name, " is ", dtype_name(gate), " and ",
-                         expert.up.name, " is ", dtype_name(up), ", but ",
+void check_alike(const Weight& one, const Weight& other, const Plan& plan) {
+  if (plan.format_of(one) == plan.format_of(other)) return;
+  throw PlanError(concat("tensor ", one.name, " is ", dtype_name(plan.format_of(one)), " and ",
+                         other.name, " is ", dtype_name(plan.format_of(other)), ", but ",
                          plan.device.capabilities.name,
                          " needs them alike; use --quantize w8a8 or --device cpu"));
 }
@@ -44,8 +51,13 @@ void check_support(const Checkpoint& checkpoint, const Plan& plan) {
   check_sizes(checkpoint.spec, plan.device.capabilities);
   if (plan.device.capabilities.mixes_gate_and_up) return;
   for (const LayerWeights& layer : checkpoint.weights.layers) {
-    for (const FfnWeights& expert : layer.moe.experts) check_gate_and_up(expert, plan);
-    check_gate_and_up(layer.moe.shared, plan);
+    for (const FfnWeights& expert : layer.moe.experts) {
+      check_alike(expert.gate, expert.up, plan);
+      if (plan.device.capabilities.mixes_experts) continue;
+      check_alike(layer.moe.experts.front().gate, expert.gate, plan);
+      check_alike(layer.moe.experts.front().down, expert.down, plan);
+    }
+    check_alike(layer.moe.shared.gate, layer.moe.shared.up, plan);
   }
 }
 

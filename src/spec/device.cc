@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 
+#include "base/numbers.h"
+
 namespace sluice {
 namespace {
 
@@ -15,11 +17,24 @@ Capabilities ascend_capabilities(DType half, const ExchangeCapabilities& exchang
           .activation_bytes = 2,
           .default_batched_tokens = 4096,
           .default_sequences = 128,
+          .max_head_dim = 512,
+          .max_delta_key_dim = 512,
           .max_experts = 1024,
           .max_top_k = 16,
+          .max_hidden_size = 65535,
+          .max_row_width = 65535,
           .mixes_gate_and_up = false,
+          .mixes_experts = false,
+          .max_delta_value_dim = 512,
+          .max_heads = 256,
+          .max_heads_per_kv = 64,
+          .min_conv_width = 2,
+          .chains_operators = true,
+          .head_dim_granule = 16,
+          .expert_granule = 32,
           .expert_value_bytes = 7,
-          .runtime_bytes = 2LL << 30,
+          // HCCL's windows, the operators' workspaces, and scratch memory at the worst skew.
+          .runtime_bytes = 4LL << 30,
           .exchange = exchange};
 }
 
@@ -27,15 +42,24 @@ Capabilities ascend_capabilities(DType half, const ExchangeCapabilities& exchang
 constexpr ExchangeCapabilities kA2Exchange = {.max_ranks = 384,
                                               .max_normal_int8_ranks = 8,
                                               .max_low_latency_int8_ranks = kAnySize,
-                                              .low_latency_rows = 256};
+                                              .low_latency_rows = 256,
+                                              .least_dispatched_hidden = 32,
+                                              .most_dispatched_hidden = 10240,
+                                              .full_mesh = true};
 constexpr ExchangeCapabilities kA3Exchange = {.max_ranks = 768,
                                               .max_fused_ranks = 32,
                                               .max_normal_int8_ranks = kAnySize,
                                               .max_low_latency_int8_ranks = kAnySize,
-                                              .low_latency_rows = 512};
+                                              .low_latency_rows = 512,
+                                              .min_fused_ranks = 2,
+                                              .least_dispatched_hidden = 1024,
+                                              .most_dispatched_hidden = 8192};
 // INT8 in low-latency mode has not been confirmed on hardware.
-constexpr ExchangeCapabilities kA5Exchange = {
-    .max_ranks = 1024, .max_normal_int8_ranks = kAnySize, .low_latency_rows = 512};
+constexpr ExchangeCapabilities kA5Exchange = {.max_ranks = 1024,
+                                              .max_normal_int8_ranks = kAnySize,
+                                              .low_latency_rows = 512,
+                                              .least_dispatched_hidden = 1024,
+                                              .most_dispatched_hidden = 8192};
 constexpr ExchangeCapabilities kLeastAscendExchange = {.max_ranks = 8, .low_latency_rows = 256};
 
 struct AscendChip {
@@ -59,7 +83,7 @@ DType Capabilities::half_dtype() const {
 }
 
 int Capabilities::stored_head_dim(int head_dim) const {
-  if (least_head_dim == 0) return head_dim;
+  if (least_head_dim == 0) return round_up(head_dim, head_dim_granule);
   return std::max(least_head_dim, static_cast<int>(std::bit_ceil(static_cast<unsigned>(head_dim))));
 }
 
@@ -115,7 +139,11 @@ Capabilities cuda_capabilities() {
 Device ascend_device(std::string_view soc_name) {
   for (const AscendChip& chip : kAscendChips) {
     if (!soc_name.starts_with(chip.soc_prefix)) continue;
-    return {.capabilities = ascend_capabilities(chip.half, chip.exchange),
+    Capabilities capabilities = ascend_capabilities(chip.half, chip.exchange);
+    capabilities.chunks_delta_rule = chip.name == "a5";
+    // Of A5, Dispatch V2 is documented for the 950DT only.
+    if (soc_name.starts_with("Ascend950PR")) capabilities.exchange.most_dispatched_hidden = 0;
+    return {.capabilities = capabilities,
             .isa = std::string(chip.name),
             .reason = "the chip is an " + std::string(soc_name)};
   }

@@ -24,6 +24,15 @@ struct ExchangeCapabilities {
   int max_low_latency_int8_ranks = 0;
   int low_latency_rows = 0;  // `auto` takes low latency up to this many tokens on a rank
   bool sends_counts = true;  // if not, normal mode uses fixed slots too
+
+  // Where a vendor's operators do the work.
+  int min_fused_ranks = 1;
+  bool has_fused_int8 = true;  // whether that operator is installed
+  bool has_fused_float = true;
+  int least_dispatched_hidden = 0;  // the hidden sizes that Dispatch V2 takes
+  int most_dispatched_hidden = 0;
+  bool full_mesh = false;            // its algorithm, which has rules of its own
+  int64_t window_bytes = 200 << 20;  // HCCL_BUFFSIZE
 };
 
 // What a kind of device can do, and the sizes that suit it.
@@ -45,9 +54,21 @@ struct Capabilities {
   int max_hidden_size = kAnySize;
   int max_row_width = kAnySize;   // of attention's projection, and of any matrix's input
   bool mixes_gate_and_up = true;  // whether one expert's gate and up may differ in format
+  bool mixes_experts = true;      // whether one layer's routed experts may
+  int max_delta_value_dim = kAnySize;
+  int max_heads = kAnySize;  // of either mixer
+  int max_heads_per_kv = kAnySize;
+  int min_conv_width = 1;
+
+  // Whether a vendor's chunked delta rule keeps an FP32 state.
+  bool chunks_delta_rule = false;
+  // Whether its ops are chains of a vendor's operators, each of which rounds to 16 bits.
+  bool chains_operators = false;
 
   // Memory beyond the model's own sizes.
   int least_head_dim = 0;       // if not 0, heads are stored at a power of two from this up
+  int head_dim_granule = 1;     // or else at a multiple of this
+  int expert_granule = 1;       // both sides of an expert's matrices are multiples of this
   int least_delta_key_dim = 1;  // states are stored with at least this many rows,
   int delta_value_granule = 1;  // and a multiple of this many columns
   int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
@@ -72,7 +93,10 @@ struct Device {
   // The ranks that share `host_cpus` and `available_bytes`. 0: all ranks are on this host, and each
   // has an accelerator to itself.
   int sharing_ranks = 0;
-  bool query_failed = false;  // so `capabilities` are the least that its kind has
+  bool query_failed = false;   // so `capabilities` are the least that its kind has
+  int index = 0;               // among the accelerators that the process sees
+  int visible = kAnySize;      // how many it sees
+  std::string operators = {};  // the vendor's packages that were found
 };
 
 Capabilities cpu_capabilities();

@@ -21,6 +21,12 @@ Placement Placement::contiguous(int experts, int ranks) {
   return placement;
 }
 
+int Placement::most_experts() const {
+  size_t most = 0;
+  for (const std::vector<int>& experts : experts_of_rank) most = std::max(most, experts.size());
+  return static_cast<int>(most);
+}
+
 std::vector<int> Placement::owners_seen_from(int rank, int experts) const {
   std::vector<std::vector<int>> holders(experts);
   for (int holder = 0; holder < ranks(); ++holder) {

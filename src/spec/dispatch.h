@@ -56,6 +56,7 @@ struct Placement {
   static Placement contiguous(int experts, int ranks);
 
   int ranks() const { return static_cast<int>(experts_of_rank.size()); }
+  int most_experts() const;  // of any rank
   // Where `rank` sends each expert's tokens: to its own copy, or else to one that its number picks.
   std::vector<int> owners_seen_from(int rank, int experts) const;
 

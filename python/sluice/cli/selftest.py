@@ -1,8 +1,11 @@
 """`sluice selftest`: this machine's kernels against the reference."""
 
+import platform
+from importlib.metadata import version
+
 from sluice import _core
 from sluice.cli.flags import DEVICE_FLAGS
-from sluice.cli.terminal import die_on_interrupt, print_table
+from sluice.cli.terminal import die_on_interrupt, print_table, printable
 from sluice.errors import DeviceError
 from sluice.options import EngineOptions, core_options
 
@@ -13,11 +16,13 @@ def selftest(*, engine: EngineOptions) -> None:
     die_on_interrupt()
     report = _core.run_selftest(core_options(engine))
     checks = report.checks
+    print(f"sluice {version('sluice')} on {platform.platform()}")
+    print(printable(report.facts), end="\n\n")
     print_table(
         (
             (
                 check.name,
-                f"{check.error:.1e}",
+                "" if check.failure else f"{check.error:.1e}",
                 f"{check.limit:.1e}",
                 "ok" if check.passed else "FAILED",
             )
@@ -25,6 +30,9 @@ def selftest(*, engine: EngineOptions) -> None:
         ),
         header=("Op", "Error", "Limit", "Result"),
     )
+    for check in checks:
+        if check.failure:
+            print(printable(f"\n{check.name}: {check.failure}"))
     if failed := sum(not check.passed for check in checks):
         raise DeviceError(f"{failed} of {len(checks)} checks failed on {report.device}")
     print(f"\nAll {len(checks)} checks passed on {report.device}.")

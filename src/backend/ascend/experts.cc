@@ -1,0 +1,103 @@
+#include "backend/ascend/experts.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "base/numbers.h"
+
+namespace sluice::ascend {
+
+AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& spec,
+                             const MoeWeights& weights, const Placement& placement, int rank)
+    : context_(context), seats_(placement.most_experts()) {
+  const int granule = context.plan().device.capabilities.expert_granule;
+  const int64_t hidden = round_up(weights.experts.front().gate.cols, granule);
+  const int64_t width = round_up(spec.width, granule);
+  std::vector<Packer::Part> first, second;
+  int64_t seat = 0;
+  for (const int id : placement.experts_of_rank[rank]) {
+    const FfnWeights& expert = weights.experts[id];
+    first.push_back({&expert.gate, 2 * seat * width});
+    first.push_back({&expert.up, (2 * seat + 1) * width});
+    second.push_back({&expert.down, seat++ * hidden});
+  }
+  // A rank that holds no expert still needs stacks of the right types.
+  const FfnWeights nothing = {weights.experts.front().gate.slice_rows(0, 0),
+                              {},
+                              weights.experts.front().down.slice_rows(0, 0)};
+  first.push_back({&nothing.gate, 0});
+  second.push_back({&nothing.down, 0});
+  gate_up_ = load_stack(packer, {seats_, hidden, 2 * width}, first);
+  down_ = load_stack(packer, {seats_, width, hidden}, second);
+
+  std::vector<int32_t> seats = placement.owners_seen_from(rank, spec.experts);
+  bool in_order = true;
+  for (int expert = 0; expert < spec.experts; ++expert) {
+    const std::vector<int>& held = placement.experts_of_rank[seats[expert]];
+    seats[expert] = seats[expert] * seats_ + (std::ranges::find(held, expert) - held.begin());
+    in_order = in_order && seats[expert] == expert;
+  }
+  if (!in_order) seat_of_expert_ = context.constant(Type::kInt32, {spec.experts}, seats.data());
+
+  if (spec.shared_width > 0) {
+    shared_gate_up_.emplace(context, packer, std::array{weights.shared.gate, weights.shared.up});
+    shared_down_.emplace(context, packer, std::array{weights.shared.down});
+  }
+}
+
+AscendExperts::Stack AscendExperts::load_stack(Packer& packer, const Dims& dims,
+                                               std::span<const Packer::Part> parts) const {
+  const Packer::Packed packed = packer.pack_nz(dims, parts);
+  Stack stack = {packed.values, {}};
+  if (!stack.is_int8()) return stack;
+  const Dims per_output = {dims[0], dims[2]};
+  const std::optional<MoePlan>& moe = context_.plan().moe;
+  if (moe && moe->fused) {
+    // The fused operator reads a float's bits from the low half of a 64-bit word.
+    std::vector<int64_t> words;
+    words.reserve(packed.scales.size());
+    for (const float scale : packed.scales) words.push_back(std::bit_cast<uint32_t>(scale));
+    stack.scales = context_.constant(Type::kInt64, per_output, words.data());
+  } else {
+    // The type of the scales decides that of the product: FP32 ones give F16.
+    const Type type = context_.half() == Type::kBf16 ? Type::kBf16 : Type::kF32;
+    stack.scales = float_constant(context_, type, per_output, packed.scales);
+  }
+  return stack;
+}
+
+Tensor AscendExperts::seats_of(const Tensor& experts) const {
+  if (!seat_of_expert_.present()) return experts;
+  return select_rows(context_, seat_of_expert_, experts.flat()).reshaped(experts.dims);
+}
+
+Tensor AscendExperts::grouped_product(const Stack& stack, Rows rows, const Tensor& counts) const {
+  constexpr int kOneOutput = 2;
+  constexpr int kGroupsOfRows = 0;
+  if (stack.is_int8() && !rows.scales.present()) rows = quantized(context_, rows.values);
+  // A single count is refused, but is also its own running sum.
+  const int as_counts = seats_ > 1 ? 1 : 0;
+  Tensor out = context_.scratch(context_.half(), {rows.count(), stack.values.dims[2]});
+  context_.launch(aclnn::kGroupedMatmul, {rows.values}, {stack.values}, {}, {stack.scales}, {}, {},
+                  {}, {rows.scales}, counts, {}, {}, {}, kOneOutput, kGroupsOfRows, as_counts, 0,
+                  {}, 0, {out}, {}, {});
+  return out;
+}
+
+Tensor AscendExperts::apply(const Rows& rows, const Tensor& counts) const {
+  const Tensor hidden = swiglu_rows(context_, grouped_product(gate_up_, rows, counts));
+  return grouped_product(down_, {hidden, {}}, counts);
+}
+
+void AscendExperts::add_shared(const Tensor& x, const Tensor& weights, float scale,
+                               const Tensor& residual) const {
+  if (!shared_gate_up_ || !shared_down_) return;
+  const Context::Scope scope(context_);
+  const Tensor hidden = swiglu_rows(context_, shared_gate_up_->product(x, context_.half()));
+  const Tensor result = shared_down_->product(hidden, Type::kF32);
+  multiply(context_, result, weights.rows(0, x.dims[0]));
+  accumulate(context_, result, scale, residual);
+}
+
+}  // namespace sluice::ascend

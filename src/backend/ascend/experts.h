@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/ascend/linear.h"
+
+namespace sluice::ascend {
+
+// One layer's experts on this rank.
+//
+// The operators want equally many experts on every rank, numbered rank by rank. So every rank has
+// as many seats as the fullest one has experts, and routing's experts are translated to seats.
+class AscendExperts : public Experts {
+ public:
+  // One matrix of each seat.
+  struct Stack {
+    Tensor values;  // NZ [seats, inputs, outputs]
+    Tensor scales;  // [seats, outputs], of INT8 only
+
+    bool is_int8() const { return values.type == Type::kInt8; }
+  };
+
+  AscendExperts(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights,
+                const Placement& placement, int rank);
+
+  int seats() const { return seats_; }
+  // Of the rows that the routed experts take and give, padded with zeros.
+  int64_t row_width() const { return down_.values.dims[2]; }
+  const Stack& gate_up() const { return gate_up_; }
+  const Stack& down() const { return down_; }
+
+  // Among the seats of all ranks.
+  Tensor seats_of(const Tensor& experts) const;
+  // The FFN of rows that are sorted by seat, with `counts` for each. Any further rows give junk.
+  Tensor apply(const Rows& rows, const Tensor& counts) const;
+  // residual += scale * weights * the shared expert, if there is one.
+  void add_shared(const Tensor& x, const Tensor& weights, float scale,
+                  const Tensor& residual) const;
+
+ private:
+  Stack load_stack(Packer& packer, const Dims& dims, std::span<const Packer::Part> parts) const;
+  Tensor grouped_product(const Stack& stack, Rows rows, const Tensor& counts) const;
+
+  Context& context_;
+  int seats_;
+  Stack gate_up_, down_;
+  Tensor seat_of_expert_;  // absent where it would change nothing
+  std::optional<AscendLinear> shared_gate_up_, shared_down_;
+};
+
+}  // namespace sluice::ascend

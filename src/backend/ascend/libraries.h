@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "backend/ascend/cann/acl.h"
+#include "backend/ascend/cann/aclnn.h"
+#include "backend/ascend/cann/hccl.h"
+
+namespace sluice::ascend {
+
+// Each opens its library on first use, for good. Throws DeviceError, saying what to install.
+const acl::Runtime& runtime();
+const acl::Descriptors& descriptors();
+const hccl::Library& collectives();
+
+// Throws DeviceError with `what`, the status and CANN's own message.
+[[noreturn]] void throw_cann_error(int status, const std::string& what);
+
+inline void check(acl::Error status, const char* what) {
+  if (status != acl::kSuccess) throw_cann_error(status, what);
+}
+
+// CANN's operators, and those of vllm-ascend's package if the environment names it.
+class Operators {
+ public:
+  struct Entry {
+    void* plan = nullptr;
+    acl::Error (*launch)(void* workspace, uint64_t bytes, acl::Executor*, acl::Stream) = nullptr;
+  };
+
+  Operators();
+
+  bool has(const aclnn::Symbol& symbol) const { return entries_.contains(&symbol); }
+  const Entry& entry(const aclnn::Symbol& symbol) const;
+  // The packages that were found, and what is and is not taken from them.
+  const std::string& description() const { return description_; }
+
+ private:
+  bool bind(void* library, const aclnn::Symbol& symbol);
+  std::string bind_vllm_ascend(const std::string& package);
+
+  std::map<const aclnn::Symbol*, Entry> entries_;
+  std::string description_;
+};
+
+}  // namespace sluice::ascend

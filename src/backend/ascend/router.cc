@@ -1,0 +1,80 @@
+#include "backend/ascend/router.h"
+
+#include <utility>
+
+namespace sluice::ascend {
+namespace {
+
+std::vector<Weight> router_parts(const MoeWeights& weights) {
+  if (!weights.shared_gate.present()) return {weights.router};
+  return {weights.router, weights.shared_gate};
+}
+
+}  // namespace
+
+AscendRouting::AscendRouting(Context& context, const MoeSpec& spec) {
+  const int rows = context.plan().limits.max_batched_tokens;
+  experts = context.allocate(Type::kInt32, {rows, spec.top_k});
+  weights = context.allocate(Type::kF32, experts.dims);
+  if (spec.shared_width > 0) shared_weights = context.allocate(Type::kF32, {rows, 1});
+}
+
+void AscendRouting::write(Context& context, std::span<const int32_t> chosen,
+                          std::span<const float> shares) const {
+  const auto top_k = static_cast<size_t>(experts.dims[1]);
+  const size_t slots = top_k + (shared_weights.present() ? 1 : 0);
+  std::vector<int32_t> routed;
+  std::vector<float> routed_shares, shared_shares;
+  for (size_t pair = 0; pair < chosen.size(); ++pair) {
+    // The operators cannot skip a slot, so it goes to some expert with no weight.
+    const bool skipped = chosen[pair] < 0;
+    const size_t slot = pair % slots;
+    (slot < top_k ? routed_shares : shared_shares).push_back(skipped ? 0 : shares[pair]);
+    if (slot < top_k) routed.push_back(skipped ? static_cast<int32_t>(slot) : chosen[pair]);
+  }
+  context.copy_bytes(context.table(routed), experts);
+  context.copy_bytes(context.table(routed_shares), weights);
+  if (shared_weights.present()) context.copy_bytes(context.table(shared_shares), shared_weights);
+}
+
+AscendRouter::AscendRouter(Context& context, Packer& packer, const MoeSpec& spec,
+                           const MoeWeights& weights)
+    : context_(context),
+      spec_(spec),
+      logits_(context, packer, router_parts(weights)),
+      choices_(context.stream().allocate(
+          sizeof(int32_t) * context.plan().limits.max_batched_tokens * spec.top_k,
+          Place::kPinnedHost)),
+      load_(spec.experts) {}
+
+void AscendRouter::route(const Tensor& x, const AscendRouting& routing) {
+  const int64_t rows = x.dims[0];
+  const Tensor logits = logits_.product(x, Type::kF32);
+  // The top-k operator promises nothing for a NaN, and a wild expert id would harm other rows.
+  // Such a row goes to arbitrary experts instead, and comes back as NaN.
+  const Tensor finite = context_.scratch(Type::kF32, {rows, spec_.experts});
+  context_.launch(aclnn::kNanToNum, logits.cols(0, spec_.experts), 0, 0, 0, finite);
+  const Tensor experts = routing.experts.rows(0, rows);
+  context_.launch(aclnn::kGating, finite, {}, spec_.top_k, spec_.renormalize ? 1 : 0, false,
+                  routing.weights.rows(0, rows), experts, {});
+  if (routing.shared_weights.present()) {
+    context_.launch(aclnn::kSigmoid, logits.cols(spec_.experts, 1),
+                    routing.shared_weights.rows(0, rows));
+  }
+  count_choices();
+  context_.copy_to_pinned(experts, choices_.get());
+  uncounted_ = experts.size();
+}
+
+void AscendRouter::count_choices() const {
+  const auto* choices = reinterpret_cast<const int32_t*>(choices_.get());
+  for (const int32_t expert : std::span(choices, std::exchange(uncounted_, 0))) ++load_.at(expert);
+}
+
+const std::vector<int64_t>& AscendRouter::load() const {
+  context_.synchronize();
+  count_choices();
+  return load_;
+}
+
+}  // namespace sluice::ascend

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "backend/ascend/context.h"
+#include "spec/step.h"
+
+namespace sluice::ascend {
+
+// Backend::sample, on the device; only the tokens come back. Waits for it once.
+void sample_rows(Context& context, const Tensor& logits, std::span<const SampleRequest> requests,
+                 std::span<Token> tokens);
+
+}  // namespace sluice::ascend

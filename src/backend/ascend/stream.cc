@@ -1,0 +1,123 @@
+#include "backend/ascend/stream.h"
+
+#include <algorithm>
+
+#include "backend/ascend/libraries.h"
+#include "base/numbers.h"
+#include "base/text.h"
+
+namespace sluice::ascend {
+namespace {
+
+// How long the stream is waited for before looking whether the other ranks still live.
+constexpr int kPatienceMilliseconds = 5000;
+constexpr size_t kArenaAlignment = 512;
+constexpr size_t kSmallestBlock = 1 << 20;
+
+}  // namespace
+
+int visible_devices() {
+  // Never finalised: the program may use CANN too.
+  static const acl::Error started = runtime().aclInit(nullptr);
+  if (started != acl::kAlreadyInitialized) check(started, "starting CANN");
+  uint32_t count = 0;
+  check(runtime().aclrtGetDeviceCount(&count), "counting the NPUs");
+  return static_cast<int>(count);
+}
+
+Stream::Stream(int device, Transport* peers) : device_(device), peers_(peers) {
+  check(runtime().aclrtSetDevice(device), concat("opening NPU ", device).c_str());
+  try {
+    check(runtime().aclrtGetCurrentContext(&context_), "aclrtGetCurrentContext");
+    check(runtime().aclrtCreateStream(&stream_), "aclrtCreateStream");
+  } catch (...) {
+    runtime().aclrtResetDevice(device);
+    throw;
+  }
+}
+
+Stream::~Stream() {
+  if (!finish()) return;
+  runtime().aclrtDestroyStream(stream_);
+  runtime().aclrtResetDevice(device_);
+}
+
+void Stream::make_current() const {
+  check(runtime().aclrtSetCurrentContext(context_), "aclrtSetCurrentContext");
+}
+
+acl::Stream Stream::queue() {
+  busy_ = true;
+  return stream_;
+}
+
+void Stream::synchronize(const char* work) {
+  while (busy_) {
+    const acl::Error status =
+        runtime().aclrtSynchronizeStreamWithTimeout(stream_, kPatienceMilliseconds);
+    busy_ = status == acl::kStreamTimedOut;
+    if (!busy_) {
+      check(status, work);
+    } else if (peers_ != nullptr) {
+      stuck_ = true;  // if this throws
+      peers_->wait_until([] { return true; });
+      stuck_ = false;
+    }
+  }
+}
+
+bool Stream::finish() noexcept {
+  if (stuck_) return false;
+  runtime().aclrtSetCurrentContext(context_);
+  if (busy_) {
+    stuck_ = runtime().aclrtSynchronizeStreamWithTimeout(stream_, 6 * kPatienceMilliseconds) ==
+             acl::kStreamTimedOut;
+    busy_ = false;
+  }
+  return !stuck_;
+}
+
+std::shared_ptr<std::byte> Stream::allocate(size_t bytes, Place place) {
+  void* memory = nullptr;
+  const bool on_device = place == Place::kDevice;
+  const acl::Error status =
+      on_device ? runtime().aclrtMalloc(&memory, bytes, acl::MallocPolicy::kHugeFirst)
+                : runtime().aclrtMallocHost(&memory, bytes);
+  if (status != acl::kSuccess) {
+    throw_cann_error(status, concat("taking ", format_bytes(static_cast<int64_t>(bytes)), " of ",
+                                    on_device ? "NPU" : "pinned host", " memory"));
+  }
+  const auto release = on_device ? runtime().aclrtFree : runtime().aclrtFreeHost;
+  return {static_cast<std::byte*>(memory), [this, release](std::byte* unused) {
+            if (finish()) release(unused);
+          }};
+}
+
+std::byte* Arena::take(size_t bytes) {
+  bytes = round_up(std::max<size_t>(bytes, 1), kArenaAlignment);
+  while (top_.block < blocks_.size() && top_.used + bytes > blocks_[top_.block].bytes) {
+    ++top_.block;
+    top_.used = 0;
+  }
+  if (top_.block == blocks_.size()) add_block(bytes);
+  std::byte* memory = blocks_[top_.block].memory.get() + top_.used;
+  top_.used += bytes;
+  top_.taken += bytes;
+  most_taken_ = std::max(most_taken_, top_.taken);
+  return memory;
+}
+
+void Arena::reset() {
+  top_ = {};
+  if (blocks_.size() <= 1) return;
+  blocks_.clear();
+  // With room to spare, as a prompt's needs grow with every step.
+  add_block(most_taken_ + most_taken_ / 4);
+}
+
+void Arena::add_block(size_t bytes) {
+  bytes = std::max(bytes, kSmallestBlock);
+  blocks_.push_back({stream_.allocate(bytes, place_), bytes});
+}
+
+}  // namespace sluice::ascend

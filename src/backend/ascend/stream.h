@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "backend/ascend/cann/acl.h"
+#include "comm/transport.h"
+
+namespace sluice::ascend {
+
+enum class Place { kDevice, kPinnedHost };
+
+// The NPUs that ASCEND_RT_VISIBLE_DEVICES leaves, which CANN numbers from 0. Starts CANN.
+int visible_devices();
+
+// One NPU, held open, and the one queue of work on it. It must outlive the memory that it gives.
+class Stream {
+ public:
+  // `peers`, if any, are the ranks that queued work may wait for.
+  Stream(int device, Transport* peers);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  // CANN keeps the current device per thread, and a back end is called from more than one.
+  void make_current() const;
+  // To queue work on.
+  acl::Stream queue();
+  // Returns at once if nothing is queued. Throws DeviceError if the work failed, or a peer did.
+  void synchronize(const char* work);
+  // For destructors. False if the work is stuck, so that what it uses must be left as it is.
+  bool finish() noexcept;
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, Place place);
+
+ private:
+  int device_;
+  Transport* peers_;
+  acl::Context context_ = nullptr;
+  acl::Stream stream_ = nullptr;
+  bool busy_ = false;
+  bool stuck_ = false;
+};
+
+// Hands out memory like a stack, and grows to the most that was ever out at once.
+class Arena {
+ public:
+  struct Mark {
+    size_t block = 0;
+    size_t used = 0;   // of that block
+    size_t taken = 0;  // of all blocks
+  };
+
+  Arena(Stream& stream, Place place) : stream_(stream), place_(place) {}
+
+  std::byte* take(size_t bytes);
+  Mark mark() const { return top_; }
+  void rewind(const Mark& mark) { top_ = mark; }
+  // Rewinds to the start and merges the blocks, so no queued work may use them.
+  void reset();
+
+ private:
+  struct Block {
+    std::shared_ptr<std::byte> memory;
+    size_t bytes;
+  };
+
+  void add_block(size_t bytes);
+
+  Stream& stream_;
+  Place place_;
+  std::vector<Block> blocks_;
+  Mark top_;
+  size_t most_taken_ = 0;
+};
+
+}  // namespace sluice::ascend
