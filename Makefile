@@ -4,6 +4,7 @@
 # make lint    formatters, linters and type checks
 # make wheel   a manylinux wheel in dist/
 # make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
+# make ascend-check   the slow tests of the Ascend back end too, on the stand-in for CANN
 # make ascend-abi  compare the Ascend back end's declarations with Huawei's headers
 
 PYTHON ?= python3
@@ -14,13 +15,14 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export MODEL PROMPT
+export SLUICE_CANN_STAND_IN := $(abspath $(BUILD))/cann
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
-	lint-python format wheel gpu-check ascend-abi clean
+	lint-python format wheel gpu-check cann-stand-in ascend-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -45,7 +47,7 @@ test-cpp: setup
 	cmake --build $(BUILD)
 	$(CTEST) --test-dir $(BUILD)
 
-test-python: setup .venv/installed-test
+test-python: cann-stand-in .venv/installed-test
 	pytest
 
 test-sanitized: .venv/installed
@@ -82,6 +84,14 @@ wheel: .venv/installed-wheel
 
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+cann-stand-in: setup
+	tools/require.sh googletest
+	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+	cmake --build $(BUILD) --target sluice_cann
+
+ascend-check: cann-stand-in .venv/installed-test
+	SLUICE_ASCEND_CHECK=1 pytest tests/python/test_ascend_device.py tests/python/test_ascend_models.py
 
 ascend-abi: .venv/installed
 	tests/ascend/abi/check.sh

@@ -18,6 +18,12 @@ constexpr double kBf16Rounding = 0x1p-8;
 constexpr double kFp32Rounding = 2e-5;
 // A last-bit difference before a requantisation can move a few codes by one step of peak / 127.
 constexpr double kRequantization = 3 * kBf16Rounding;
+// Where the values are first rounded to 16 bits, the two sides' quantisation errors are at worst
+// independent. They then differ by step / sqrt(6), which is this for a peak of 7 times the RMS.
+constexpr double kIndependentRequantization = 7 / (127 * 2.449);
+// The taps, the convolved q, k and v, q and k again at unit length, beta, the rule's output, its
+// norm, the gate and their product.
+constexpr int kChainedDeltaRoundings = 11;
 constexpr float kEps = 1e-6F;
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
@@ -113,7 +119,7 @@ OpResult swiglu_case(Backend& backend) {
 
 // One part for each format, the first with a bias; for every tile height and for several blocks.
 OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int outputs, int cols,
-                     bool adds) {
+                     bool adds, DType half) {
   std::vector<Weight> parts;
   parts.reserve(formats.size());
   for (const DType format : formats)
@@ -126,7 +132,7 @@ OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int ou
     std::vector<float> inputs = random_rows(concat("x", rows), rows, cols);
     if (rows == 7) {
       std::fill_n(inputs.begin(), cols, 0);
-      inputs[cols] = 0x1p17F;
+      inputs[cols] = half == DType::kF16 ? 0x1p12F : 0x1p17F;
       inputs.back() = kNaN;
     }
     const auto in = filled(backend, BufferKind::kMatrixInput, cols, inputs);
@@ -212,7 +218,7 @@ enum class MoeResult { kResidual, kLoad, kLoadOfPlainRows };
 // Matrices take the formats in turn. Unless the rows are plain, one is not finite, and one is zero,
 // which ties every expert.
 OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
-                  const std::vector<DType>& formats, MoeResult wanted) {
+                  const std::vector<DType>& formats, MoeResult wanted, DType half) {
   size_t made = 0;
   const auto next_matrix = [&](int rows, int cols) {
     ++made;
@@ -223,12 +229,12 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
                       next_matrix(hidden, width)};
   };
   MoeWeights weights;
-  weights.router = random_matrix("router", spec.experts, hidden, DType::kBf16);
+  weights.router = random_matrix("router", spec.experts, hidden, half);
   for (int expert = 0; expert < spec.experts; ++expert)
     weights.experts.push_back(next_ffn(spec.width));
   if (spec.shared_width > 0) {
     weights.shared = next_ffn(spec.shared_width);
-    weights.shared_gate = random_matrix("shared_gate", 1, hidden, DType::kBf16);
+    weights.shared_gate = random_matrix("shared_gate", 1, hidden, half);
   }
   const auto router = backend.load_router(spec, weights);
   const auto experts = backend.load_experts(spec, weights, Placement::contiguous(spec.experts, 1));
@@ -315,35 +321,37 @@ class CaseList {
   }
 
   void add_matrix_ops() {
+    const auto add_linear = [&](const std::string& name, const std::vector<DType>& formats,
+                                int outputs, int cols, bool adds) {
+      add(name, activation_limit_, linear_case, formats, outputs, cols, adds, half_);
+    };
+    const auto add_moe = [&](const std::string& name, double limit, const MoeSpec& spec, int hidden,
+                             const std::vector<DType>& formats) {
+      add("dispatch_ffn_combine" + name, limit, moe_case, spec, hidden, formats,
+          MoeResult::kResidual, half_);
+    };
     const MoeSpec awkward = {.experts = 19, .top_k = 3, .width = 37, .shared_width = 75};
     const MoeSpec plain = {.experts = 4, .top_k = 4, .width = 128, .renormalize = false};
+    const double int8_limit = chains_operators_ ? kIndependentRequantization : kRequantization;
     for (const DType format : formats_) {
       const std::string name(dtype_name(format));
-      const double moe_limit = format == DType::kInt8 ? kRequantization : 2 * kBf16Rounding;
+      const double moe_limit = format == DType::kInt8 ? int8_limit : 2 * kBf16Rounding;
       add("embed " + name, kFp32Rounding, embed_case, format);
-      add("linear " + name, activation_limit_, linear_case, std::vector{format}, 71, 1103, false);
-      add("add_linear " + name, activation_limit_, linear_case, std::vector{format}, 256, 128,
-          true);
-      add("dispatch_ffn_combine " + name, moe_limit, moe_case, awkward, 69, std::vector{format},
-          MoeResult::kResidual);
-      add("dispatch_ffn_combine " + name + ", no shared expert", moe_limit, moe_case, plain, 128,
-          std::vector{format}, MoeResult::kResidual);
+      add_linear("linear " + name, {format}, 71, 1103, false);
+      add_linear("add_linear " + name, {format}, 256, 128, true);
+      add_moe(" " + name, moe_limit, awkward, 69, {format});
+      add_moe(" " + name + ", no shared expert", moe_limit, plain, 128, {format});
     }
     const std::vector<DType> mixed = {DType::kInt8, DType::kBf16};
     const std::vector<DType> paired = {DType::kInt8, DType::kInt8, DType::kInt8,
                                        DType::kBf16, DType::kBf16, DType::kBf16};
-    add("linear, mixed formats", activation_limit_, linear_case, formats_, 21, 45, false);
-    if (mixes_gate_and_up_) {
-      add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
-          MoeResult::kResidual);
-    }
-    if (mixes_experts_) {
-      add("dispatch_ffn_combine, gate and up alike", kRequantization, moe_case, awkward, 69, paired,
-          MoeResult::kResidual);
-    }
+    add_linear("linear, mixed formats", formats_, 21, 45, false);
+    if (mixes_gate_and_up_) add_moe(", mixed formats", int8_limit, awkward, 69, mixed);
+    if (mixes_experts_) add_moe(", gate and up alike", int8_limit, awkward, 69, paired);
     // A vendor's top-k promises no order for ties, and cannot leave a row out.
     add("route", 0, moe_case, MoeSpec{.experts = 67, .top_k = 5, .width = 3}, 45,
-        std::vector{half_}, chains_operators_ ? MoeResult::kLoadOfPlainRows : MoeResult::kLoad);
+        std::vector{half_}, chains_operators_ ? MoeResult::kLoadOfPlainRows : MoeResult::kLoad,
+        half_);
   }
 
   void add_mixers() {
@@ -365,7 +373,8 @@ class CaseList {
     add_attention("clipped, heads of 128", 2, 2, 128, 64, QkNorm::kWholeProjection);
     add_attention("plain, heads of 64", 9, 3, 64, 32, QkNorm::kNone);
 
-    const double limit = 2 * activation_limit_;
+    const double limit =
+        chains_operators_ ? kChainedDeltaRoundings * kBf16Rounding / 2 : 2 * activation_limit_;
     add("gated_delta, heads of 128 x 128", limit, delta_case, DeltaSpec{2, 4, 128, 128, 4, kEps});
     add("gated_delta, heads of 21 x 35", limit, delta_case, DeltaSpec{3, 9, 21, 35, 3, kEps});
   }

@@ -226,7 +226,6 @@ TEST(AscendPlan, ChipsAreKnownByTheStartOfTheirName) {
     EXPECT_EQ(plan.state.conv_dtype, DType::kBf16);
     EXPECT_THAT(plan.warnings, testing::IsEmpty());
   }
-  EXPECT_THAT([] { find_device("ascend"); }, test::refuses<DeviceError>("no ascend back end"));
 }
 
 TEST(AscendPlan, AChipWithoutBf16GetsF16) {

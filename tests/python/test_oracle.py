@@ -27,24 +27,26 @@ def cases_of(folder):
     return {case["name"]: case for case in cases}
 
 
-@pytest.mark.parametrize("name", LIMITS)
-def test_logits(checkpoints, name, isa):
-    folder = checkpoints / name
+def distance_from_oracle(llm, folder):
     saved = load_file(folder / "expected_logits.safetensors")
     actual, expected, logprob_errors = [], [], []
-    with LLM(folder) as llm:
-        for case_name, case in cases_of(folder).items():
-            prompt = case["prompt_ids"]
-            logits = llm.logits(prompt + case["greedy_ids"][:-1])
-            actual.append(logits[len(prompt) - 1 :])
-            expected.append(saved[f"{case_name}.greedy_logits"])
-            logprobs = next_token_logprobs(logits[: len(prompt)], prompt)
-            logprob_errors.extend(logprobs - case["prompt_logprobs"])
+    for case_name, case in cases_of(folder).items():
+        prompt = case["prompt_ids"]
+        logits = llm.logits(prompt + case["greedy_ids"][:-1])
+        actual.append(logits[len(prompt) - 1 :])
+        expected.append(saved[f"{case_name}.greedy_logits"])
+        logprobs = next_token_logprobs(logits[: len(prompt)], prompt)
+        logprob_errors.extend(logprobs - case["prompt_logprobs"])
 
     actual, expected = np.concatenate(actual), np.concatenate(expected)
     agreement = np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))
-    measured = Distance(relative_l2(actual, expected), agreement, np.abs(logprob_errors).mean())
-    assert measured.within(LIMITS[name])
+    return Distance(relative_l2(actual, expected), agreement, np.abs(logprob_errors).mean())
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_logits(checkpoints, name, isa):
+    with LLM(checkpoints / name) as llm:
+        assert distance_from_oracle(llm, checkpoints / name).within(LIMITS[name])
 
 
 @pytest.mark.parametrize("name", LIMITS)

@@ -32,7 +32,7 @@ def selftest(*, engine: EngineOptions) -> None:
     )
     for check in checks:
         if check.failure:
-            print(printable(f"\n{check.name}: {check.failure}"))
+            print(printable(f"\n{check.name}: {check.failure}"), flush=True)
     if failed := sum(not check.passed for check in checks):
         raise DeviceError(f"{failed} of {len(checks)} checks failed on {report.device}")
     print(f"\nAll {len(checks)} checks passed on {report.device}.")

@@ -13,7 +13,9 @@ namespace {
 
 // Rows are packed at the width that was last written, since the operators want them contiguous.
 struct AscendBuffer : Buffer {
-  Tensor rows(int64_t count) const { return memory.reshaped({count, cols}); }
+  Tensor rows(int64_t count) const {
+    return Tensor::over(memory.data(), memory.type, {count, cols});
+  }
 
   Tensor memory;
   int64_t cols = 0;

@@ -99,19 +99,20 @@ AscendAttention::AscendAttention(Context& context, AttentionSpec spec,
     q_norm_ = load_vector(context, weights.q_norm);
     k_norm_ = load_vector(context, weights.k_norm);
   }
-  if (spec_.qk_norm == QkNorm::kWholeProjection) {
-    q_norm_ = q_norm_.split(0, spec_.heads);
-    k_norm_ = k_norm_.split(0, spec_.kv_heads);
-  }
   const Dims pages = {context.plan().limits.kv_pages, kPageTokens, spec_.kv_heads * stored_dim_};
   keys_ = context.zeros(type_of(context.plan().state.kv_dtype), pages);
   values_ = context.zeros(keys_.type, pages);
 }
 
 Tensor AscendAttention::norm_and_clip(const Tensor& heads, const Tensor& gamma) const {
-  Tensor out =
-      widened(context_, gamma.present() ? rms_norm(context_, heads, gamma, spec_.norm_eps) : heads,
-              stored_dim_);
+  Tensor out = heads;
+  if (gamma.present()) {
+    // The weight's length says whether the norm is over each head or over them all.
+    if (gamma.size() > spec_.head_dim)
+      out = widened(context_, out, spec_.head_dim).reshaped({heads.dims[0], gamma.size()});
+    out = rms_norm(context_, out, gamma, spec_.norm_eps).reshaped(heads.dims);
+  }
+  out = widened(context_, out, stored_dim_);
   if (spec_.clip > 0) context_.launch(aclnn::kClamp, out, {-spec_.clip}, {spec_.clip}, out);
   return out;
 }

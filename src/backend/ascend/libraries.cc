@@ -98,6 +98,19 @@ hccl::Library open_collectives() {
 
 #undef SLUICE_FIND
 
+void* open_package(const std::string& package) {
+  return dlopen(package_library(package).c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
+// In its own library, rather than in one that it links.
+bool exports(const std::string& package, const char* symbol) {
+  void* library = open_package(package);
+  const void* address = library != nullptr ? dlsym(library, symbol) : nullptr;
+  Dl_info origin{};
+  return address != nullptr && dladdr(address, &origin) != 0 &&
+         std::string_view(origin.dli_fname).ends_with("libcust_opapi.so");
+}
+
 template <typename... Params>
 std::string parameter_codes(const aclnn::Operator<Params...>&) {
   return {parameter_code<Params>()...};
@@ -138,6 +151,14 @@ Operators::Operators() {
       description_ +=
           concat("; from vllm-ascend's package ", package, ": ", bind_vllm_ascend(package));
     }
+    // CANN would run that package's kernel behind its own entry point, with other lengths.
+    if (!has(aclnn::kVendorRecurrentDelta) && exports(package, "aclnnRecurrentGatedDeltaRule")) {
+      throw DeviceError(concat(
+          "the operator package ", package,
+          " replaces CANN's RecurrentGatedDeltaRule, and is not a build of vllm-ascend whose "
+          "headers "
+          "show how to call it; take it out of ASCEND_CUSTOM_OPP_PATH or ASCEND_OPP_PATH/vendors"));
+    }
   }
   if (!has_vendor) description_ += "; ASCEND_CUSTOM_OPP_PATH names no package of vllm-ascend";
 
@@ -173,7 +194,7 @@ bool Operators::bind(void* library, const aclnn::Symbol& symbol) {
 
 // Releases differ in these operators' parameters, which a symbol does not show and a header does.
 std::string Operators::bind_vllm_ascend(const std::string& package) {
-  void* library = dlopen(package_library(package).c_str(), RTLD_LAZY | RTLD_LOCAL);
+  void* library = open_package(package);
   if (library == nullptr) return concat("nothing, as it cannot be loaded (", dlerror(), ')');
   const std::string headers = package_headers(package);
   std::vector<std::string> found;

@@ -1,7 +1,5 @@
 #include "backend/ascend/row_ops.h"
 
-#include <algorithm>
-
 namespace sluice::ascend {
 
 Tensor converted(Context& context, const Tensor& tensor, Type type) {
@@ -26,7 +24,7 @@ Tensor widened(Context& context, const Tensor& tensor, int64_t width) {
 Tensor rms_norm(Context& context, const Tensor& x, const Tensor& gamma, float eps) {
   Tensor out = context.scratch_like(x);
   Dims reduced = x.dims;
-  std::fill_n(reduced.rbegin(), gamma.dims.size(), 1);
+  reduced.back() = 1;
   context.launch(aclnn::kRmsNorm, x, gamma, eps, out, context.scratch(Type::kF32, reduced));
   return out;
 }

@@ -18,7 +18,7 @@ struct Rows {
 Tensor converted(Context& context, const Tensor& tensor, Type type);
 // With zeros added to the last axis; the tensor itself if it is that wide, and contiguous.
 Tensor widened(Context& context, const Tensor& tensor, int64_t width);
-// Over the last axes, as many as `gamma` has.
+// Over the last axis.
 Tensor rms_norm(Context& context, const Tensor& x, const Tensor& gamma, float eps);
 Tensor select_rows(Context& context, const Tensor& table, const Tensor& indices);
 // Of [gate | up].

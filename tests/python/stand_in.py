@@ -1,0 +1,85 @@
+"""The stand-in for CANN that tests/ascend/cann builds, as a machine to run on."""
+
+import ctypes
+import os
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from sluice import LLM
+
+ROOT = Path(os.environ.get("SLUICE_CANN_STAND_IN", "build/release/cann")).absolute()
+LIBRARIES = ROOT / "toolkit" / "lib64"
+SOC_NAMES = {"a2": "Ascend910B3", "a3": "Ascend910_9391", "a5": "Ascend950DT_9591"}
+
+thorough = pytest.mark.skipif(
+    "SLUICE_ASCEND_CHECK" not in os.environ, reason="slow: `make ascend-check` runs it"
+)
+
+
+def package(chip):
+    """vllm-ascend's operators, as they are built for the chip."""
+    build = "vllm_ascend_a3" if chip == "a3" else "vllm_ascend"
+    return ROOT / build / "_cann_ops_custom" / "vendors" / "custom_transformer"
+
+
+class Machine:
+    """Sets the environment, which this process and those that it starts then see."""
+
+    def __init__(self, monkeypatch, folder):
+        if not LIBRARIES.is_dir():
+            pytest.skip("needs the stand-in for CANN: run `make test-python`")
+        # This process read LD_LIBRARY_PATH when it started, but a loaded library is found by name.
+        for name in ("ascendcl", "nnopbase", "opapi", "hccl"):
+            ctypes.CDLL(LIBRARIES / f"lib{name}.so")
+        for name in list(os.environ):
+            if name.startswith(("ASCEND_", "HCCL_")):
+                monkeypatch.delenv(name)
+        self._monkeypatch = monkeypatch
+        self._log = folder / "cann.log"
+        self._log.touch()
+        self.set(LD_LIBRARY_PATH=LIBRARIES, CANN_STAND_IN_LOG=self._log)
+        self.install("a3")
+
+    def set(self, **variables):
+        for name, value in variables.items():
+            self._monkeypatch.setenv(name, str(value))
+
+    def install(self, chip, vendor=True):
+        self.set(
+            CANN_STAND_IN_SOC=SOC_NAMES.get(chip, chip),
+            ASCEND_CUSTOM_OPP_PATH=package(chip) if vendor else "",
+        )
+
+    def events(self, process=None):
+        """Totals so far; see the stand-in's README."""
+        totals = Counter()
+        for line in self._log.read_text().splitlines():
+            pid, _device, event, amount = line.split()
+            if process in (None, int(pid)):
+                totals[event] += int(amount)
+                totals["allocated"] += event.endswith("memory") and int(amount) > 0
+        return totals
+
+    def devices_used(self):
+        lines = map(str.split, self._log.read_text().splitlines())
+        return {int(device) for _pid, device, event, _amount in lines if event == "aclnnRmsNorm"}
+
+    def assert_nothing_leaked(self):
+        """Of this process, since the other ranks are killed rather than closed."""
+        held = self.events(os.getpid())
+        assert {event: n for event, n in held.items() if event.startswith("live.") and n} == {}
+
+    @contextmanager
+    def load(self, folder, **options):
+        """A model, whose run must break no rule of CANN's, lose no row and leak nothing."""
+        limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "max_model_len": 320}
+        with LLM(
+            folder, device="ascend", threads=1, inter_token_latency_ms=0, **limits | options
+        ) as llm:
+            yield llm
+            events = self.events()
+        assert (events["error"], events["dropped_rows"], events["dispatched.fp8"]) == (0, 0, 0)
+        self.assert_nothing_leaked()
