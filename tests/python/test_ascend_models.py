@@ -1,6 +1,5 @@
 """Whole models on the Ascend back end, against the stand-in for CANN."""
 
-import json
 import os
 import signal
 from functools import cache
@@ -32,6 +31,21 @@ WIDE = tiny_config(
     num_experts=8,
     moe_intermediate_size=32,
 )
+SIZES_OF_THE_35B = WIDE | {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "rope_parameters": WIDE["rope_parameters"] | {"mrope_section": [11, 11, 10]},
+}
 FORMATS = {"bf16": (Layout(nested=True), BF16_LIMIT), "w8a8": (MODELSLIM, W8A8_LIMIT)}
 PROMPTS = [random_tokens(length) for length in (200, 1, 2, 35)]
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
@@ -276,11 +290,9 @@ def test_a_lost_rank_is_an_error_that_names_it(machine, wide):
     ("chip", "quantize", "ranks"),
     [("a2", "none", 1), ("a2", "w8a8", 2), ("a3", "none", 2), ("a3", "w8a8", 2), ("a5", "w8a8", 2)],
 )
-def test_the_sizes_of_the_35b_break_no_limit(machine, test_data, tmp_path, chip, quantize, ranks):
+def test_the_sizes_of_the_35b_break_no_limit(machine, tmp_path, chip, quantize, ranks):
     """A layer of each kind. Its weights are zero, so this shows shapes and limits, not values."""
-    published = json.loads((test_data / "published/configs/Qwen3.5-35B-A3B.json").read_bytes())
-    layers = {"num_hidden_layers": 2, "layer_types": WIDE["layer_types"]}
-    write_hollow_model(tmp_path, published["text_config"] | layers | {"tie_word_embeddings": False})
+    write_hollow_model(tmp_path, SIZES_OF_THE_35B)
     machine.install(chip)
     with machine.load(tmp_path, quantize=quantize, ep_size=ranks) as llm:
         params = SamplingParams(temperature=1, top_k=20, max_tokens=2, ignore_eos=True)
