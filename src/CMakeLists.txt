@@ -10,10 +10,14 @@ add_library(sluice_objects OBJECT
   base/affinity.cc
   base/dtype.cc
   base/files.cc
+  base/hadamard.cc
   base/host.cc
+  base/int4.cc
+  base/scaling.cc
   base/text.cc
   base/thread_pool.cc
   checkpoint/random_tensors.cc
+  checkpoint/stored_rows.cc
   checkpoint/weight.cc
   comm/board.cc
   comm/messages.cc
@@ -54,8 +58,10 @@ add_library(sluice_cold_objects OBJECT
   spec/model_spec.cc
   checkpoint/checkpoint.cc
   checkpoint/json_file.cc
+  checkpoint/matrix_formats.cc
   checkpoint/model_config.cc
   checkpoint/model_weights.cc
+  checkpoint/module_patterns.cc
   checkpoint/quantization.cc
   checkpoint/rope_config.cc
   checkpoint/safetensors.cc
@@ -69,6 +75,10 @@ add_library(sluice_cold_objects OBJECT
   plan/support.cc
   comm/mpi_library.cc
   comm/mpi_transport.cc
+  convert/draft_folder.cc
+  convert/export.cc
+  convert/quantize.cc
+  convert/shard_writer.cc
   backend/devices.cc
   backend/plugin.cc
   backend/reference/math.cc

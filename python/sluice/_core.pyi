@@ -119,6 +119,9 @@ class Engine:
     def close(self) -> None: ...
 
 def plan_json(model: Path, options: EngineOptions) -> str: ...
+def quantize_checkpoint(
+    source: Path, out: Path, to: str, rotate: bool, progress: Callable[[int, int], None]
+) -> None: ...
 
 class Imbalance:
     before: float

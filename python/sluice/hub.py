@@ -4,7 +4,8 @@ import fnmatch
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -22,6 +23,15 @@ _TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     *TEMPLATE_FILES.values(),
+)
+_OTHER_ENGINES_FILES = (
+    "*processor_config.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "merges.txt",
+    "vocab.json",
+    "LICENSE*",
+    "NOTICE*",
 )
 # A repository may hold several copies of the weights. The core reads the first kind that matches.
 _WEIGHT_FILES = [
@@ -59,13 +69,25 @@ class HubModel:
 
     def download(self, options: _core.EngineOptions) -> Path:
         """Fetches what running the model needs, once memory and disk are known to suffice."""
+        return self._download(lambda: self._estimate(options), _TEXT_FILES)
+
+    def download_to_convert(self) -> Path:
+        """The same with no regard to memory, and with the small files that other engines need."""
+
+        def check_readable() -> None:
+            with suppress(PlanError):
+                self._estimate(_core.EngineOptions())
+
+        return self._download(check_readable, _TEXT_FILES + _OTHER_ENGINES_FILES)
+
+    def _download(self, check: Callable[[], object], small_files: Iterable[str]) -> Path:
         weights = self._missing_weights()
         if weights:
             if self._failure is not None:
                 raise self._download_error(self._failure)
-            self._estimate(options)
+            check()
             self._check_disk(weights)
-        self._fetch_all(self._matching(_TEXT_FILES) + weights)
+        self._fetch_all(self._matching(small_files) + weights)
         return self._folder
 
     def _cached_folder(self, failure: Exception) -> Path:

@@ -23,6 +23,15 @@ def locate_model(model: Model, options: _core.EngineOptions) -> Path:
     return HubModel(os.fspath(model)).download(options)
 
 
+def locate_source(model: Model) -> Path:
+    """The folder of a model that is to be converted, and so need not fit in memory."""
+    if not _is_hub_id(model):
+        return _local_path(model)
+    from sluice.hub import HubModel
+
+    return HubModel(os.fspath(model)).download_to_convert()
+
+
 def plan_model(model: Model, options: _core.EngineOptions) -> dict[str, Any]:
     """The plan, or an estimate if the weights are not here. Downloads only configs."""
     if _is_hub_id(model):

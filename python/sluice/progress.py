@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def loading_bar() -> Iterator[Callable[[int, int], None]]:
+def loading_bar(title: str = "Loading") -> Iterator[Callable[[int, int], None]]:
     """Yields a callback for (bytes done, bytes in all). It draws only if stderr is a terminal."""
     try:
         from tqdm import tqdm
@@ -13,7 +13,7 @@ def loading_bar() -> Iterator[Callable[[int, int], None]]:
         yield lambda _done, _total: None
         return
 
-    with tqdm(desc="Loading", unit="B", unit_scale=True, leave=False, disable=None) as bar:
+    with tqdm(desc=title, unit="B", unit_scale=True, leave=False, disable=None) as bar:
 
         def report(done: int, total: int) -> None:
             bar.total = total

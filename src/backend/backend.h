@@ -84,7 +84,9 @@ class Backend {
   virtual void embed(const Linear& table, float scale, Buffer& residual) = 0;
   // Takes only the step's output rows if `out` has a row per output.
   virtual void norm(const Norm& norm, const Buffer& residual, Buffer& out) = 0;
-  // out = scale * (W in + bias). An INT8 part quantises each row of `in`, by `quantize_int8`.
+  // out = scale * (W in + bias). A rotated part rotates each row of `in`. One that
+  // `takes_int8_rows` then quantises it by `quantize_int8`, and other 4-bit parts do so for each
+  // kScaleBlock inputs.
   virtual void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) = 0;
   // residual += scale * (W in + bias).
   virtual void add_linear(const Linear& linear, const Buffer& in, float scale,

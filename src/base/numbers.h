@@ -37,6 +37,12 @@ inline float f16_to_float(uint16_t bits) {
   return std::bit_cast<float>(widened | (bits & 0x8000U) << 16);
 }
 
+// For finite values within F16's range.
+inline uint16_t truncate_to_f16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
+  return static_cast<uint16_t>((bits >> 16 & 0x8000) | (bits >> 13 & 0x7FFF));
+}
+
 // Adding this to a float under 2^22 rounds it to the nearest even integer, held in the low bits.
 inline constexpr float kRoundingShift = 0x1.8p23F;
 

@@ -19,6 +19,7 @@
 
 #include "bindings/doorbell.h"
 #include "bindings/moe.h"
+#include "convert/quantize.h"
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
 #include "sluice/engine.h"
@@ -272,6 +273,13 @@ void bind_engine(nb::module_& module) {
       .def("close", &ClosableEngine::close);
 
   module.def("plan_json", &plan_json, "model"_a, "options"_a, WithoutGil());
+  module.def(
+      "quantize_checkpoint",
+      [](const std::filesystem::path& source, const std::filesystem::path& out,
+         const std::string& to, bool rotate, const nb::callable& progress) {
+        quantize_checkpoint(source, out, to, rotate, forward_progress(progress));
+      },
+      "source"_a, "out"_a, "to"_a, "rotate"_a, "progress"_a, WithoutGil());
 }
 
 void bind_placement(nb::module_& module) {

@@ -74,20 +74,17 @@ void read_generation_config(const fs::path& file, SamplingParams& defaults) {
 }
 
 // What the checkpoint would probably store, from its metadata alone.
-RandomTensors implied_tensors(const Fields& config, const DeclaredQuantization& declared) {
+ModelWeights implied_weights(const ModelSpec& spec, const Fields& config,
+                             const DeclaredQuantization& declared) {
   const Fields text = text_config(config);
   const std::string name = text.text("dtype", text.text("torch_dtype", "bfloat16"));
   const DType floats = name == "float32"   ? DType::kF32
                        : name == "float16" ? DType::kF16
                                            : DType::kBf16;
-  return RandomTensors([floats, &declared](const std::string& tensor, Role role) {
-    const bool linear = role != Role::kVector && role != Role::kEmbedding && role != Role::kHead &&
-                        role != Role::kRouter;
-    const std::string nested = concat("model.language_model", tensor.substr(tensor.find('.')));
-    const bool int8 = (linear && declared.int8_linears()) || declared.lists_as_int8(tensor) ||
-                      declared.lists_as_int8(nested);
-    return int8 && role != Role::kVector ? DType::kInt8 : floats;
-  });
+  RandomTensors tensors([floats](const std::string&, Role) { return floats; });
+  ModelWeights weights = describe_weights(spec, tensors);
+  declared.imply_storage(weights);
+  return weights;
 }
 
 }  // namespace
@@ -114,8 +111,7 @@ Checkpoint open_checkpoint(const fs::path& folder, Weights weights) {
     if (weights == Weights::kRequired) {
       throw CheckpointError(concat(folder.string(), " has no .safetensors files"));
     }
-    RandomTensors tensors = implied_tensors(config, declared);
-    checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+    checkpoint.weights = implied_weights(checkpoint.spec, config, declared);
     checkpoint.estimate = true;
   } else {
     StoredTensors tensors(std::move(index), declared);

@@ -1,5 +1,10 @@
 #include "checkpoint/quantization.h"
 
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+
 #include "base/text.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/safetensors.h"
@@ -8,8 +13,32 @@ namespace sluice {
 namespace {
 
 constexpr const char* kImplemented =
-    "sluice reads BF16, F16, F32 and dynamic W8A8 INT8 (ModelSlim or compressed-tensors); "
-    "download one of those, such as the BF16 release, which --quantize w8a8 converts on loading";
+    "sluice reads floats, W8A8, W4A8, FP8, MXFP8, MXFP4, and symmetric W4A16 from GPTQ or "
+    "compressed-tensors; download one of those, such as the BF16 release, which --quantize "
+    "converts on loading";
+constexpr Scaling kMxScaling = {.group = kScaleBlock, .type = ScaleType::kE8m0};
+
+struct ModelSlimType {
+  std::string_view name;
+  DType dtype;
+  Scaling scaling;
+};
+
+constexpr std::array<ModelSlimType, 8> kModelSlimTypes = {{
+    {"W8A8_DYNAMIC", DType::kInt8, {}},
+    {"W8A8", DType::kInt8, {}},
+    {"W8A8_MIX", DType::kInt8, {}},
+    {"W4A8_DYNAMIC", DType::kW4a8, {}},
+    {"WFP8AFP8_DYNAMIC", DType::kFp8, {}},
+    {"W8A8_MXFP8", DType::kFp8, kMxScaling},
+    {"W4A4_MXFP4", DType::kFp4, kMxScaling},
+    {"W4A8_MXFP", DType::kFp4, kMxScaling},
+}};
+
+const ModelSlimType* find_modelslim_type(const std::string& name) {
+  const auto found = std::ranges::find(kModelSlimTypes, name, &ModelSlimType::name);
+  return found == kModelSlimTypes.end() ? nullptr : &*found;
+}
 
 bool is_set(const Fields& fields, const std::string& key) {
   const Json* value = fields.find(key);
@@ -17,61 +46,91 @@ bool is_set(const Fields& fields, const std::string& key) {
   return value->is_string() ? !fields.text(key).empty() : *value != false && !value->empty();
 }
 
-void check_modelslim(const Fields& description) {
-  for (const auto& item : description.json().items()) {
-    const bool names_tensor = item.key().find('.') != std::string::npos;
-    if (names_tensor && item.value() != "FLOAT" && item.value() != "W8A8_DYNAMIC") {
-      description.refuse(item.key(), kImplemented);
-    }
+// 0 if a row has one scale.
+int read_group_size(const Fields& fields) {
+  const int group = std::max(0, fields.integer("group_size", -1, 1 << 20, 0));
+  if (group != 0 && (group < kScaleBlock || !std::has_single_bit(static_cast<unsigned>(group)))) {
+    fields.refuse("group_size", "only groups of 32, 64, 128 and so on are implemented");
   }
-  if (description.number("group_size", 0) > 0) {
-    description.refuse("group_size", "only per-channel scales are implemented");
-  }
-  for (const char* key : {"kv_cache_type", "kv_quant_type", "fa_quant_type", "is_rot_used"}) {
-    if (is_set(description, key)) description.refuse(key, "that is not implemented");
-  }
-  for (const char* key : {"optional", "metadata"}) {
-    if (description.has(key) && description.object(key).has("quarot")) {
-      description.object(key).refuse("quarot", "rotated checkpoints are not implemented");
-    }
-  }
+  return group;
 }
 
-void check_symmetric_int8(const Fields& scheme) {
-  if (scheme.text("type", "int") != "int") scheme.refuse("type", kImplemented);
-  if (scheme.number("num_bits", 8) != 8) scheme.refuse("num_bits", kImplemented);
-  if (!scheme.flag("symmetric", true)) {
-    scheme.refuse("symmetric", "only symmetric INT8 is implemented");
+int read_block_size(const Fields& fields, const std::string& key) {
+  if (fields.indices(key) != std::vector{128, 128}) {
+    fields.refuse(key, "only blocks of 128 x 128 are implemented");
   }
+  return 128;
 }
 
-void check_compressed_tensors(const Fields& config) {
-  for (const char* key : {"kv_cache_scheme", "transform_config"}) {
-    if (is_set(config, key)) config.refuse(key, "that is not implemented");
+bool is_int8(const Fields& scheme) {
+  return scheme.text("type", "int") == "int" && scheme.number("num_bits", 8) == 8;
+}
+
+DType weight_dtype(const Fields& group) {
+  const Fields weights = group.object("weights");
+  const std::string type = weights.text("type", "int");
+  const double bits = weights.number("num_bits", 8);
+  if (type != "int" && type != "float") weights.refuse("type", kImplemented);
+  if (bits != 4 && bits != 8) weights.refuse("num_bits", kImplemented);
+  if (!weights.flag("symmetric", true)) {
+    weights.refuse("symmetric", "only symmetric weights are implemented");
   }
-  const Fields groups = config.object("config_groups");
-  for (const auto& item : groups.json().items()) {
-    const Fields group = groups.object(item.key());
-    const Fields weights = group.object("weights");
-    check_symmetric_int8(weights);
-    const std::string strategy = weights.text("strategy", "channel");
-    if (strategy != "channel" && strategy != "tensor") {
-      weights.refuse("strategy", "only channel and tensor scales are implemented");
-    }
-    if (group.has("output_activations"))
-      group.refuse("output_activations", "that is not implemented");
-    if (!group.has("input_activations")) group.refuse("input_activations", kImplemented);
-    const Fields activations = group.object("input_activations");
-    check_symmetric_int8(activations);
-    if (!activations.flag("dynamic", false)) activations.refuse("dynamic", kImplemented);
-    if (activations.text("strategy", "token") != "token") {
-      activations.refuse("strategy", "only per-token activation scales are implemented");
-    }
+  if (type == "float") return bits == 8 ? DType::kFp8 : DType::kFp4;
+
+  const bool int8_inputs =
+      group.has("input_activations") && is_int8(group.object("input_activations"));
+  if (bits == 4) return int8_inputs ? DType::kW4a8 : DType::kInt4;
+  if (!int8_inputs) group.refuse("input_activations", kImplemented);
+  return DType::kInt8;
+}
+
+Scaling weight_scaling(const Fields& weights, DType dtype) {
+  const std::string strategy = weights.text("strategy", "channel");
+  if (strategy == "tensor_group") weights.refuse("strategy", "NVFP4 is not implemented");
+  if (strategy == "channel" || strategy == "tensor") return {};
+  if (dtype == DType::kInt8) {
+    weights.refuse("strategy", "INT8 is implemented with channel and tensor scales");
   }
-  const std::string format = config.text("format", "int-quantized");
-  if (format != "int-quantized" && format != "naive-quantized" && format != "mixed-precision") {
-    config.refuse("format", kImplemented);
+  if (strategy == "block") return {read_block_size(weights, "block_structure"), ScaleType::kBf16};
+  if (strategy != "group") weights.refuse("strategy", "that is not implemented");
+  const int group = read_group_size(weights);
+  const bool is_mx = group == kScaleBlock && (dtype == DType::kFp8 || dtype == DType::kFp4);
+  return is_mx ? kMxScaling : Scaling{group, ScaleType::kBf16};
+}
+
+// The one transform that is implemented: the plain Hadamard matrix on the inputs of exactly the
+// quantised modules, and its inverse on their weights.
+int read_rotation(const Fields& config) {
+  const Fields groups = config.object("transform_config").object("config_groups");
+  const auto refuse = [&] {
+    config.refuse("transform_config",
+                  "the only rotation that is implemented is the one of `sluice quantize --rotate`");
+  };
+  if (groups.json().size() != 1) refuse();
+  const Fields scheme = groups.object(groups.json().begin().key());
+  const int block = scheme.integer("head_dim", 0, 1 << 20, 0);
+  const Json* apply = scheme.find("apply");
+  if (scheme.text("type") != "hadamard" || scheme.flag("randomize", false) ||
+      scheme.flag("requires_grad", false) || (block != 32 && block != 64 && block != 128) ||
+      apply == nullptr || !apply->is_array() || apply->size() != 2) {
+    refuse();
   }
+  const auto list = [](const Json& holder, const char* key) {
+    return holder.contains(key) ? holder[key] : Json::array();
+  };
+  std::set<Json> locations;
+  for (const Json& step : *apply) {
+    if (list(step, "targets") != Json::array({"Linear"})) refuse();
+    if (list(step, "ignore") != list(config.json(), "ignore")) refuse();
+    locations.insert(list(step, "location"));
+  }
+  if (!locations.contains("input") || !locations.contains("weight_input")) refuse();
+  return block;
+}
+
+// The same tensor in a release that has a vision tower.
+std::string nested_name(const std::string& name) {
+  return name.starts_with("model.") ? "model.language_model" + name.substr(name.find('.')) : name;
 }
 
 }  // namespace
@@ -80,22 +139,141 @@ DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder,
                                            const Fields& config) {
   for (const auto& file : find_files(folder, "quant_model_description", ".json")) {
     modelslim_types_ = read_json_object(file);
-    check_modelslim(Fields(modelslim_types_, file.string() + ": "));
+    read_modelslim(Fields(modelslim_types_, file.string() + ": "));
   }
   for (const Fields& holder : {config, text_config(config)}) {
     if (!is_set(holder, "quantization_config")) continue;
     const Fields declared = holder.object("quantization_config");
-    if (declared.text("quant_method") != "compressed-tensors") {
+    const std::string method = declared.text("quant_method");
+    if (method == "compressed-tensors") {
+      read_compressed_tensors(declared);
+    } else if (method == "fp8") {
+      read_block_fp8(declared);
+    } else if (method == "gptq") {
+      read_gptq(declared);
+    } else {
       declared.refuse("quant_method", kImplemented);
     }
-    check_compressed_tensors(declared);
-    int8_linears_ = true;
   }
 }
 
-bool DeclaredQuantization::lists_as_int8(const std::string& tensor) const {
+void DeclaredQuantization::read_modelslim(const Fields& description) {
+  for (const auto& item : description.json().items()) {
+    const std::string& name = item.key();
+    if (name.find('.') == std::string::npos || item.value() == "FLOAT") continue;
+    if (find_modelslim_type(description.text(name)) == nullptr)
+      description.refuse(name, kImplemented);
+  }
+  for (const char* key : {"kv_cache_type", "kv_quant_type", "fa_quant_type"}) {
+    if (is_set(description, key)) description.refuse(key, "that is not implemented");
+  }
+  constexpr const char* kRotated = "checkpoints rotated by QuaRot are not implemented";
+  if (is_set(description, "is_rot_used")) description.refuse("is_rot_used", kRotated);
+  for (const char* key : {"optional", "metadata"}) {
+    if (description.has(key) && description.object(key).has("quarot")) {
+      description.object(key).refuse("quarot", kRotated);
+    }
+  }
+}
+
+void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
+  constexpr std::array kFormats = {"int-quantized",  "float-quantized",      "naive-quantized",
+                                   "pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+                                   "mixed-precision"};
+  const auto check_format = [&](const Fields& holder) {
+    if (std::ranges::count(kFormats, holder.text("format", kFormats[0])) == 0) {
+      holder.refuse("format", kImplemented);
+    }
+  };
+  check_format(config);
+  if (is_set(config, "kv_cache_scheme"))
+    config.refuse("kv_cache_scheme", "that is not implemented");
+  if (is_set(config, "transform_config")) rotation_ = read_rotation(config);
+  ignored_.add_list(config.find("ignore"));
+
+  const Fields groups = config.object("config_groups");
+  for (const auto& item : groups.json().items()) {
+    const Fields group = groups.object(item.key());
+    check_format(group);
+    if (group.has("output_activations"))
+      group.refuse("output_activations", "that is not implemented");
+    Scheme scheme;
+    scheme.dtype = weight_dtype(group);
+    scheme.scaling = weight_scaling(group.object("weights"), scheme.dtype);
+    scheme.targets.add_list(group.find("targets"));
+    schemes_.insert(scheme.targets.matches("") ? schemes_.end() : schemes_.begin(), scheme);
+  }
+}
+
+void DeclaredQuantization::read_block_fp8(const Fields& config) {
+  if (config.text("fmt", "e4m3") != "e4m3") config.refuse("fmt", "only e4m3 is implemented");
+  Scheme& scheme = schemes_.emplace_back();
+  scheme.dtype = DType::kFp8;
+  scheme.targets.add_all();
+  is_block_fp8_ = config.has("weight_block_size");
+  if (is_block_fp8_) {
+    scheme.scaling = {read_block_size(config, "weight_block_size"), ScaleType::kBf16};
+  }
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"})
+    ignored_.add_list(config.find(key));
+}
+
+void DeclaredQuantization::read_gptq(const Fields& config) {
+  if (config.number("bits") != 4) config.refuse("bits", kImplemented);
+  if (!config.flag("sym", true)) config.refuse("sym", "only symmetric weights are implemented");
+  const std::string format = config.text("checkpoint_format", "gptq");
+  if (format != "gptq" && format != "gptq_v2") config.refuse("checkpoint_format", kImplemented);
+  Scheme& scheme = schemes_.emplace_back();
+  scheme.dtype = DType::kInt4;
+  scheme.scaling = {read_group_size(config), ScaleType::kF16};
+  scheme.targets.add_all();
+  if (!config.has("dynamic")) return;
+  const Fields exceptions = config.object("dynamic");
+  for (const auto& item : exceptions.json().items()) {
+    if (item.key().starts_with("-:")) ignored_.add_expression(item.key().substr(2));
+  }
+}
+
+std::string DeclaredQuantization::listed_type(const std::string& tensor) const {
   const auto type = modelslim_types_.find(tensor);
-  return type != modelslim_types_.end() && *type == "W8A8_DYNAMIC";
+  return type != modelslim_types_.end() && type->is_string() ? type->get<std::string>() : "FLOAT";
+}
+
+bool DeclaredQuantization::declares(DType dtype) const {
+  return std::ranges::count(schemes_, dtype, &Scheme::dtype) > 0;
+}
+
+const DeclaredQuantization::Scheme* DeclaredQuantization::scheme_for(const Weight& weight) const {
+  if (weight.role == Role::kEmbedding || weight.role == Role::kHead || weight.role == Role::kRouter)
+    return nullptr;
+  const std::string module = weight.name.substr(0, weight.name.rfind('.'));
+  const auto names = [&](const ModulePatterns& patterns) {
+    return patterns.matches(module) || patterns.matches(nested_name(module));
+  };
+  const auto found = std::ranges::find_if(schemes_, names, &Scheme::targets);
+  return found == schemes_.end() || names(ignored_) ? nullptr : &*found;
+}
+
+void DeclaredQuantization::imply_storage(ModelWeights& weights) const {
+  // Matching is slow, so a layer's first expert speaks for the others.
+  std::map<std::string, const Scheme*> schemes_by_name;
+  weights.update_each([&](Weight& weight) {
+    if (weight.role == Role::kVector) return;
+    const auto store_as = [&](DType dtype, Scaling scaling) {
+      weight.stored = weight.format = dtype;
+      weight.stored_scaling = scaling.per_row(weight.cols) > 1 ? scaling : Scaling();
+      weight.stored_rotation = weight.rotation = rotation_;
+    };
+    for (const std::string& name : {weight.name, nested_name(weight.name)}) {
+      if (const ModelSlimType* type = find_modelslim_type(listed_type(name))) {
+        return store_as(type->dtype, type->scaling);
+      }
+    }
+    const std::string layer = weight.name.substr(0, weight.name.find(".experts."));
+    const auto [known, is_new] = schemes_by_name.try_emplace(layer);
+    if (is_new) known->second = scheme_for(weight);
+    if (known->second != nullptr) store_as(known->second->dtype, known->second->scaling);
+  });
 }
 
 }  // namespace sluice

@@ -2,25 +2,58 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "checkpoint/json_file.h"
+#include "checkpoint/model_weights.h"
+#include "checkpoint/module_patterns.h"
 
 namespace sluice {
 
 // What a checkpoint's metadata says about quantisation. Precision itself comes from the tensors;
-// this refuses the schemes whose tensors would be misread, and informs estimates.
+// this refuses the schemes whose tensors would be misread, says what they cannot, and informs
+// estimates.
 class DeclaredQuantization {
  public:
   DeclaredQuantization(const std::filesystem::path& folder, const Fields& config);
 
-  // Whether the metadata names this very tensor as INT8.
-  bool lists_as_int8(const std::string& tensor) const;
-  // Whether it declares INT8 for linear layers at large.
-  bool int8_linears() const { return int8_linears_; }
+  // ModelSlim's type for this very tensor, or "FLOAT".
+  std::string listed_type(const std::string& tensor) const;
+  bool lists_as_quantized(const std::string& tensor) const {
+    return listed_type(tensor) != "FLOAT";
+  }
+
+  bool is_block_fp8() const { return is_block_fp8_; }
+  bool has_int4() const { return declares(DType::kInt4) || declares(DType::kW4a8); }
+  // kW4a8 only if all 4-bit integers were made for INT8 inputs.
+  DType int4_dtype() const {
+    return declares(DType::kW4a8) && !declares(DType::kInt4) ? DType::kW4a8 : DType::kInt4;
+  }
+  // The block that every quantised matrix is rotated in, or 0.
+  int rotation() const { return rotation_; }
+
+  // Marks the weights as they would probably be stored. They can no longer be read.
+  void imply_storage(ModelWeights& weights) const;
 
  private:
+  struct Scheme {
+    DType dtype = DType::kInt8;
+    Scaling scaling;
+    ModulePatterns targets;
+  };
+
+  void read_modelslim(const Fields& description);
+  void read_compressed_tensors(const Fields& config);
+  void read_block_fp8(const Fields& config);
+  void read_gptq(const Fields& config);
+  bool declares(DType dtype) const;
+  const Scheme* scheme_for(const Weight& weight) const;
+
   Json modelslim_types_ = Json::object();
-  bool int8_linears_ = false;
+  std::vector<Scheme> schemes_;  // the most particular first
+  ModulePatterns ignored_;
+  bool is_block_fp8_ = false;
+  int rotation_ = 0;
 };
 
 }  // namespace sluice

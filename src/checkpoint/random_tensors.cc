@@ -14,7 +14,10 @@ namespace {
 class RandomRows : public RowSource {
  public:
   RandomRows(const std::string& name, int cols, DType dtype, float deviation, float mean)
-      : cols_(cols), dtype_(dtype), step_(deviation * std::sqrt(12.0F) / 256), mean_(mean) {
+      : cols_(is_4_bit(dtype) ? ceil_div(cols, 2) : cols),
+        dtype_(dtype),
+        step_(deviation * std::sqrt(12.0F) / 256),
+        mean_(mean) {
     for (const unsigned char c : name) seed_ = mix_bits(seed_ + c);
   }
 
@@ -31,16 +34,16 @@ class RandomRows : public RowSource {
                               [&](int code) { return truncate_to_f16(level(code)); });
       case DType::kF32:
         return fill<float>(first_row, count, values, [&](int code) { return level(code); });
+      default:
+        // 0x7F and 0xFF are FP8's NaNs.
+        return fill<uint8_t>(first_row, count, values, [&](int code) {
+          return dtype_ == DType::kFp8 && (code & 0x7F) == 0x7F ? 0 : code;
+        });
     }
   }
 
  private:
   float level(int code) const { return mean_ + (static_cast<float>(code) + 0.5F) * step_; }
-
-  static uint16_t truncate_to_f16(float value) {
-    const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
-    return static_cast<uint16_t>((bits >> 16 & 0x8000) | (bits >> 13 & 0x7FFF));
-  }
 
   template <typename T, typename Encode>
   void fill(int64_t first_row, int count, void* values, Encode encode) const {
@@ -60,10 +63,37 @@ class RandomRows : public RowSource {
   }
 
   uint64_t seed_ = 0;
-  int cols_;
+  int cols_;  // of bytes, if values are 4-bit
   DType dtype_;
   float step_;
   float mean_;
+};
+
+// Gives random codes scales from a half to twice `typical`.
+class RandomScales : public RowSource {
+ public:
+  RandomScales(const Weight& weight, float typical)
+      : codes_(weight.source),
+        type_(weight.stored_scaling.type),
+        per_row_(weight.stored_scaling.per_row(weight.cols)),
+        typical_(typical) {}
+
+  void read(int64_t first_row, int count, void* values, float* scales) const override {
+    codes_->read(first_row, count, values, scales);
+    for (int64_t i = 0; i < count * per_row_; ++i) {
+      const auto draw = static_cast<float>(mix_bits(first_row * per_row_ + i) % 1000);
+      const float scale = typical_ * (0.5F + draw * 0.0015F);
+      uint32_t stored = 0;
+      encode_scales(type_, &scale, 1, &stored);
+      decode_scales(type_, &stored, 1, &scales[i]);
+    }
+  }
+
+ private:
+  std::shared_ptr<const RowSource> codes_;
+  ScaleType type_;
+  int64_t per_row_;
+  float typical_;
 };
 
 }  // namespace
@@ -77,6 +107,15 @@ Weight random_weight(const std::string& name, Role role, int rows, int cols, DTy
   weight.cols = cols;
   weight.stored = weight.format = dtype;
   weight.source = std::make_shared<RandomRows>(name, cols, dtype, deviation, mean);
+  return weight;
+}
+
+Weight random_codes(const std::string& name, Role role, int rows, int cols, DType dtype,
+                    Scaling scaling, float deviation) {
+  const float code_deviation = dtype == DType::kFp8 ? 100 : dtype == DType::kFp4 ? 3 : 4.6F;
+  Weight weight = random_weight(name, role, rows, cols, dtype, deviation);
+  weight.stored_scaling = scaling;
+  weight.source = std::make_shared<RandomScales>(weight, deviation / code_deviation);
   return weight;
 }
 

@@ -12,6 +12,10 @@ namespace sluice {
 Weight random_weight(const std::string& name, Role role, int rows, int cols, DType dtype,
                      float deviation, float mean = 0);
 
+// The same for FP8 and 4-bit matrices, which use every code and uneven scales.
+Weight random_codes(const std::string& name, Role role, int rows, int cols, DType dtype,
+                    Scaling scaling, float deviation);
+
 // Stands in for a checkpoint, for estimates and benchmarks. The gains keep activations finite and
 // let each token's embedding decide its route, so that distinct tokens spread over the experts.
 class RandomTensors : public TensorProvider {

@@ -9,22 +9,24 @@
 
 namespace sluice {
 
-// The tensors in a checkpoint's files. Each one's own dtype decides whether it is INT8.
+// The vision tower, the draft head, and the RoPE tables that old checkpoints saved.
+bool is_outside_text_model(const std::string& name);
+
+// The tensors in a checkpoint's files. Each one's own dtype and companions decide how it is read.
 class StoredTensors : public TensorProvider {
  public:
-  StoredTensors(TensorIndex index, const DeclaredQuantization& declared)
-      : index_(std::move(index)), declared_(declared) {}
+  // Throws if a tensor shows a kind of smoothing that is not implemented.
+  StoredTensors(TensorIndex index, const DeclaredQuantization& declared);
 
-  bool has(const std::string& name) const override { return index_.contains(name); }
+  bool has(const std::string& name) const override;
   Weight take(const std::string& name, const Shape& shape, Role role) override;
 
+  const TensorIndex& index() const { return index_; }
+  bool is_taken(const std::string& name) const { return taken_.contains(name); }
   // Throws if a tensor of the text model was never taken: running without it would be wrong.
   void check_all_taken() const;
 
  private:
-  const StoredTensor& take_tensor(const std::string& name);
-  StoredTensor take_companion(const std::string& name, int64_t rows);
-
   TensorIndex index_;
   const DeclaredQuantization& declared_;
   std::set<std::string> taken_;

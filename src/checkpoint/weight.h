@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/scaling.h"
 
 namespace sluice {
 
@@ -26,11 +27,14 @@ enum class Role {
 
 std::string_view role_name(Role role);
 
+// How much of a 4-bit matrix to ask for at once: each row of GPTQ's is a column in its file.
+inline constexpr int64_t kTransposedReadBytes = 512 << 10;
+
 // Rows of values as they are stored. Any thread may read.
 class RowSource {
  public:
   virtual ~RowSource() = default;
-  // Fills values [count, cols] and, for INT8 only, scales [count].
+  // Fills values [count, cols] and, if they are quantised, scales [count, scales per row].
   virtual void read(int64_t first_row, int count, void* values, float* scales) const = 0;
 };
 
@@ -41,18 +45,26 @@ struct Weight {
   int rows = 0;
   int cols = 0;
   DType stored = DType::kBf16;
-  DType format = DType::kBf16;  // what the device computes with; the plan sets it
+  Scaling stored_scaling;
+  int stored_rotation = 0;
+  std::string_view remark;  // a literal, for the plan: how its use differs from its writer's
+  // The plan sets these two. If `rotation` is not 0, each row has been through `rotate_blocks` with
+  // that block, and so must each input be.
+  DType format = DType::kBf16;  // what the device computes with
+  int rotation = 0;
   std::shared_ptr<const RowSource> source;
   std::shared_ptr<const Weight> bias;  // [1, rows], or null
   float offset = 0;                    // added by `read_floats`: 1 for a zero-centred norm
 
   bool present() const { return rows > 0; }
   int64_t size() const { return int64_t{rows} * cols; }
-  int64_t bytes(DType dtype) const;  // INT8's scales included
+  Scaling scaling_in(DType dtype) const;
+  Scaling scaling() const { return scaling_in(format); }
+  int64_t bytes(DType dtype) const;  // scales included
 
-  // Fills values [count, cols] in `format` and, if that is INT8, scales [count].
+  // Fills values [count, cols] in `format` and, if that is quantised, scales by `scaling`.
   void read(int first_row, int count, void* values, float* scales) const;
-  // All of it, dequantised.
+  // All of it, dequantised and not rotated.
   std::vector<float> read_floats() const;
 
   // `run` rows from `first`, then as many from `first + stride`, and so on: `runs` times.

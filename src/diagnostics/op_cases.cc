@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/hadamard.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "checkpoint/random_tensors.h"
@@ -30,13 +31,38 @@ Weight random_vector(const std::string& name, int size, float mean) {
   return random_weight(name, Role::kVector, 1, size, DType::kF32, 0.3F, mean);
 }
 
-// INT8 matrices are converted from floats, which gives each row a scale of its own.
-Weight random_matrix(const std::string& name, int rows, int cols, DType format) {
+// A way to store and compute a matrix.
+struct MatrixKind {
+  DType format = DType::kBf16;
+  Scaling scaling{};
+  bool rotated = false;
+};
+
+// Those for INT8 rows are converted from floats, which gives each row scales of its own.
+Weight random_matrix(const std::string& name, int rows, int cols, MatrixKind kind) {
   const float deviation = 1 / std::sqrt(static_cast<float>(cols));
-  Weight weight = random_weight(name, Role::kDenseFfn, rows, cols,
-                                format == DType::kInt8 ? DType::kF32 : format, deviation);
-  weight.format = format;
+  const bool converted = takes_int8_rows(kind.format);
+  Weight weight =
+      is_quantized(kind.format) && !converted
+          ? random_codes(name, Role::kDenseFfn, rows, cols, kind.format, kind.scaling, deviation)
+          : random_weight(name, Role::kDenseFfn, rows, cols, converted ? DType::kF32 : kind.format,
+                          deviation);
+  weight.format = kind.format;
+  weight.rotation = kind.rotated ? rotation_block(cols) : 0;
   return weight;
+}
+
+// Each format of the device, with the scales that checkpoints give it.
+std::vector<MatrixKind> matrix_kinds(const Capabilities& device) {
+  std::vector<MatrixKind> kinds;
+  for (const DType format : device.weight_formats) {
+    if (format == DType::kFp8 || format == DType::kFp4)
+      kinds.push_back({format, {32, ScaleType::kE8m0}});
+    if (format == DType::kFp8) kinds.push_back({format, {128, ScaleType::kF32}});
+    if (format == DType::kInt4) kinds.push_back({format, {128, ScaleType::kF16}});
+    if (format != DType::kFp4) kinds.push_back({format});
+  }
+  return kinds;
 }
 
 Owned<Buffer> filled(Backend& backend, BufferKind kind, int cols,
@@ -86,11 +112,11 @@ void run_rows(Backend& backend, int rows, FunctionRef<void()> ops) {
   run_step(backend, {{0, rows, {0, 1, 2, 3}, 0, {{rows - 1, 0}}}}, ops);
 }
 
-OpResult embed_case(Backend& backend, DType format) {
-  const auto table = backend.load_linear(std::array{random_matrix("table", 101, 67, format)});
-  const auto residual = backend.make_buffer(BufferKind::kResidual, 67);
+OpResult embed_case(Backend& backend, MatrixKind format, int cols) {
+  const auto table = backend.load_linear(std::array{random_matrix("table", 101, cols, format)});
+  const auto residual = backend.make_buffer(BufferKind::kResidual, cols);
   run_rows(backend, 101, [&] { backend.embed(*table, 1.5F, *residual); });
-  return rows_of(backend, *residual, 101, 67);
+  return rows_of(backend, *residual, 101, cols);
 }
 
 OpResult norm_case(Backend& backend, BufferKind kind, int cols) {
@@ -110,11 +136,11 @@ OpResult swiglu_case(Backend& backend) {
 }
 
 // One part for each format, the first with a bias; for every tile height and for several blocks.
-OpResult linear_case(Backend& backend, const std::vector<DType>& formats, int outputs, int cols,
-                     bool adds) {
+OpResult linear_case(Backend& backend, const std::vector<MatrixKind>& formats, int outputs,
+                     int cols, bool adds) {
   std::vector<Weight> parts;
   parts.reserve(formats.size());
-  for (const DType format : formats)
+  for (const MatrixKind format : formats)
     parts.push_back(random_matrix(concat("part", parts.size()), outputs, cols, format));
   parts[0].bias = std::make_shared<Weight>(random_vector("bias", outputs, 0));
   const auto linear = backend.load_linear(parts);
@@ -196,7 +222,7 @@ OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) 
 
 OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
   DeltaWeights weights;
-  weights.conv = random_matrix("conv", spec.conv_channels(), spec.conv_width, DType::kF32);
+  weights.conv = random_matrix("conv", spec.conv_channels(), spec.conv_width, {DType::kF32});
   weights.a_log = random_weight("a_log", Role::kVector, 1, spec.value_heads, DType::kF32, 1.5F, -1);
   weights.dt_bias = random_vector("dt_bias", spec.value_heads, -2);
   weights.norm = random_vector("norm", spec.value_dim, 1);
@@ -207,7 +233,7 @@ OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
 
 // Matrices take the formats in turn. A zero row ties every expert. Returns the load if `counts`.
 OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
-                  const std::vector<DType>& formats, bool counts = false) {
+                  const std::vector<MatrixKind>& formats, bool counts = false) {
   size_t made = 0;
   const auto next_matrix = [&](int rows, int cols) {
     ++made;
@@ -218,12 +244,12 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
                       next_matrix(hidden, width)};
   };
   MoeWeights weights;
-  weights.router = random_matrix("router", spec.experts, hidden, DType::kBf16);
+  weights.router = random_matrix("router", spec.experts, hidden, {DType::kBf16});
   for (int expert = 0; expert < spec.experts; ++expert)
     weights.experts.push_back(next_ffn(spec.width));
   if (spec.shared_width > 0) {
     weights.shared = next_ffn(spec.shared_width);
-    weights.shared_gate = random_matrix("shared_gate", 1, hidden, DType::kBf16);
+    weights.shared_gate = random_matrix("shared_gate", 1, hidden, {DType::kBf16});
   }
   const auto router = backend.load_router(spec, weights);
   const auto experts = backend.load_experts(spec, weights, Placement::contiguous(spec.experts, 1));
@@ -282,13 +308,15 @@ OpResult sample_case(Backend& backend, SampleRequest request, bool steered) {
 class CaseList {
  public:
   explicit CaseList(const Capabilities& device)
-      : formats_(device.weight_formats),
+      : formats_(matrix_kinds(device)),
+        rotates_(device.rotates_inputs),
         mixes_gate_and_up_(device.mixes_gate_and_up),
         activation_limit_(device.activation_bytes == 4 ? kFp32Rounding : kBf16Rounding) {}
 
   std::vector<OpCase> all() {
     add_row_ops();
     add_matrix_ops();
+    if (rotates_) add_rotated_ops();
     add_mixers();
     add_sampling();
     return cases_;
@@ -309,21 +337,26 @@ class CaseList {
   void add_matrix_ops() {
     const MoeSpec awkward = {.experts = 19, .top_k = 3, .width = 37, .shared_width = 75};
     const MoeSpec plain = {.experts = 4, .top_k = 4, .width = 128, .renormalize = false};
-    for (const DType format : formats_) {
-      const std::string name(dtype_name(format));
-      const double moe_limit = format == DType::kInt8 ? kRequantization : 2 * kBf16Rounding;
-      add("embed " + name, kFp32Rounding, embed_case, format);
+    for (const MatrixKind format : formats_) {
+      const int group = format.scaling.group;
+      const std::string name =
+          concat(dtype_name(format.format), group > 0 ? concat(" in groups of ", group) : "");
+      const bool requantizes = format.format == DType::kInt8 || is_4_bit(format.format);
+      const double moe_limit = requantizes ? kRequantization : 2 * kBf16Rounding;
+      add("embed " + name, kFp32Rounding, embed_case, format, 67);
       add("linear " + name, activation_limit_, linear_case, std::vector{format}, 71, 1103, false);
       add("add_linear " + name, activation_limit_, linear_case, std::vector{format}, 256, 128,
           true);
       add("dispatch_ffn_combine " + name, moe_limit, moe_case, awkward, 69, std::vector{format},
           false);
+      if (group > 0) continue;
       add("dispatch_ffn_combine " + name + ", no shared expert", moe_limit, moe_case, plain, 128,
           std::vector{format}, false);
     }
-    const std::vector<DType> mixed = {DType::kInt8, DType::kBf16};
-    const std::vector<DType> paired = {DType::kInt8, DType::kInt8, DType::kInt8,
-                                       DType::kBf16, DType::kBf16, DType::kBf16};
+    const MatrixKind int8 = {DType::kInt8};
+    const MatrixKind bf16 = {DType::kBf16};
+    const std::vector mixed = {int8, bf16};
+    const std::vector paired = {int8, int8, int8, bf16, bf16, bf16};
     add("linear, mixed formats", activation_limit_, linear_case, formats_, 21, 45, false);
     if (mixes_gate_and_up_) {
       add("dispatch_ffn_combine, mixed formats", kRequantization, moe_case, awkward, 69, mixed,
@@ -332,7 +365,19 @@ class CaseList {
     add("dispatch_ffn_combine, gate and up alike", kRequantization, moe_case, awkward, 69, paired,
         false);
     add("route", 0, moe_case, MoeSpec{.experts = 67, .top_k = 5, .width = 3}, 45,
-        std::vector{DType::kBf16}, true);
+        std::vector{MatrixKind()}, true);
+  }
+
+  // Beside matrices that are not rotated, and in blocks of each size.
+  void add_rotated_ops() {
+    const MatrixKind int8 = {.format = DType::kInt8, .rotated = true};
+    const MatrixKind w4a8 = {.format = DType::kW4a8, .rotated = true};
+    add("embed, rotated", kFp32Rounding, embed_case, int8, 96);
+    add("linear, rotated", activation_limit_, linear_case,
+        std::vector{int8, MatrixKind(), w4a8, MatrixKind{DType::kInt8}}, 21, 256, false);
+    add("dispatch_ffn_combine, rotated", kRequantization, moe_case,
+        MoeSpec{.experts = 5, .top_k = 2, .width = 64, .shared_width = 96}, 128,
+        std::vector{int8, w4a8}, false);
   }
 
   void add_mixers() {
@@ -385,7 +430,8 @@ class CaseList {
     add_sample("all together", 0.6F, 700, 0.83F, 0.1F, true, true);
   }
 
-  std::vector<DType> formats_;
+  std::vector<MatrixKind> formats_;
+  bool rotates_;
   bool mixes_gate_and_up_;
   double activation_limit_;
   std::vector<OpCase> cases_;

@@ -25,8 +25,8 @@ double least_seconds(const Work& work, const ModelSpec& spec, const Plan& plan,
       uses *= as_double(spec.moe.top_k) / spec.moe.experts;
       reads = as_double(work.experts_hit) / spec.moe.experts / spec.count(FeedForward::kMoe);
     }
-    const double rate =
-        module.computed == DType::kInt8 ? rates.int8_ops_per_second : rates.float_ops_per_second;
+    const bool in_integers = module.computed == DType::kInt8 || is_4_bit(module.computed);
+    const double rate = in_integers ? rates.int8_ops_per_second : rates.float_ops_per_second;
     arithmetic += 2 * uses * as_double(module.parameters) / rate;
     bytes += reads * as_double(module.bytes);
   }

@@ -29,9 +29,9 @@ uint64_t fingerprint(const Checkpoint& checkpoint) {
   checkpoint.weights.for_each([&](const Weight& weight) {
     mix_in(concat(weight.name, weight.rows, 'x', weight.cols, dtype_name(weight.stored)));
     if (weight.role == Role::kExperts && expert_matrices++ % kExpertsPerSample != 0) return;
-    std::string row(size_t{1} * weight.cols * dtype_bytes(weight.stored), 0);
-    float scale = 0;
-    weight.source->read(0, 1, row.data(), &scale);
+    std::string row(row_bytes(weight.stored, weight.cols), 0);
+    std::vector<float> scales(weight.stored_scaling.per_row(weight.cols));
+    weight.source->read(0, 1, row.data(), scales.data());
     mix_in(row);
   });
   return hash;

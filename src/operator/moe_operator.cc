@@ -13,9 +13,7 @@ namespace {
 
 Plan plan_operator(const MoeOptions& options, int ranks, int sharing_ranks) {
   constexpr int kMaxPassTokens = 1 << 16;
-  if (options.quantize != "none" && options.quantize != "w8a8") {
-    throw PlanError(concat("quantize is \"", options.quantize, "\"; it must be none or w8a8"));
-  }
+  const bool quantizes = parse_quantize(options.quantize) != Quantize::kNone;
   if (options.max_num_batched_tokens < 1 || options.max_num_batched_tokens > kMaxPassTokens) {
     throw PlanError(concat("max_num_batched_tokens is ", options.max_num_batched_tokens,
                            "; it must be from 1 to ", kMaxPassTokens));
@@ -31,7 +29,7 @@ Plan plan_operator(const MoeOptions& options, int ranks, int sharing_ranks) {
 
   Plan plan =
       plan_without_model(device, engine, {.max_batched_tokens = options.max_num_batched_tokens});
-  const DType format = options.quantize == "w8a8" ? DType::kInt8 : DType::kBf16;
+  const DType format = quantizes ? DType::kInt8 : DType::kBf16;  // it decides only the wire
   // Each layer brings its own experts and placement.
   plan.moe = plan_moe_operator(device, {format}, ranks, ranks, engine);
   return plan;
@@ -59,9 +57,10 @@ std::string describe_formats(const FfnWeights& ffn) {
 
 MoeOperator::MoeOperator(std::unique_ptr<Transport> transport, int sharing_ranks,
                          const MoeOptions& options)
-    : transport_(std::move(transport)), to_w8a8_(options.quantize == "w8a8") {
+    : transport_(std::move(transport)) {
   agree<PlanError>([&] {
     plan_ = plan_operator(options, size(), sharing_ranks);
+    quantize_ = parse_quantize(options.quantize);
     backend_ = cpu::make_backend(plan_, transport_.get());
     return Intent{describe_joining(options)};
   });
@@ -79,7 +78,7 @@ int MoeOperator::pack(const MoeLayerView& view) {
   DescribedLayer layer;
   std::string shape;
   agree<RequestError>([&] {
-    layer = describe_layer(view, local_experts(view.experts), to_w8a8_);
+    layer = describe_layer(view, local_experts(view.experts), quantize_);
     shape = describe_shape(layer);
     if (!shape_.empty() && shape != shape_) {
       throw RequestError(concat("a group's layers must have one shape; the first has ", shape_,

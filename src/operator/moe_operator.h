@@ -8,7 +8,7 @@
 #include "backend/backend.h"
 #include "comm/messages.h"
 #include "comm/transport.h"
-#include "plan/plan.h"
+#include "plan/precision.h"
 #include "sluice/moe.h"
 
 namespace sluice {
@@ -52,7 +52,7 @@ class MoeOperator {
   std::unique_ptr<Transport> transport_;
   std::string fault_;
   Message message_;
-  bool to_w8a8_ = false;
+  Quantize quantize_ = Quantize::kNone;
   Plan plan_;
   std::unique_ptr<Backend> backend_;
 

@@ -132,7 +132,8 @@ void check_ffn(const std::string& prefix, const FfnView& ffn, const Shape& stack
 }
 
 // Describes one matrix of a stack, which can be read only once it is given a source.
-Weight weight_like(const std::string& name, const MatrixView& matrix, Role role, bool to_w8a8) {
+Weight weight_like(const std::string& name, const MatrixView& matrix, Role role,
+                   Quantize quantize) {
   const Shape& shape = matrix.values.shape;
   Weight weight;
   weight.name = name;
@@ -140,14 +141,14 @@ Weight weight_like(const std::string& name, const MatrixView& matrix, Role role,
   weight.rows = static_cast<int>(shape[shape.size() - 2]);
   weight.cols = static_cast<int>(shape.back());
   weight.stored = dtype_of(matrix.values.type);
-  weight.format = to_w8a8 ? DType::kInt8 : weight.stored;
+  weight.format = quantized_format(weight, quantize);
   return weight;
 }
 
-FfnWeights ffn_like(const std::string& name, const FfnView& ffn, Role role, bool to_w8a8) {
-  return {weight_like(name + ".gate", ffn.gate, role, to_w8a8),
-          weight_like(name + ".up", ffn.up, role, to_w8a8),
-          weight_like(name + ".down", ffn.down, role, to_w8a8)};
+FfnWeights ffn_like(const std::string& name, const FfnView& ffn, Role role, Quantize quantize) {
+  return {weight_like(name + ".gate", ffn.gate, role, quantize),
+          weight_like(name + ".up", ffn.up, role, quantize),
+          weight_like(name + ".down", ffn.down, role, quantize)};
 }
 
 void read_from(const FfnView& ffn, FfnWeights& weights) {
@@ -166,7 +167,7 @@ FfnView entry_of(FfnView stack, int index) {
 
 }  // namespace
 
-DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, bool to_w8a8) {
+DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, Quantize quantize) {
   const TensorView& gate = layer.routed.gate.values;
   require_axes("gate", gate, 3, "experts, width, hidden size");
   DescribedLayer described;
@@ -185,7 +186,7 @@ DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, bool
   const int first_given = given == spec.experts ? 0 : local.begin;
   for (int expert = 0; expert < spec.experts; ++expert) {
     FfnWeights& weights = described.weights.experts.emplace_back(
-        ffn_like(concat("experts.", expert), layer.routed, Role::kExperts, to_w8a8));
+        ffn_like(concat("experts.", expert), layer.routed, Role::kExperts, quantize));
     if (expert >= local.begin && expert < local.end) {
       read_from(entry_of(layer.routed, expert - first_given), weights);
     }
@@ -196,7 +197,7 @@ DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, bool
     require_axes("the shared gate", shared_gate, 2, "width, hidden size");
     spec.shared_width = count_within("the shared expert's width", shared_gate.shape[0], kMaxWidth);
     check_ffn("the shared ", *layer.shared, {}, spec.shared_width, described.hidden_size);
-    described.weights.shared = ffn_like("shared", *layer.shared, Role::kSharedExpert, to_w8a8);
+    described.weights.shared = ffn_like("shared", *layer.shared, Role::kSharedExpert, quantize);
     read_from(*layer.shared, described.weights.shared);
   }
   return described;

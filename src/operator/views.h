@@ -6,6 +6,7 @@
 #include <span>
 
 #include "checkpoint/model_weights.h"
+#include "plan/precision.h"
 #include "sluice/moe.h"
 
 namespace sluice {
@@ -16,7 +17,7 @@ struct DescribedLayer {
   MoeWeights weights;  // those of the `local` experts and the shared one can be read
 };
 
-DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, bool to_w8a8);
+DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, Quantize quantize);
 
 // Returns the number of tokens.
 int64_t check_tokens(const MoeTokens& tokens, const MoeSpec& spec, int hidden_size);

@@ -50,7 +50,7 @@ class ExchangePlanner {
       : device_(device_label(device)),
         can_(device.capabilities.exchange),
         formats_(expert_formats),
-        int8_experts_(expert_formats == std::set{DType::kInt8}),
+        int8_experts_(std::ranges::all_of(expert_formats, takes_int8_rows)),
         ranks_(ranks),
         request_(options),
         wanted_(request_.wire.value_or(expert_input())),
@@ -75,7 +75,7 @@ class ExchangePlanner {
 
  private:
   std::string_view expert_format() const {
-    if (int8_experts_) return "w8a8";
+    if (formats_ == std::set{DType::kInt8}) return "w8a8";
     return formats_.size() == 1 ? dtype_name(*formats_.begin()) : "mixed";
   }
 
@@ -172,7 +172,7 @@ class ExchangePlanner {
       return concat("as requested, though it changes results; rows are decoded on arrival",
                     int8_experts_ ? " and quantised to int8 for the experts" : "");
     }
-    if (!int8_experts_) return "float experts take bf16 rows, with no scales";
+    if (!int8_experts_) return "the experts do not all take per-token int8, so rows stay in bf16";
     if (wanted_ == WireFormat::kBf16) {
       return "as requested; rows are quantised on arrival, with the same result as int8";
     }

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/hadamard.h"
 #include "base/text.h"
 #include "plan/exchange.h"
 #include "plan/placement_file.h"
@@ -69,6 +70,14 @@ OrderedJson dense_json() {
   return json;
 }
 
+const ModulePlan* module_of(const std::vector<ModulePlan>& modules, const Weight& weight) {
+  const auto found = std::ranges::find_if(modules, [&](const ModulePlan& module) {
+    return module.role == weight.role && module.stored == weight.stored &&
+           module.stored_rotated == (weight.stored_rotation > 0);
+  });
+  return found == modules.end() ? nullptr : &*found;
+}
+
 }  // namespace
 
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
@@ -111,9 +120,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
 }
 
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
-  if (options.quantize != "none" && options.quantize != "w8a8") {
-    throw PlanError(concat("quantize is \"", options.quantize, "\"; it must be none or w8a8"));
-  }
+  const Quantize quantize = parse_quantize(options.quantize);
   Plan plan = plan_without_model(device, options, {});
   plan.model_type = checkpoint.spec.type;
   plan.layers = static_cast<int>(checkpoint.spec.layers.size());
@@ -122,7 +129,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
     plan.reasons["estimate"] =
         "no tensors were read, so sizes and precisions are an estimate from config.json";
   }
-  plan_precision(checkpoint, options.quantize == "w8a8", plan);
+  plan_precision(checkpoint, quantize, plan);
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
   plan_sizes(checkpoint, options, plan);
@@ -139,14 +146,17 @@ MoePlan plan_moe_operator(const Device& device, const std::set<DType>& expert_fo
 }
 
 DType Plan::format_of(const Weight& weight) const {
-  for (const ModulePlan& module : modules) {
-    if (module.role == weight.role && module.stored == weight.stored) return module.computed;
-  }
-  return weight.format;
+  const ModulePlan* module = module_of(modules, weight);
+  return module != nullptr ? module->computed : weight.format;
 }
 
 void Plan::assign_formats(ModelWeights& weights) const {
-  weights.update_each([&](Weight& weight) { weight.format = format_of(weight); });
+  weights.update_each([&](Weight& weight) {
+    const ModulePlan* module = module_of(modules, weight);
+    if (module == nullptr) return;
+    weight.format = module->computed;
+    weight.rotation = std::min(module->rotation, rotation_block(weight.cols));
+  });
 }
 
 std::string Plan::json() const {
@@ -157,6 +167,7 @@ std::string Plan::json() const {
     module_list.push_back({{"role", role_name(module.role)},
                            {"stored", dtype_name(module.stored)},
                            {"computed", dtype_name(module.computed)},
+                           {"rotation", module.rotation},
                            {"matrices", module.matrices},
                            {"bytes", module.bytes}});
   }

@@ -19,7 +19,10 @@ namespace sluice {
 struct ModulePlan {
   Role role = Role::kVector;
   DType stored = DType::kBf16;
+  bool stored_rotated = false;
   DType computed = DType::kBf16;
+  int rotation = 0;  // the largest `Weight::rotation` among them
+  std::string_view remark;
   int64_t matrices = 0;
   int64_t parameters = 0;
   int64_t bytes = 0;  // resident
@@ -32,7 +35,7 @@ struct MoePlan {
   WireFormat normal_wire = WireFormat::kBf16;
   WireFormat low_latency_wire = WireFormat::kBf16;
   bool lossy = false;                 // whether the wire changes results
-  std::string expert_format;          // "w8a8", a float dtype's name, or "mixed"
+  std::string expert_format;          // "w8a8", another dtype's name, or "mixed"
   std::vector<Placement> placements;  // one for each MoE layer
 
   // `most_rows` is the largest token count of any rank in the step, so all ranks agree.
@@ -98,7 +101,7 @@ struct Plan {
   std::vector<std::string> warnings;
 
   DType format_of(const Weight& weight) const;
-  // Sets the `format` of each weight.
+  // Sets the `format` and `rotation` of each weight.
   void assign_formats(ModelWeights& weights) const;
   // One for each MoE layer.
   std::span<const Placement> placements() const {

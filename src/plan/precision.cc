@@ -1,8 +1,9 @@
 #include "plan/precision.h"
 
 #include <algorithm>
-#include <utility>
+#include <tuple>
 
+#include "base/hadamard.h"
 #include "base/text.h"
 #include "sluice/error.h"
 
@@ -17,40 +18,86 @@ bool is_large(Role role) {
   return role != Role::kRouter && role != Role::kDeltaGates && role != Role::kVector;
 }
 
-DType choose_format(const Weight& weight, const Capabilities& device, bool to_w8a8) {
+DType choose_format(const Weight& weight, const Capabilities& device, Quantize quantize) {
   if (weight.role == Role::kVector) return DType::kF32;
-  const DType wanted = to_w8a8 && is_large(weight.role) ? DType::kInt8 : weight.stored;
-  if (wanted == DType::kInt8 && weight.cols > kMaxInt8Columns) {
+  DType format = quantized_format(weight, quantize);
+  if (!device.takes(format)) format = format == DType::kW4a8 ? DType::kInt8 : device.half_dtype();
+  if (format == DType::kInt8 && weight.cols > kMaxInt8Columns) {
     throw PlanError(concat("tensor ", weight.name, " has ", weight.cols,
                            " columns, and INT8 allows ", kMaxInt8Columns));
   }
-  const bool supported = std::ranges::count(device.weight_formats, wanted) > 0;
-  return supported ? wanted : device.half_dtype();
+  return format;
 }
 
-std::string explain(const ModulePlan& module, const Capabilities& device, bool to_w8a8) {
-  if (module.computed == DType::kInt8) {
-    return module.stored == DType::kInt8
-               ? "the checkpoint stores int8 weights with scales"
-               : concat("quantize=w8a8 converts ", dtype_name(module.stored), " while loading");
-  }
-  if (module.computed != module.stored) {
-    return concat(device.name, " has no ", dtype_name(module.stored),
-                  " kernels, so it is rounded to ", dtype_name(module.computed));
-  }
-  return to_w8a8 ? "small and sensitive, so it is not quantised"
+// Weights that are kept as stored keep their rotation, or their lack of one.
+int choose_rotation(const Weight& weight, DType format, const Capabilities& device) {
+  if (!device.rotates_inputs) return 0;
+  if (weight.stored_rotation > 0) return weight.stored_rotation;
+  return format != weight.stored && takes_int8_rows(format) ? rotation_block(weight.cols) : 0;
+}
+
+std::string explain_kept(const ModulePlan& module, Quantize quantize) {
+  switch (module.stored) {
+    case DType::kInt8:
+      return "the checkpoint stores int8 weights with scales";
+    case DType::kW4a8:
+      return "the checkpoint stores 4-bit weights for int8 inputs with a scale per token";
+    case DType::kFp8:
+      return "the checkpoint stores fp8, which is multiplied exactly, by float inputs";
+    case DType::kInt4:
+    case DType::kFp4:
+      return concat("the checkpoint stores ", dtype_name(module.stored),
+                    quantize == Quantize::kW4a8 ? ", which rounding again would only harm" : "",
+                    "; it is multiplied exactly, by int8 inputs with a scale for every ",
+                    kScaleBlock);
+    default:
+      return quantize != Quantize::kNone
+                 ? "small and sensitive, so it is not quantised"
                  : concat("the checkpoint stores ", dtype_name(module.stored));
+  }
 }
 
-// Groups the weights by role and stored dtype, and chooses what each group is computed in.
+std::string explain_format(const ModulePlan& module, const Capabilities& device,
+                           Quantize quantize) {
+  const std::string_view stored = dtype_name(module.stored);
+  if (module.computed == module.stored) return explain_kept(module, quantize);
+  if (quantize != Quantize::kNone && is_large(module.role)) {
+    return concat("quantize=", quantize == Quantize::kW8a8 ? "w8a8" : "w4a8", " converts ", stored,
+                  " while loading",
+                  module.computed == DType::kW4a8 ? ", to 4 bits with a scale for every 32" : "");
+  }
+  const bool grows = is_quantized(module.stored) && !is_quantized(module.computed);
+  return concat(device.name, " has no ", stored, " kernels, so it is rounded to ",
+                dtype_name(module.computed), grows ? "; quantize=w8a8 would halve that" : "");
+}
+
+std::string explain_rotation(const ModulePlan& module, const Capabilities& device) {
+  if (module.rotation > 0) {
+    return concat(", with weights and inputs rotated in Hadamard blocks of up to ", module.rotation,
+                  " so that no outlier takes a token's whole range");
+  }
+  if (module.stored_rotated) {
+    return concat(", but ", device.name, " cannot rotate inputs, so its rotation is undone");
+  }
+  const bool converted = module.computed != module.stored && takes_int8_rows(module.computed);
+  return converted && !device.rotates_inputs
+             ? concat(", and ", device.name,
+                      " cannot rotate inputs, so outliers cost more accuracy")
+             : "";
+}
+
+// Groups the weights by role and storage, and chooses what each group is computed in.
 std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabilities& device,
-                                     bool to_w8a8) {
-  std::map<std::pair<Role, DType>, ModulePlan> groups;
+                                     Quantize quantize) {
+  std::map<std::tuple<Role, DType, bool>, ModulePlan> groups;
   weights.for_each([&](const Weight& weight) {
-    ModulePlan& module = groups[{weight.role, weight.stored}];
+    ModulePlan& module = groups[{weight.role, weight.stored, weight.stored_rotation > 0}];
     module.role = weight.role;
     module.stored = weight.stored;
-    module.computed = choose_format(weight, device, to_w8a8);
+    module.stored_rotated = weight.stored_rotation > 0;
+    module.computed = choose_format(weight, device, quantize);
+    module.rotation = std::max(module.rotation, choose_rotation(weight, module.computed, device));
+    if (!weight.remark.empty()) module.remark = weight.remark;
     module.matrices += 1;
     module.parameters += weight.size() + (weight.bias ? weight.rows : 0);
     module.bytes += weight.bytes(module.computed);
@@ -61,11 +108,41 @@ std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabili
   return modules;
 }
 
+// A token is rotated once, before it is sent, so the routed experts are all rotated or none is.
+void rotate_experts_alike(std::vector<ModulePlan>& modules) {
+  std::set<std::pair<bool, int>> kinds;
+  for (const ModulePlan& module : modules) {
+    if (module.role == Role::kExperts) kinds.emplace(module.stored_rotated, module.rotation);
+  }
+  for (ModulePlan& module : modules) {
+    if (module.role != Role::kExperts || kinds.size() == 1) continue;
+    if (module.stored_rotated && module.rotation > 0) {
+      throw PlanError(
+          "only some of the checkpoint's routed experts are rotated; all or none must be");
+    }
+    module.rotation = 0;
+  }
+}
+
 }  // namespace
 
-int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, bool to_w8a8) {
+Quantize parse_quantize(const std::string& option) {
+  if (option == "none") return Quantize::kNone;
+  if (option == "w8a8") return Quantize::kW8a8;
+  if (option == "w4a8") return Quantize::kW4a8;
+  throw PlanError(concat("quantize is \"", option, "\"; it must be none, w8a8 or w4a8"));
+}
+
+DType quantized_format(const Weight& weight, Quantize quantize) {
+  if (quantize == Quantize::kNone || !is_large(weight.role)) return weight.stored;
+  if (quantize == Quantize::kW8a8) return DType::kInt8;
+  if (is_4_bit(weight.stored)) return weight.stored;
+  return weight.role == Role::kExperts ? DType::kW4a8 : DType::kInt8;
+}
+
+int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantize quantize) {
   const auto bytes = [&](const Weight& weight) {
-    return weight.bytes(choose_format(weight, plan.device.capabilities, to_w8a8));
+    return weight.bytes(choose_format(weight, plan.device.capabilities, quantize));
   };
   int64_t on_every_rank = 0;
   weights.for_each([&](const Weight& weight) {
@@ -88,14 +165,25 @@ int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, bool to
   return on_every_rank + std::ranges::max(expert_bytes);
 }
 
-void plan_precision(const Checkpoint& checkpoint, bool to_w8a8, Plan& plan) {
+void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan) {
   const Capabilities& device = plan.device.capabilities;
-  plan.modules = plan_modules(checkpoint.weights, device, to_w8a8);
+  if (quantize == Quantize::kW4a8) {
+    if (!device.takes(DType::kW4a8)) {
+      throw PlanError(concat("quantize is w4a8, but ", device.name,
+                             " has no 4-bit kernels; use --quantize w8a8 or --device cpu"));
+    }
+    if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
+      plan.warnings.emplace_back("the model has no routed experts, so w4a8 is the same as w8a8");
+    }
+  }
+  plan.modules = plan_modules(checkpoint.weights, device, quantize);
+  rotate_experts_alike(plan.modules);
   for (const ModulePlan& module : plan.modules) {
     if (module.role == Role::kVector) continue;
     std::string& reason = plan.reasons[concat("modules.", role_name(module.role))];
-    reason +=
-        concat(reason.empty() ? "" : "; for other matrices, ", explain(module, device, to_w8a8));
+    reason += concat(reason.empty() ? "" : "; for other matrices, ",
+                     explain_format(module, device, quantize), explain_rotation(module, device),
+                     module.remark.empty() ? "" : "; ", module.remark);
   }
 }
 

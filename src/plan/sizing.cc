@@ -87,7 +87,7 @@ class Sizer {
     read_options();
     plan_.memory.sharing_ranks = ranks_sharing_memory(plan_);
     plan_.memory.weight_bytes =
-        rank_weight_bytes(checkpoint_.weights, plan_, options_.quantize == "w8a8");
+        rank_weight_bytes(checkpoint_.weights, plan_, parse_quantize(options_.quantize));
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_.device.capabilities, limits_);
     fill(cache_budget());
@@ -182,7 +182,10 @@ class Sizer {
     const int sharing = memory.sharing_ranks;
     const int64_t shortfall = (caches - room) * sharing;
     const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + slot_bytes_;
-    const int64_t int8_bytes = rank_weight_bytes(checkpoint_.weights, plan_, /*to_w8a8=*/true);
+    const int64_t int8_bytes = rank_weight_bytes(checkpoint_.weights, plan_, Quantize::kW8a8);
+    const int64_t int4_bytes = plan_.device.capabilities.takes(DType::kW4a8)
+                                   ? rank_weight_bytes(checkpoint_.weights, plan_, Quantize::kW4a8)
+                                   : int8_bytes;
 
     std::string advice;
     if (room >= smallest_caches) {
@@ -194,15 +197,18 @@ class Sizer {
     } else if (room + memory.weight_bytes - int8_bytes >= smallest_caches) {
       advice = concat("It would fit with --quantize w8a8, whose weights take ",
                       format_bytes(int8_bytes));
+    } else if (room + memory.weight_bytes - int4_bytes >= smallest_caches) {
+      advice = concat("It would fit with --quantize w4a8, whose weights take ",
+                      format_bytes(int4_bytes));
     } else if (room + memory.activation_bytes / 2 >= smallest_caches) {
       advice = "It would fit with a lower max_num_batched_tokens";
     } else if (sharing > 1) {
       advice = "Each rank repeats all but the routed experts: lower ep_size, or use more hosts";
     } else {
       const int64_t fitting = std::max<int64_t>(0, room + memory.weight_bytes - smallest_caches);
-      advice = concat("Even with --quantize w8a8 its weights take ", format_bytes(int8_bytes),
-                      "; a model of up to about ", fitting / 1'000'000,
-                      " million parameters would fit in w8a8");
+      advice = concat("Even with --quantize ", int4_bytes < int8_bytes ? "w4a8" : "w8a8",
+                      " its weights take ", format_bytes(int4_bytes), "; a model of up to about ",
+                      fitting / 1'000'000, " million parameters would fit in w8a8");
     }
     if (plan_.device.capabilities.name != "cpu") {
       if (plan_.moe) advice += ". A higher --ep-size spreads the experts over more devices";

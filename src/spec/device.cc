@@ -54,9 +54,11 @@ constexpr std::array<AscendChip, 4> kAscendChips = {{
 
 }  // namespace
 
-DType Capabilities::half_dtype() const {
-  return std::ranges::count(weight_formats, DType::kBf16) > 0 ? DType::kBf16 : DType::kF16;
+bool Capabilities::takes(DType format) const {
+  return std::ranges::count(weight_formats, format) > 0;
 }
+
+DType Capabilities::half_dtype() const { return takes(DType::kBf16) ? DType::kBf16 : DType::kF16; }
 
 int Capabilities::stored_head_dim(int head_dim) const {
   if (least_head_dim == 0) return head_dim;
@@ -65,7 +67,9 @@ int Capabilities::stored_head_dim(int head_dim) const {
 
 Capabilities cpu_capabilities() {
   return {.name = "cpu",
-          .weight_formats = {DType::kBf16, DType::kF16, DType::kF32, DType::kInt8},
+          .weight_formats = {DType::kBf16, DType::kF16, DType::kF32, DType::kInt8, DType::kFp8,
+                             DType::kInt4, DType::kW4a8, DType::kFp4},
+          .rotates_inputs = true,
           .kv_dtype = DType::kBf16,
           .conv_dtype = DType::kF32,
           .activation_bytes = 4,

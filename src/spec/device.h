@@ -30,6 +30,7 @@ struct ExchangeCapabilities {
 struct Capabilities {
   std::string name;
   std::vector<DType> weight_formats;  // those that its matrix kernels take
+  bool rotates_inputs = false;        // whether they obey `Weight::rotation`
   DType kv_dtype = DType::kBf16;
   DType conv_dtype = DType::kF32;
   int activation_bytes = 4;  // per value between ops
@@ -55,6 +56,7 @@ struct Capabilities {
 
   ExchangeCapabilities exchange;
 
+  bool takes(DType format) const;
   // BF16 if its kernels take that, or else F16.
   DType half_dtype() const;
   int stored_head_dim(int head_dim) const;

@@ -66,13 +66,15 @@ TEST_P(Wire, Int8RowsReachTheGemmAsIfQuantisedThere) {
     for (const float factor : {1.0F, 0.0F, 1e-35F, std::numeric_limits<float>::infinity()}) {
       auto row = row_of_many_magnitudes(cols);
       for (float& value : row) value *= factor;
-      Encoded from_wire;
-      kernels().encode_int8_wire(sent(kernels(), WireFormat::kInt8, row).data(), cols,
-                                 from_wire.bytes.data());
+      const auto wire = sent(kernels(), WireFormat::kInt8, row);
       for (float& value : row) value = round_to_bf16(value);
-      Encoded direct;
-      kernels().encode(DType::kInt8, row.data(), cols, direct.bytes.data());
-      EXPECT_EQ(from_wire.bytes, direct.bytes) << cols << " columns times " << factor;
+      for (const DType format : {DType::kInt8, DType::kW4a8}) {
+        Encoded from_wire;
+        kernels().encode_int8_wire(format, wire.data(), cols, from_wire.bytes.data());
+        Encoded direct;
+        kernels().encode(format, row.data(), cols, direct.bytes.data());
+        EXPECT_EQ(from_wire.bytes, direct.bytes) << cols << " columns times " << factor;
+      }
     }
   }
 }

@@ -69,7 +69,7 @@ ENGINE_FLAGS = FlagGroup(
     "Engine",
     {
         **DEVICE_FLAGS.flags,
-        "quantize": (str, "none runs the weights as stored; w8a8 converts them while loading."),
+        "quantize": (str, "none runs the weights as stored; w8a8 and w4a8 convert on loading."),
         "cache_memory": (str, "Memory for KV pages, states and the prefix cache, such as 8GiB."),
         "max_model_len": (int, "The longest prompt plus output, in tokens."),
         "max_num_seqs": (int, "Sequences that run at once."),

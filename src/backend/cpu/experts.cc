@@ -31,30 +31,33 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
       exchange_(workspace.exchange_for(shape_)),
       first_matrix_(spec.experts + 1),
       widest_(round_up(std::max(spec.width, spec.shared_width), 16)),
-      routed_inputs_(context.kernels, shape_.hidden_size, shape_.most_inputs()),
+      rotation_(weights.experts.front().gate.rotation),
+      routed_inputs_(context.kernels, shape_.hidden_size, shape_.most_inputs(), rotation_),
       shared_inputs_(context.kernels, shape_.hidden_size, shape_.max_tokens) {
   const int rank = exchange_.rank();
   owners_ = placement.owners_seen_from(rank, spec.experts);
 
   std::vector<Weight> held;
-  const auto hold = [&](int expert, const FfnWeights& ffn, EncodedRows& inputs) {
+  const auto hold = [&](int expert, const FfnWeights& ffn) {
     first_matrix_[expert] = static_cast<int>(held.size());
     held.insert(held.end(), {ffn.gate, ffn.up, ffn.down});
-    inputs.add_format(ffn.gate.format);
-    inputs.add_format(ffn.up.format);
   };
-  for (const int expert : placement.experts_of_rank[rank])
-    hold(expert, weights.experts[expert], routed_inputs_);
-  if (spec.shared_width > 0) hold(spec.experts, weights.shared, shared_inputs_);
+  for (const int expert : placement.experts_of_rank[rank]) hold(expert, weights.experts[expert]);
+  if (spec.shared_width > 0) hold(spec.experts, weights.shared);
   if (!held.empty()) {
     matrices_ = pack(context, held);
     batch_rows_ = gemm_block_rows(context.kernels, matrices_.front());
   }
+  for (size_t index = 0; index < matrices_.size(); ++index) {
+    const bool is_shared = spec.shared_width > 0 && index + 3 >= matrices_.size();
+    if (index % 3 != kDown)
+      (is_shared ? shared_inputs_ : routed_inputs_).add_reader(matrices_[index]);
+  }
 
   const size_t hidden_row = widest_ * sizeof(float);
   const size_t encoded_row = context.kernels.encoded_bytes(DType::kF32, widest_);
-  context.reserve_scratch(
-      std::max(batch_rows_ * (hidden_row + encoded_row), shape_.hidden_size * sizeof(float)));
+  context.reserve_scratch(std::max(batch_rows_ * (hidden_row + encoded_row) + hidden_row,
+                                   2 * sizeof(float) * shape_.hidden_size));
   context.encoded_inputs.reserve(shared_inputs_.bytes());
   workspace.routed_inputs.reserve(routed_inputs_.bytes());
   workspace.wire.reserve(shape_.max_tokens * wire_row_bytes(shape_.wire, shape_.hidden_size));
@@ -71,12 +74,13 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
   // Rows that stay here pass through the wire format too, so no result depends on the placement.
   context_.for_each_row(step.rows(), [&](int row, int thread) {
     std::byte* wire = workspace_.wire.data() + row * wire_row_bytes(shape_.wire, cols);
-    kernels.to_wire(shape_.wire, in.row(row), cols, wire);
+    auto* floats = context_.scratch<float>(thread);
+    if (rotation_ > 0) rotate_blocks(in.row(row), cols, rotation_, floats);
+    kernels.to_wire(shape_.wire, rotation_ > 0 ? floats : in.row(row), cols, wire);
     accept_row(wire, row, thread);
     if (shape_.moe.shared_width == 0) return;
-    auto* rounded = context_.scratch<float>(thread);
-    kernels.round_to_bf16(in.row(row), cols, rounded);
-    shared_inputs_.encode(rounded, context_.encoded_inputs.data(), row);
+    kernels.round_to_bf16(in.row(row), cols, floats);
+    shared_inputs_.encode(floats, floats + cols, context_.encoded_inputs.data(), row);
   });
 
   auto* const results = workspace_.results.data<uint16_t>();
@@ -143,10 +147,9 @@ void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, floa
     const PackedMatrix& weights = matrix(batch.expert, index);
     for (int row = 0; row < rows; ++row) {
       const int input = batch.rows[row].input;
-      inputs[row] =
-          batch.expert == shape_.moe.experts
-              ? shared_inputs_.row(context_.encoded_inputs.data(), weights.format, input)
-              : routed_inputs_.row(workspace_.routed_inputs.data(), weights.format, input);
+      inputs[row] = batch.expert == shape_.moe.experts
+                        ? shared_inputs_.row(context_.encoded_inputs.data(), weights, input)
+                        : routed_inputs_.row(workspace_.routed_inputs.data(), weights, input);
       outputs[row] = hidden + static_cast<size_t>(row) * widest_;
     }
     const Span panels(weights.panels, parts, part);
@@ -164,13 +167,16 @@ void CpuExperts::down(const ExpertBatch& batch, int part, int parts, const float
                       std::byte* scratch) const {
   const PackedMatrix& weights = matrix(batch.expert, kDown);
   const size_t encoded_row = context_.kernels.encoded_bytes(weights.format, weights.cols);
+  auto* const rotated = reinterpret_cast<float*>(scratch + batch_rows_ * encoded_row);
   const std::byte* inputs[kMaxGemmRows];
   void* outputs[kMaxGemmRows];
   const auto rows = static_cast<int>(batch.rows.size());
   for (int row = 0; row < rows; ++row) {
+    const float* values = hidden + static_cast<size_t>(row) * widest_;
+    if (weights.rotation > 0) rotate_blocks(values, weights.cols, weights.rotation, rotated);
     std::byte* encoded = scratch + row * encoded_row;
-    context_.kernels.encode(weights.format, hidden + static_cast<size_t>(row) * widest_,
-                            weights.cols, encoded);
+    context_.kernels.encode(weights.format, weights.rotation > 0 ? rotated : values, weights.cols,
+                            encoded);
     inputs[row] = encoded;
     outputs[row] = batch.rows[row].result;
   }

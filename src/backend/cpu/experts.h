@@ -59,6 +59,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
   std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert held
   std::vector<int> first_matrix_;       // of each expert, if held
   int widest_;
+  int rotation_;  // of every routed gate and up, so a token is rotated before it is sent
   int batch_rows_ = kMaxGemmRows;
   EncodedRows routed_inputs_;
   EncodedRows shared_inputs_;  // never on the wire, so never lossy

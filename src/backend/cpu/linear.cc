@@ -22,19 +22,22 @@ CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
       parts_(pack(context, parts)),
       inputs_(context.kernels, parts.front().cols, context.limits.max_batched_tokens) {
   for (const PackedMatrix& part : parts_) {
-    inputs_.add_format(part.format);
+    inputs_.add_reader(part);
     outputs_ += part.rows;
     panels_ += part.panels;
   }
   block_rows_ = gemm_block_rows(context.kernels, parts_.front());
   context.encoded_inputs.reserve(inputs_.bytes());
+  context.reserve_scratch(parts_.front().cols * sizeof(float));
 }
 
 void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale,
                       float* out) const {
   if (rows == 0) return;
   std::byte* encoded = context_.encoded_inputs.data();
-  context_.for_each_row(rows, [&](int row, int) { inputs_.encode(in.row(row), encoded, row); });
+  context_.for_each_row(rows, [&](int row, int thread) {
+    inputs_.encode(in.row(row), context_.scratch<float>(thread), encoded, row);
+  });
 
   // A task is a block of rows times a strip of panels. Neighbouring tasks share the strip, so it
   // comes from memory once and from the shared cache after that.
@@ -49,7 +52,7 @@ void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float sc
     for (const PackedMatrix& part : parts_) {
       if (strip.begin < part.panels && strip.end > 0) {
         for (int row = block.begin; row < block.end; ++row) {
-          inputs[row - block.begin] = inputs_.row(encoded, part.format, row);
+          inputs[row - block.begin] = inputs_.row(encoded, part, row);
           outputs[row - block.begin] = part_out + static_cast<size_t>(row) * outputs_;
         }
         context_.kernels.gemm({.matrix = &part,

@@ -3,10 +3,20 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/hadamard.h"
+
 namespace sluice::cpu {
 namespace {
 
 constexpr uint32_t kInt8Offsets = 0x80808080;  // xor adds 128 to each byte
+
+// The bytes of one output that stand together in a panel.
+int unit_bytes(DType format) { return static_cast<int>(row_bytes(format, group_size(format))); }
+
+// Plain formats have one span, with no scales.
+int span_cols_of(const PackedMatrix& matrix) {
+  return has_spans(matrix.format) ? span_cols(matrix.scaling) : matrix.cols;
+}
 
 template <typename T>
 T* allocate_zeros(Arena& arena, size_t count) {
@@ -17,17 +27,24 @@ T* allocate_zeros(Arena& arena, size_t count) {
 
 PackedMatrix allocate(Context& context, const Weight& weight) {
   const int width = context.kernels.panel_width;
+  const DType format = weight.format;
   PackedMatrix matrix;
-  matrix.format = weight.format;
+  matrix.format = format;
+  matrix.scaling = weight.scaling();
+  matrix.rotation = weight.rotation;
   matrix.rows = weight.rows;
   matrix.cols = weight.cols;
   matrix.panels = ceil_div(weight.rows, width);
-  matrix.panel_bytes = static_cast<size_t>(width) *
-                       round_up(weight.cols, group_size(weight.format)) *
-                       dtype_bytes(weight.format);
+  const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : group_size(format));
+  const int spans = ceil_div(weight.cols, span_cols_of(matrix));
+  matrix.panel_bytes =
+      width * (row_bytes(format, padded) + spans * span_scale_bytes(matrix.scaling));
+
   const size_t outputs = round_up(weight.rows, width);
-  if (weight.format == DType::kInt8) {
+  if (is_quantized(format) && matrix.scaling.group == 0) {
     matrix.scales = allocate_zeros<float>(context.weights, outputs);
+  }
+  if (format == DType::kInt8) {
     matrix.output_terms = allocate_zeros<uint32_t>(context.weights, outputs);
   }
   if (weight.bias) {
@@ -38,54 +55,125 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   return matrix;
 }
 
-// [rows, row_bytes] to [groups, width], a Group being one output's weights for one group of inputs.
+// Some rows of a matrix, as `Weight::read` gives them.
+struct ReadRows {
+  const std::byte* values;
+  const float* scales;
+  int count;
+  size_t stride;
+  int row_scales;
+};
+
+// `bytes` of each row from `first` on, to [groups, width], a Group being one output's weights for
+// one group of inputs.
 template <typename Group>
-void interleave(const std::byte* rows, int row_count, size_t row_bytes, int width, Group flip,
-                Group* panel) {
+void interleave(const ReadRows& rows, size_t first, size_t bytes, int width, Group flip,
+                std::byte* out) {
   constexpr size_t kBlock = 64 / sizeof(Group);  // a cache line of each row at a time
-  const size_t whole = row_bytes / sizeof(Group);
-  const size_t tail_bytes = row_bytes % sizeof(Group);
-  if (row_count < width) std::fill_n(panel, ceil_div(row_bytes, sizeof(Group)) * width, flip);
-  const auto copy = [&](int row, size_t group, size_t bytes) {
+  auto* const panel = reinterpret_cast<Group*>(out);
+  const std::byte* const values = rows.values + first;
+  const size_t stride = rows.stride;
+  const int count = rows.count;
+  const size_t whole = bytes / sizeof(Group);
+  const size_t tail_bytes = bytes % sizeof(Group);
+  if (count < width) std::fill_n(panel, ceil_div(bytes, sizeof(Group)) * width, flip);
+  const auto copy = [&](int row, size_t group, size_t size) {
     Group value = 0;
-    std::memcpy(&value, rows + row * row_bytes + group * sizeof(Group), bytes);
+    std::memcpy(&value, values + row * stride + group * sizeof(Group), size);
     panel[group * width + row] = value ^ flip;
   };
   for (size_t block = 0; block < whole; block += kBlock) {
     const size_t end = std::min(whole, block + kBlock);
-    for (int row = 0; row < row_count; ++row) {
+    for (int row = 0; row < count; ++row) {
       for (size_t group = block; group < end; ++group) copy(row, group, sizeof(Group));
     }
   }
-  for (int row = 0; tail_bytes > 0 && row < row_count; ++row) copy(row, whole, tail_bytes);
+  for (int row = 0; tail_bytes > 0 && row < count; ++row) copy(row, whole, tail_bytes);
 }
 
-void pack_panel(const Kernels& kernels, const Weight& weight, const PackedMatrix& matrix, int panel,
-                std::byte* scratch) {
+void pack_panel(const Kernels& kernels, const ReadRows& rows, const PackedMatrix& matrix,
+                int panel) {
   const int width = kernels.panel_width;
-  const int first = panel * width;
-  const int count = std::min(width, weight.rows - first);
-  const bool int8 = matrix.format == DType::kInt8;
-  float unused_scales[kMaxPanelWidth];
-  weight.read(first, count, scratch, int8 ? matrix.scales + first : unused_scales);
+  const DType format = matrix.format;
+  const int span = span_cols_of(matrix);
+  if (matrix.scales != nullptr) std::copy_n(rows.scales, rows.count, matrix.scales + panel * width);
 
-  const size_t row_bytes = static_cast<size_t>(weight.cols) * dtype_bytes(matrix.format);
   std::byte* out = matrix.data + panel * matrix.panel_bytes;
-  if (matrix.format == DType::kF16) {
-    interleave<uint16_t>(scratch, count, row_bytes, width, 0, reinterpret_cast<uint16_t*>(out));
-  } else {
-    interleave<uint32_t>(scratch, count, row_bytes, width, int8 ? kInt8Offsets : 0,
-                         reinterpret_cast<uint32_t*>(out));
+  if (has_spans(format) && matrix.cols % kScaleBlock != 0) std::memset(out, 0, matrix.panel_bytes);
+  for (int first = 0; first < matrix.cols; first += span) {
+    if (matrix.scaling.group > 0) {
+      float scales[kMaxPanelWidth] = {};
+      for (int row = 0; row < rows.count; ++row)
+        scales[row] = rows.scales[row * rows.row_scales + first / span];
+      encode_scales(matrix.scaling.type, scales, width, out);
+      out += width * span_scale_bytes(matrix.scaling);
+    }
+    const size_t start = row_bytes(format, first);
+    const size_t bytes = row_bytes(format, std::min(span, matrix.cols - first));
+    if (unit_bytes(format) == sizeof(uint16_t)) {
+      interleave<uint16_t>(rows, start, bytes, width, 0, out);
+    } else {
+      interleave<uint32_t>(rows, start, bytes, width, format == DType::kInt8 ? kInt8Offsets : 0,
+                           out);
+    }
+    out += width * bytes;
   }
-  if (int8) kernels.find_output_terms(matrix, panel);
+  if (format == DType::kInt8) kernels.find_output_terms(matrix, panel);
 }
 
-template <DType kFormat, typename Value, typename Decode>
-void gather(const std::byte* panel, int lane, int width, int cols, float* out, Decode decode) {
-  constexpr int kGroup = group_size(kFormat);
-  const Value* values = reinterpret_cast<const Value*>(panel) + lane * kGroup;
-  for (int first = 0; first < cols; first += kGroup, values += width * kGroup) {
-    for (int i = 0; i < kGroup && first + i < cols; ++i) out[first + i] = decode(values[i]);
+// The panels that one task reads and packs.
+class Strips {
+ public:
+  Strips(const Kernels& kernels, const Weight& weight, const PackedMatrix& matrix)
+      : kernels_(kernels),
+        weight_(weight),
+        matrix_(matrix),
+        stride_(row_bytes(matrix.format, matrix.cols)),
+        row_scales_(matrix.scaling.per_row(matrix.cols)) {
+    const int64_t stored_panel = kernels.panel_width * row_bytes(weight.stored, weight.cols);
+    const int64_t wanted = is_4_bit(weight.stored) ? kTransposedReadBytes / stored_panel : 1;
+    panels_ = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
+  }
+
+  int count() const { return ceil_div(matrix_.panels, panels_); }
+  size_t scratch_bytes() const { return rows() * (stride_ + row_scales_ * sizeof(float)); }
+
+  void pack(int strip, float* scratch) const {
+    const int width = kernels_.panel_width;
+    const int count = std::min(rows(), weight_.rows - strip * rows());
+    auto* values = reinterpret_cast<std::byte*>(scratch + rows() * row_scales_);
+    weight_.read(strip * rows(), count, values, scratch);
+    for (int row = 0; row < count; row += width) {
+      pack_panel(kernels_,
+                 {values + row * stride_, scratch + row * row_scales_, std::min(width, count - row),
+                  stride_, row_scales_},
+                 matrix_, strip * panels_ + row / width);
+    }
+  }
+
+ private:
+  int rows() const { return panels_ * kernels_.panel_width; }
+
+  const Kernels& kernels_;
+  const Weight& weight_;
+  PackedMatrix matrix_;
+  size_t stride_;
+  int row_scales_;
+  int panels_;
+};
+
+// One output's values from a span of a panel, without their scales.
+template <typename Group>
+void gather(DType format, const std::byte* span, int lane, int width, int cols, float* out) {
+  constexpr int kGroups = 64;
+  const int group_cols = group_size(format);
+  const Group flip = format == DType::kInt8 ? static_cast<Group>(kInt8Offsets) : 0;
+  const Group* values = reinterpret_cast<const Group*>(span) + lane;
+  for (int first = 0; first < cols; first += kGroups * group_cols) {
+    const int count = std::min(kGroups * group_cols, cols - first);
+    Group row[kGroups] = {};
+    for (int i = 0; i < ceil_div(count, group_cols); ++i, values += width) row[i] = *values ^ flip;
+    to_floats(format, row, count, out + first);
   }
 }
 
@@ -93,19 +181,20 @@ void gather(const std::byte* panel, int lane, int width, int cols, float* out, D
 
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights) {
   std::vector<PackedMatrix> matrices;
+  std::vector<Strips> strips;
   std::vector<int> first_tasks;
   int tasks = 0;
   for (const Weight& weight : weights) {
     matrices.push_back(allocate(context, weight));
+    strips.emplace_back(context.kernels, weight, matrices.back());
     first_tasks.push_back(tasks);
-    tasks += matrices.back().panels;
-    context.reserve_scratch(matrices.back().panel_bytes);
+    tasks += strips.back().count();
+    context.reserve_scratch(strips.back().scratch_bytes());
   }
-  // Threads take long runs of panels, so that they do not wait on each other's page faults.
+  // Threads take long runs of strips, so that they do not wait on each other's page faults.
   context.for_each_row(tasks, [&](int task, int thread) {
     const auto index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-    pack_panel(context.kernels, weights[index], matrices[index], task - first_tasks[index],
-               context.scratch(thread));
+    strips[index].pack(task - first_tasks[index], context.scratch<float>(thread));
   });
   return matrices;
 }
@@ -114,25 +203,25 @@ void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, flo
                 float* out) {
   const int width = kernels.panel_width;
   const int lane = row % width;
-  const std::byte* panel = matrix.data + row / width * matrix.panel_bytes;
-  switch (matrix.format) {
-    case DType::kInt8:
-      return gather<DType::kInt8, uint8_t>(panel, lane, width, matrix.cols, out,
-                                           [factor = matrix.scales[row] * scale](int code) {
-                                             return static_cast<float>(code - 128) * factor;
-                                           });
-    case DType::kBf16:
-      return gather<DType::kBf16, uint16_t>(
-          panel, lane, width, matrix.cols, out,
-          [scale](uint16_t bits) { return bf16_to_float(bits) * scale; });
-    case DType::kF16:
-      return gather<DType::kF16, uint16_t>(
-          panel, lane, width, matrix.cols, out,
-          [scale](uint16_t bits) { return f16_to_float(bits) * scale; });
-    case DType::kF32:
-      return gather<DType::kF32, float>(panel, lane, width, matrix.cols, out,
-                                        [scale](float value) { return value * scale; });
+  const int span = span_cols_of(matrix);
+  const std::byte* in = matrix.data + row / width * matrix.panel_bytes;
+  for (int first = 0; first < matrix.cols; first += span) {
+    float factor = matrix.scales != nullptr ? matrix.scales[row] : 1;
+    if (const int bytes = span_scale_bytes(matrix.scaling); bytes > 0) {
+      decode_scales(matrix.scaling.type, in + lane * bytes, 1, &factor);
+      in += width * bytes;
+    }
+    const int count = std::min(span, matrix.cols - first);
+    if (unit_bytes(matrix.format) == sizeof(uint16_t)) {
+      gather<uint16_t>(matrix.format, in, lane, width, count, out + first);
+    } else {
+      gather<uint32_t>(matrix.format, in, lane, width, count, out + first);
+    }
+    factor *= scale;
+    for (int i = first; i < first + count; ++i) out[i] *= factor;
+    in += width * row_bytes(matrix.format, count);
   }
+  if (matrix.rotation > 0) rotate_blocks(out, matrix.cols, matrix.rotation, out);
 }
 
 }  // namespace sluice::cpu

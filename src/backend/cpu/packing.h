@@ -7,10 +7,11 @@
 
 namespace sluice::cpu {
 
-// Reads the weights, a panel at a time on every thread, into matrices that lie one after another.
+// Reads the weights, a few panels at a time on every thread, into matrices that lie one after
+// another.
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights);
 
-// One row of a packed matrix, dequantised and times `scale`.
+// One row of a packed matrix, dequantised, not rotated, and times `scale`.
 void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, float scale,
                 float* out);
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
+#include "base/hadamard.h"
 #include "base/numbers.h"
 
 namespace sluice::reference {
@@ -34,32 +36,47 @@ Row rounded_to_bf16(Values x) {
 
 Matrix::Matrix(const Weight& weight)
     : cols_(weight.cols),
-      int8_(weight.format == DType::kInt8),
-      values_(weight.size()),
-      scales_(weight.rows, 1),
+      rotation_(weight.rotation),
+      int8_inputs_(takes_int8_rows(weight.format) ? cols_
+                   : is_4_bit(weight.format)      ? kScaleBlock
+                                                  : 0),
       bias_(weight.bias ? weight.bias->read_floats() : Row(weight.rows)) {
-  std::vector<std::byte> bytes(weight.size() * dtype_bytes(weight.format));
-  weight.read(0, weight.rows, bytes.data(), scales_.data());
-  to_floats(weight.format, bytes.data(), weight.size(), values_.data());
+  const Scaling scaling = weight.scaling();
+  std::vector<std::byte> bytes(row_bytes(weight.format, weight.cols));
+  Row scales(scaling.per_row(weight.cols), 1);
+  Row codes(cols_);
+  values_.reserve(weight.size());
+  for (int row = 0; row < weight.rows; ++row) {
+    weight.read(row, 1, bytes.data(), scales.data());
+    to_floats(weight.format, bytes.data(), weight.cols, codes.data());
+    for (size_t i = 0; i < cols_; ++i)
+      values_.push_back(double{codes[i]} * scales[scaling.group > 0 ? i / scaling.group : 0]);
+  }
 }
 
 Row Matrix::row(int index) const {
-  Row out;
-  for (const float value : stored_row(index)) out.push_back(value * scales_[index]);
+  return rotated(Row(stored_row(index).begin(), stored_row(index).end()));
+}
+
+Row Matrix::rotated(Values x) const {
+  Row out(x.begin(), x.end());
+  if (rotation_ > 0)
+    rotate_blocks(x.data(), static_cast<int>(cols_), static_cast<int>(rotation_), out.data());
   return out;
 }
 
-Row Matrix::times(Values x) const {
-  Row input(x.begin(), x.end());
-  float input_scale = 1;
-  if (int8_) {
-    std::vector<int8_t> codes(cols_);
-    input_scale = quantize_int8(x.data(), static_cast<int>(cols_), codes.data());
-    input.assign(codes.begin(), codes.end());
+Row Matrix::times_rotated(Values x) const {
+  std::vector<double> input(x.begin(), x.end());
+  std::vector<int8_t> codes(int8_inputs_);
+  for (size_t first = 0; int8_inputs_ > 0 && first < cols_; first += int8_inputs_) {
+    const auto count = static_cast<int>(std::min(int8_inputs_, cols_ - first));
+    const double scale = quantize_int8(&x[first], count, codes.data());
+    for (int i = 0; i < count; ++i) input[first + i] = codes[i] * scale;
   }
   Row out(bias_.size());
   for (int i = 0; i < std::ssize(out); ++i) {
-    out[i] = static_cast<float>(dot(stored_row(i), input)) * scales_[i] * input_scale + bias_[i];
+    const double sum = std::inner_product(input.begin(), input.end(), stored_row(i).begin(), 0.0);
+    out[i] = static_cast<float>(sum) + bias_[i];
   }
   return out;
 }

@@ -23,16 +23,21 @@ class Matrix {
  public:
   explicit Matrix(const Weight& weight);
 
-  Row row(int index) const;   // dequantised
-  Row times(Values x) const;  // with the bias
+  Row row(int index) const;  // dequantised
+  // x in the basis of the stored rows, and the product with that, bias included.
+  Row rotated(Values x) const;
+  Row times_rotated(Values x) const;
+  Row times(Values x) const { return times_rotated(rotated(x)); }
 
  private:
-  Values stored_row(int index) const { return Values(values_).subspan(index * cols_, cols_); }
+  std::span<const double> stored_row(int index) const {
+    return std::span(values_).subspan(index * cols_, cols_);
+  }
 
   size_t cols_;
-  bool int8_;
-  Row values_;  // an INT8 matrix's codes
-  Row scales_;
+  size_t rotation_;
+  size_t int8_inputs_;          // that share a scale; 0 if inputs stay floats
+  std::vector<double> values_;  // which hold any code times its scale exactly
   Row bias_;
 };
 

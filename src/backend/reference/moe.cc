@@ -34,18 +34,21 @@ std::vector<Choice> ReferenceRouter::route(Values x) {
 }
 
 ReferenceExperts::ReferenceExperts(const MoeWeights& weights)
-    : experts_(weights.experts.begin(), weights.experts.end()) {
+    : experts_(weights.experts.begin(), weights.experts.end()), routed_(std::ssize(experts_)) {
   if (weights.shared.gate.present()) experts_.emplace_back(weights.shared);
 }
 
 Row ReferenceExperts::weighted_sum(Values x, const std::vector<Choice>& choices) const {
-  const Row input = rounded_to_bf16(x);
   Row sum(x.size(), choices.empty() ? NAN : 0);
   for (const Choice& choice : choices) {
     if (choice.expert < 0) continue;
     const Ffn& ffn = experts_[choice.expert];
-    const Row result =
-        rounded_to_bf16(ffn.down.times(swiglu(ffn.gate.times(input), ffn.up.times(input))));
+    // A routed expert's input is rotated before it is rounded and sent.
+    const auto project = [&](const Matrix& matrix) {
+      return choice.expert < routed_ ? matrix.times_rotated(rounded_to_bf16(matrix.rotated(x)))
+                                     : matrix.times(rounded_to_bf16(x));
+    };
+    const Row result = rounded_to_bf16(ffn.down.times(swiglu(project(ffn.gate), project(ffn.up))));
     for (size_t i = 0; i < sum.size(); ++i) sum[i] += choice.weight * result[i];
   }
   return sum;

@@ -41,6 +41,7 @@ class ReferenceExperts : public Experts {
     Matrix gate, up, down;
   };
   std::vector<Ffn> experts_;
+  int64_t routed_;
 };
 
 }  // namespace sluice::reference

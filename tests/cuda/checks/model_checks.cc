@@ -26,8 +26,10 @@ void check_model(const Target& target, Size size, const std::string& quantize,
   Scenario scenario(target, checkpoint, size, quantize);
   const std::vector<Phase> first = scenario.run();
   const std::vector<Phase> second = scenario.run();
-  const std::vector<Phase> expected =
-      Scenario(real_target("cpu"), checkpoint, size, quantize).run();
+  Target cpu = real_target("cpu");
+  // So that both round the same weights.
+  cpu.device.capabilities.rotates_inputs = target.device.capabilities.rotates_inputs;
+  const std::vector<Phase> expected = Scenario(cpu, checkpoint, size, quantize).run();
 
   const bool int8 = quantize == "w8a8";
   for (size_t i = 0; i < expected.size(); ++i) {

@@ -13,7 +13,7 @@ void find_output_terms(const PackedMatrix& matrix, int panel);
 
 void to_wire(WireFormat format, const float* row, int cols, std::byte* wire);
 void from_wire(WireFormat format, const std::byte* wire, int cols, float* row);
-void encode_int8_wire(const std::byte* wire, int cols, std::byte* encoded);
+void encode_int8_wire(DType format, const std::byte* wire, int cols, std::byte* encoded);
 
 void rms_norm(const float* row, const float* weight, int cols, float eps, float* out);
 void swiglu(const float* gate, const float* up, int cols, float* out);

@@ -21,6 +21,12 @@ static_assert(kPanelWidth <= kMaxPanelWidth);
 inline constexpr int kFloatTileRows = kLanes >= 8 ? 6 : 4;
 inline constexpr int kFloatWideRows = kLanes == 16 ? 6 : 2;
 
+// An encoded row is this, then its values, padded with zeros to a multiple of kScaleBlock.
+struct alignas(64) RowHeader {
+  float scale;  // both only for INT8
+  uint32_t row_term;
+};
+
 template <int R>
 using RowPointers = const std::byte* [R];
 
@@ -102,11 +108,8 @@ SLUICE_INLINE Words dot_byte_quads(Words sums, Words unsigned_bytes, Words signe
 }
 
 template <typename Sum, int R, int V, typename Dot>
-SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const std::byte* weights,
+SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const Words (&vectors)[V],
                                     const RowPointers<R>& inputs, size_t at, Dot dot) {
-  Words vectors[V];
-  SLUICE_UNROLL
-  for (int v = 0; v < V; ++v) vectors[v] = load<Words>(weights + v * kVectorBytes);
   SLUICE_UNROLL
   for (int r = 0; r < R; ++r) {
     const Words input = splat_word(inputs[r] + at);
@@ -116,6 +119,15 @@ SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const std::byte* weights,
       pin(sums[r][v]);
     }
   }
+}
+
+template <typename Sum, int R, int V, typename Dot>
+SLUICE_INLINE void add_dot_products(Sum (&sums)[R][V], const std::byte* weights,
+                                    const RowPointers<R>& inputs, size_t at, Dot dot) {
+  Words vectors[V];
+  SLUICE_UNROLL
+  for (int v = 0; v < V; ++v) vectors[v] = load<Words>(weights + v * kVectorBytes);
+  add_dot_products(sums, vectors, inputs, at, dot);
 }
 
 struct Bf16Format {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 
 #include "backend/cpu/kernels/entry_points.h"
 #include "backend/cpu/kernels/tiles.h"
@@ -14,46 +13,14 @@ struct Pace {
 };
 
 template <typename Format>
-Pace pace_for(int rows, size_t panel_bytes) {
-  if (rows <= kStreamingRows<Format>) return {panel_bytes, 1 << 10};
+Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
+  if (rows <= kStreamingRows<Format>) return {round_up(panel_bytes, span_bytes), 1 << 10};
   // AVX-512 tiles need the chunk in L1. Narrower ones are fed well enough by L2, and once
   // arithmetic is the limit they gain from longer loops.
   const bool from_l2 = kLanes < 16 && rows > 2 * Format::kMaxRows;
-  const size_t chunk_bytes = std::min<size_t>(from_l2 ? 64 << 10 : 16 << 10, panel_bytes);
+  const size_t wanted = std::min<size_t>(from_l2 ? 64 << 10 : 16 << 10, panel_bytes);
+  const size_t chunk_bytes = round_up(wanted, span_bytes);
   return {chunk_bytes, chunk_bytes};
-}
-
-// An encoded row is this, then its values, padded with zeros to a whole vector.
-struct alignas(64) RowHeader {
-  float scale;
-  uint32_t row_term;
-};
-
-float peak_magnitude(const float* row, int cols) {
-  // Magnitudes order like their bits, with infinity and NaN on top.
-  Ints peak{};
-  for (int i = 0; i < cols; i += kLanes)
-    peak = max(peak, load<Ints>(row + i, cols - i) & 0x7FFFFFFF);
-  return bits_as<float>(max_lane(peak));
-}
-
-// The vector form of `quantize_int8`.
-void encode_int8(const float* row, int cols, std::byte* encoded) {
-  const float peak = peak_magnitude(row, cols);
-  const bool finite = peak <= std::numeric_limits<float>::max();
-  const bool zero = !finite || peak < kSmallestInt8Peak;
-  const float multiplier = zero ? 0 : 127 / peak;
-
-  auto* codes = reinterpret_cast<Int8Format::Input*>(encoded + sizeof(RowHeader));
-  Words row_term{};
-  for (int i = 0; i < cols; i += kLanes) {
-    const Floats shifted = load(row + i, zero ? 0 : cols - i) * multiplier + kRoundingShift;
-    const Ints rounded = bits_as<Ints>(shifted) - bits_as<int32_t>(kRoundingShift);
-    row_term += bits_as<Words>(Int8Format::store_inputs(rounded, codes + i));
-  }
-  auto* header = reinterpret_cast<RowHeader*>(encoded);
-  header->scale = !finite ? std::numeric_limits<float>::quiet_NaN() : zero ? 0 : peak / 127;
-  header->row_term = sum_lanes(row_term);
 }
 
 // Turns a panel's wrapped INT8 sums into floats, in place.
@@ -69,6 +36,20 @@ void dequantize(const Gemm& gemm, int panel, float* sums) {
       const Words exact = load<Words>(sums + i) - load<Words>(output_terms + i) - row_term;
       store(__builtin_convertvector(bits_as<Ints>(exact), Floats) * load(scales + i) * row_scale,
             sums + i);
+    }
+  }
+}
+
+// Applies what the tiles of a Scaled format leave out: its factor, and the scales of whole rows.
+void rescale(const Gemm& gemm, int panel, float factor, float* sums) {
+  const float* scales = gemm.matrix->scales;
+  if (scales == nullptr && factor == 1) return;
+  for (int i = 0; i < kPanelWidth; i += kLanes) {
+    const Floats scale =
+        (scales != nullptr ? load(scales + panel * kPanelWidth + i) : splat(1)) * factor;
+    for (int row = 0; row < gemm.rows; ++row) {
+      float* const sum = sums + row * kPanelWidth + i;
+      store(load(sum) * scale, sum);
     }
   }
 }
@@ -114,9 +95,14 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
 template <typename Format>
 void multiply(const Gemm& gemm) {
   const PackedMatrix& matrix = *gemm.matrix;
-  const Pace pace = pace_for<Format>(gemm.rows, matrix.panel_bytes);
-  const int steps = ceil_div(matrix.cols, Format::kGroup);
-  const auto chunk_steps = static_cast<int>(pace.chunk_bytes / kPanelStepBytes<Format>);
+  // A chunk is whole spans, if the format has them.
+  const int span_steps = Scaled<Format> ? span_cols(matrix.scaling) / Format::kGroup : 1;
+  const size_t span_bytes =
+      span_steps * kPanelStepBytes<Format> + kPanelWidth * span_scale_bytes(matrix.scaling);
+  const int steps =
+      round_up(ceil_div(matrix.cols, Format::kGroup), Scaled<Format> ? kBlockSteps : 1);
+  const Pace pace = pace_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
+  const auto chunk_steps = static_cast<int>(pace.chunk_bytes / span_bytes) * span_steps;
   alignas(64) float sums[kMaxGemmRows * kPanelWidth];
 
   for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
@@ -131,45 +117,16 @@ void multiply(const Gemm& gemm) {
            .sums = sums,
            .sum_stride = kPanelWidth,
            .accumulate = done > 0,
-           .upcoming = weights + pace.prefetch_distance});
+           .upcoming = weights + pace.prefetch_distance,
+           .scaling = matrix.scaling});
     }
     if (matrix.format == DType::kInt8) dequantize(gemm, panel, sums);
+    if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
     write_panel(gemm, panel, sums);
   }
 }
 
 }  // namespace
-
-size_t encoded_bytes(DType format, int cols) {
-  const size_t value_bytes = format == DType::kInt8   ? sizeof(Int8Format::Input)
-                             : format == DType::kBf16 ? Bf16Format::kInputBytes / Bf16Format::kGroup
-                                                      : sizeof(float);
-  return sizeof(RowHeader) + round_up(round_up(cols, kLanes) * value_bytes, sizeof(RowHeader));
-}
-
-void encode(DType format, const float* row, int cols, std::byte* encoded) {
-  if (format == DType::kInt8) return encode_int8(row, cols, encoded);
-  std::byte* values = encoded + sizeof(RowHeader);
-  for (int i = 0; i < cols; i += kLanes) {
-    const Floats inputs = load(row + i, cols - i);
-    if (format == DType::kBf16) {
-      Bf16Format::store_inputs(inputs, values, i);
-    } else {
-      store(inputs, values + i * sizeof(float));
-    }
-  }
-}
-
-void encode_int8_wire(const std::byte* wire, int cols, std::byte* encoded) {
-  auto* codes = reinterpret_cast<Int8Format::Input*>(encoded + sizeof(RowHeader));
-  Words row_term{};
-  for (int i = 0; i < cols; i += kLanes) {
-    row_term += bits_as<Words>(Int8Format::store_inputs(widen(load<Bytes>(wire + i)), codes + i));
-  }
-  auto* header = reinterpret_cast<RowHeader*>(encoded);
-  header->scale = load<float>(wire + wire_row_bytes(WireFormat::kInt8, cols) - sizeof(float));
-  header->row_term = sum_lanes(row_term);
-}
 
 void gemm(const Gemm& gemm) {
   switch (gemm.matrix->format) {
@@ -181,6 +138,13 @@ void gemm(const Gemm& gemm) {
       return multiply<F16Format>(gemm);
     case DType::kF32:
       return multiply<F32Format>(gemm);
+    case DType::kFp8:
+      return multiply<Fp8Format>(gemm);
+    case DType::kInt4:
+    case DType::kW4a8:
+      return multiply<Int4Format>(gemm);
+    case DType::kFp4:
+      return multiply<Fp4Format>(gemm);
   }
 }
 

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "base/dtype.h"
+#include "base/scaling.h"
 #include "spec/dispatch.h"
 #include "spec/model_spec.h"
 
@@ -17,20 +18,37 @@ namespace sluice::cpu {
 
 // Consecutive inputs whose weights stand together in a panel.
 constexpr int group_size(DType format) {
-  return format == DType::kInt8 ? 4 : format == DType::kBf16 ? 2 : 1;
+  if (is_4_bit(format)) return 8;
+  return format == DType::kInt8 ? 4 : format == DType::kBf16 || format == DType::kFp8 ? 2 : 1;
+}
+
+// Formats with the same form take the same encoded rows.
+constexpr DType input_form(DType format) {
+  return format == DType::kFp8 ? DType::kBf16 : format == DType::kF16 ? DType::kF32 : format;
+}
+
+// FP8 and 4-bit panels are cut into spans of inputs. A span is its outputs' scales, unless they
+// hold for whole rows, and then its weights. The last span is padded only to a multiple of
+// kScaleBlock.
+constexpr bool has_spans(DType format) { return is_quantized(format) && format != DType::kInt8; }
+constexpr int span_cols(Scaling scaling) { return scaling.group > 0 ? scaling.group : 128; }
+constexpr int span_scale_bytes(Scaling scaling) {
+  return scaling.group > 0 ? scale_bytes(scaling.type) : 0;
 }
 
 // A matrix cut into panels of `Kernels::panel_width` outputs. A panel is [groups, outputs, group],
 // padded with zeros. INT8 weights have 128 added, which makes them unsigned.
 struct PackedMatrix {
   DType format = DType::kBf16;
-  int rows = 0;  // outputs
-  int cols = 0;  // inputs
+  Scaling scaling;
+  int rotation = 0;  // as in Weight; the caller rotates the inputs
+  int rows = 0;      // outputs
+  int cols = 0;      // inputs
   int panels = 0;
   size_t panel_bytes = 0;
   std::byte* data = nullptr;
   // Per output, padded to whole panels.
-  float* scales = nullptr;           // INT8 only
+  float* scales = nullptr;           // only if quantised, with one scale for each row
   uint32_t* output_terms = nullptr;  // INT8 only; from `Kernels::find_output_terms`
   float* bias = nullptr;
 };
@@ -114,8 +132,9 @@ struct Kernels {
   // so.
   void (*to_wire)(WireFormat format, const float* row, int cols, std::byte* wire);
   void (*from_wire)(WireFormat format, const std::byte* wire, int cols, float* row);
-  // The bytes that `encode` gives for INT8 weights, from an INT8 wire row's own codes and scale.
-  void (*encode_int8_wire)(const std::byte* wire, int cols, std::byte* encoded);
+  // The bytes that `encode` gives for a format that `takes_int8_rows`, from an INT8 wire row's own
+  // codes and scale.
+  void (*encode_int8_wire)(DType format, const std::byte* wire, int cols, std::byte* encoded);
 
   void (*rms_norm)(const float* row, const float* weight, int cols, float eps, float* out);
   void (*swiglu)(const float* gate, const float* up, int cols, float* out);

@@ -16,6 +16,12 @@
 
 #define SLUICE_INLINE inline __attribute__((always_inline))
 #define SLUICE_UNROLL _Pragma("GCC unroll 16")
+// Unrolls the outer loops of a tile only where it pays for the time to compile them.
+#if defined(__AVX2__)
+#define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 8")
+#else
+#define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 1")
+#endif
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -161,7 +167,14 @@ SLUICE_INLINE Halves to_bf16(Floats x) {
 }
 
 SLUICE_INLINE Floats from_bf16(Halves x) {
+#if defined(__AVX512F__)
+  return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(x)))
+                         << 16);
+#elif defined(__AVX2__)
+  return bits_as<Floats>(bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(x))) << 16);
+#else
   return bits_as<Floats>(__builtin_convertvector(x, Words) << 16);
+#endif
 }
 
 SLUICE_INLINE Floats from_f16(Halves x) {

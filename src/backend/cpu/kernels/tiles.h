@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/cpu/kernels/formats.h"
+#include "backend/cpu/kernels/scaled_formats.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -23,16 +23,25 @@ struct PanelProduct {
   // As many weights again, which a later product will want. Their prefetches are spread evenly
   // over this one, so that memory and arithmetic are busy at the same time.
   const std::byte* upcoming = nullptr;
+  Scaling scaling{};  // of a Scaled format, whose steps start at a span and are whole blocks
 };
 
 // Walks the upcoming weights at the pace of the tile that it is given to.
 struct Prefetch {
   const std::byte* next;
   size_t bytes_per_round;
+
+  template <int kLines, bool kIntoL1>
+  SLUICE_INLINE void advance() {
+    SLUICE_UNROLL
+    for (int line = 0; line < kLines; ++line)
+      __builtin_prefetch(next + line * 64, 0, kIntoL1 ? 3 : 2);
+    next += bytes_per_round;
+  }
 };
 
 // Steps per round of a tile's loop.
-inline constexpr int kRoundSteps = 4;
+inline constexpr int kRoundSteps = kBlockSteps;
 
 // So few rows are bound by memory. They take one pass over a panel, prefetching just ahead into L1;
 // more rows take several passes over a chunk while the next chunk comes into L2.
@@ -66,11 +75,7 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
     at += Format::kInputBytes;
   };
   for (int round = product.steps / kRoundSteps; round > 0; --round) {
-    SLUICE_UNROLL
-    for (int line = 0; line < kRoundLines; ++line) {
-      __builtin_prefetch(prefetch.next + line * 64, 0, R <= kStreamingRows<Format> ? 3 : 2);
-    }
-    prefetch.next += prefetch.bytes_per_round;
+    prefetch.advance<kRoundLines, R <= kStreamingRows<Format>>();
     SLUICE_UNROLL
     for (int step = 0; step < kRoundSteps; ++step) advance();
   }
@@ -81,6 +86,84 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   for (int r = 0; r < R; ++r) {
     SLUICE_UNROLL
     for (int v = 0; v < V; ++v) store(sums[r][v], place + r * sum_stride + v * kLanes);
+  }
+}
+
+template <int V>
+SLUICE_INLINE void load_scales(Scaling scaling, const std::byte* from, Floats (&scales)[V]) {
+  const auto each = [&](auto load_vector) __attribute__((always_inline)) {
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) scales[v] = load_vector(v);
+  };
+  if (scaling.group == 0) return each([](int) { return splat(1); });
+  switch (scaling.type) {
+    case ScaleType::kBf16:
+      return each([&](int v) { return from_bf16(load<Halves>(from + v * sizeof(Halves))); });
+    case ScaleType::kF16:
+      return each([&](int v) { return from_f16(load<Halves>(from + v * sizeof(Halves))); });
+    case ScaleType::kE8m0:
+      return each([&](int v) {
+        const Ints exponents = (widen(load<Bytes>(from + v * kLanes)) & 0xFF) << 23;
+        return bits_as<Floats>(max(exponents, Ints{} + bits_as<int32_t>(0x1p-127F)));
+      });
+    default:
+      return each([&](int v) { return load(from + v * kVectorBytes); });
+  }
+}
+
+// Registers hold the sums of a block or a span. They are scaled into the float sums, in L1.
+template <Scaled Format, int R, int V>
+__attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
+                                             int first_vector, Prefetch prefetch) {
+  // Enough for 16-bit scales with every block.
+  constexpr int kBlockLines = ceil_div(V * (kBlockSteps * Format::kWeightBytes + 2 * kLanes), 64);
+  float* const place = product.sums + first_row * kPanelWidth + first_vector * kLanes;
+  const Scaling scaling = product.scaling;
+  const int vector_scale_bytes = kLanes * span_scale_bytes(scaling);
+  const size_t span_inputs = span_cols(scaling) / Format::kGroup * Format::kInputBytes;
+  const size_t all_inputs = static_cast<size_t>(product.steps) * Format::kInputBytes;
+
+  RowPointers<R> inputs;
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) {
+    inputs[r] = product.inputs[first_row + r] + product.input_offset;
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) {
+      if (!product.accumulate) store(Floats{}, place + r * kPanelWidth + v * kLanes);
+    }
+  }
+
+  const std::byte* weights = product.weights;
+  for (size_t at = 0; at < all_inputs;) {
+    const std::byte* const span_scales = weights + first_vector * vector_scale_bytes;
+    const size_t span_end = std::min(at + span_inputs, all_inputs);
+    weights += kPanelVectors * vector_scale_bytes;
+    do {
+      const size_t start = at;
+      typename Format::Sum sums[R][V];
+      SLUICE_UNROLL
+      for (int r = 0; r < R; ++r) {
+        SLUICE_UNROLL
+        for (int v = 0; v < V; ++v) sums[r][v] = Format::start(inputs[r] + start);
+      }
+      do {
+        prefetch.advance<kBlockLines, R <= kStreamingRows<Format>>();
+        Format::add_block(sums, weights + first_vector * Format::kVectorStride, inputs, at);
+        weights += kBlockSteps * kPanelStepBytes<Format>;
+        at += kBlockSteps * Format::kInputBytes;
+      } while (!Format::kSumsBlocks && at < span_end);
+
+      Floats scales[V];
+      load_scales(scaling, span_scales, scales);
+      SLUICE_UNROLL
+      for (int r = 0; r < R; ++r) {
+        SLUICE_UNROLL
+        for (int v = 0; v < V; ++v) {
+          float* const total = place + r * kPanelWidth + v * kLanes;
+          store(Format::add_scaled(load(total), sums[r][v], scales[v], inputs[r] + start), total);
+        }
+      }
+    } while (at < span_end);
   }
 }
 
@@ -109,7 +192,12 @@ void multiply_panel(const PanelProduct& product) {
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;
-  Prefetch prefetch = {product.upcoming, kRoundSteps * kPanelStepBytes<Format> / tiles};
+  size_t round_bytes = kRoundSteps * kPanelStepBytes<Format>;
+  if constexpr (Scaled<Format>) {
+    round_bytes +=
+        kPanelWidth * span_scale_bytes(product.scaling) * kScaleBlock / span_cols(product.scaling);
+  }
+  Prefetch prefetch = {product.upcoming, round_bytes / tiles};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
     multiply_rows<Format>(product, row, rows, prefetch);

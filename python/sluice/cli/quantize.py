@@ -1,0 +1,46 @@
+"""`sluice quantize`: a W8A8 or W4A8 checkpoint, in the compressed-tensors format."""
+
+import enum
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sluice import _core
+from sluice.cli.flags import MODEL_HELP
+from sluice.cli.terminal import printable
+from sluice.locate import locate_source
+from sluice.progress import loading_bar
+from sluice.units import format_bytes
+
+
+class Target(enum.StrEnum):
+    W8A8 = "w8a8"
+    W4A8 = "w4a8"
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    out: Annotated[Path, typer.Argument(help="The folder to make.")],
+    *,
+    to: Annotated[Target, typer.Option(help="w4a8 has the routed experts in 4 bits.")],
+    rotate: Annotated[
+        bool,
+        typer.Option(help="Rotate as --quantize does: more accurate, but only for sluice."),
+    ] = False,
+) -> None:
+    """Write a quantised copy of a model, which other engines read too."""
+    source = locate_source(model)
+    # As exceptions, these unwind the conversion, which removes its unfinished folder.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _exit)
+    with loading_bar("Converting") as progress:
+        _core.quantize_checkpoint(source, out, to.value, rotate, progress)
+    size = sum(shard.stat().st_size for shard in out.glob("*.safetensors"))
+    print(f"Wrote {printable(str(out))}, with {format_bytes(size)} of weights.")
+
+
+def _exit(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)

@@ -1,0 +1,55 @@
+#include "checkpoint/module_patterns.h"
+
+#include <algorithm>
+
+namespace sluice {
+
+void ModulePatterns::add_list(const Json* list) {
+  if (list == nullptr || !list->is_array()) return;
+  for (const Json& entry : *list) {
+    if (!entry.is_string()) continue;
+    const auto text = entry.get<std::string>();
+    if (text == "Linear") {
+      add_all();
+    } else if (text.starts_with("re:")) {
+      add_expression(text.substr(3));
+    } else {
+      paths_.insert(text);
+    }
+  }
+}
+
+void ModulePatterns::add_expression(std::string expression) {
+  constexpr size_t kLongest = 256;
+  constexpr size_t kMost = 256;
+  if (expression.size() > kLongest || expressions_.size() == kMost) return;
+  for (size_t at = 0; at + 1 < expression.size(); ++at) {
+    const char next = expression[at + 1];
+    const bool refers_back = expression[at] == '\\' && next >= '1' && next <= '9';
+    const bool multiplies = next == '{' || (next == '+' && expression[at] != ']' &&
+                                            expression[at] != '.' && expression[at] != 'w');
+    if (refers_back || multiplies) return;
+    if (expression[at] == '\\' && next == 'd') expression.replace(at, 2, "[0-9]");
+  }
+  auto compiled = std::make_unique<regex_t>();
+  if (regcomp(compiled.get(), ("^(" + expression + ')').c_str(), REG_EXTENDED | REG_NOSUB) != 0)
+    return;
+  expressions_.emplace_back(compiled.release(), [](regex_t* finished) {
+    regfree(finished);
+    delete finished;
+  });
+}
+
+bool ModulePatterns::matches(const std::string& module) const {
+  if (all_) return true;
+  // A path also names the modules inside it.
+  for (size_t end = module.size(); end != std::string::npos && end > 0;
+       end = module.rfind('.', end - 1)) {
+    if (paths_.contains(module.substr(0, end))) return true;
+  }
+  return std::ranges::any_of(expressions_, [&](const std::shared_ptr<regex_t>& expression) {
+    return regexec(expression.get(), module.c_str(), 0, nullptr, 0) == 0;
+  });
+}
+
+}  // namespace sluice

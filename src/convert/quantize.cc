@@ -1,0 +1,94 @@
+#include "convert/quantize.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/host.h"
+#include "base/text.h"
+#include "base/thread_pool.h"
+#include "checkpoint/checkpoint.h"
+#include "convert/export.h"
+#include "sluice/error.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Tokenizers, templates, licences and the like; not what describes the source's own weights.
+bool is_carried_over(const fs::path& file) {
+  constexpr std::array kExtensions = {".json", ".jinja", ".txt", ".model"};
+  const std::string name = file.filename().string();
+  const bool is_wanted = std::ranges::count(kExtensions, file.extension().string()) > 0 ||
+                         name.starts_with("LICENSE") || name.starts_with("NOTICE");
+  return is_wanted && name != "config.json" && !name.ends_with(".index.json") &&
+         !name.starts_with("quant") && fs::is_regular_file(file);
+}
+
+void copy_side_files(const fs::path& source, const DraftFolder& out) {
+  for (const fs::path folder : {"", "additional_chat_templates"}) {
+    if (!fs::is_directory(source / folder)) continue;
+    for (const fs::path& path : find_files(source / folder, "", "")) {
+      if (!is_carried_over(path)) continue;
+      const Shard file(path);
+      if (file.size() > kMaxJsonBytes) continue;
+      std::string content(file.size(), '\0');
+      file.read(0, std::ssize(content), content.data());
+      out.write(folder / path.filename(), content);
+    }
+  }
+}
+
+void write_tensors(const Export& exported, const ShardWriter& shards,
+                   const LoadProgress& progress) {
+  constexpr int kMostThreads = 64;  // each holds a few megabytes
+  const std::vector<Export::Piece> pieces = exported.pieces();
+  int64_t total = 0;
+  for (const Export::Piece& piece : pieces) total += piece.bytes;
+  ThreadPool pool(std::min(usable_cpus(), kMostThreads));
+  int64_t done = 0;
+  for (std::span<const Export::Piece> left = pieces; !left.empty();) {
+    progress(done, total);
+    const auto batch = left.first(std::min<size_t>(left.size(), 32 * pool.size()));
+    pool.run(static_cast<int>(batch.size()),
+             [&](int task, int) { exported.write(batch[task], shards); });
+    for (const Export::Piece& piece : batch) done += piece.bytes;
+    left = left.subspan(batch.size());
+  }
+  shards.flush();
+  progress(total, total);
+}
+
+}  // namespace
+
+void quantize_checkpoint(const fs::path& source, const fs::path& out, const std::string& to,
+                         bool rotate, const LoadProgress& progress) {
+  if (to != "w8a8" && to != "w4a8") {
+    throw PlanError(concat("to is \"", to, "\"; it must be w8a8 or w4a8"));
+  }
+  const ModelSpec spec = open_checkpoint(source).spec;
+  const fs::path inside =
+      fs::weakly_canonical(fs::absolute(out)).lexically_relative(fs::canonical(source));
+  if (*inside.begin() != "..") {
+    throw PlanError(concat(out.string(), " is inside the source model; name a folder elsewhere"));
+  }
+
+  Json config = read_json_object(source / "config.json");
+  const DeclaredQuantization declared(source, Fields(config, "config.json: "));
+  StoredTensors tensors(read_tensor_index(source), declared);
+  const Export exported(spec, tensors, parse_quantize(to), rotate);
+  if (config.contains("text_config") && config["text_config"].is_object()) {
+    config["text_config"].erase("quantization_config");
+  }
+  config["quantization_config"] = exported.quantization_config();
+
+  int64_t bytes = 0;
+  for (const TensorToWrite& tensor : exported.tensors()) bytes += tensor.bytes;
+  DraftFolder folder(out, bytes);
+  copy_side_files(source, folder);
+  write_tensors(exported, ShardWriter(folder, exported.tensors()), progress);
+  folder.write("config.json", config.dump(2) + '\n');
+  folder.commit();
+}
+
+}  // namespace sluice
