@@ -78,8 +78,8 @@ class MatrixDescriber {
       pairs[pairs.size() - 2] = ceil_div<int64_t>(pairs[pairs.size() - 2], 2);
       values_are(DType::kW4a8, pairs, CodeLayout::kSignedRowPairs);
       scales_are(require(name_ + "_scale"), /*grouped=*/false);
-    } else if (const StoredTensor* product = take_(module_ + "deq_scale")) {
-      static_int8(*product);
+    } else if (take_(module_ + "deq_scale") != nullptr || declared_.listed_type(name_) == "W8A8") {
+      static_int8(require(module_ + "deq_scale"));
     } else {
       const StoredTensor& scales = require(name_ + "_scale");
       const bool is_4_bit = declared_.has_int4() && scales_per_row(scales) > 1;

@@ -32,6 +32,7 @@ sluice_add_test(sluice_tests
   checkpoint_test.cc
   engine_test.cc
   exchange_plan_test.cc
+  formats_test.cc
   host_test.cc
   install_test.cc
   int8_test.cc

@@ -46,7 +46,7 @@ using StepLoopAllocations = test::KernelSetTest;
 SLUICE_ON_EACH_KERNEL_SET(StepLoopAllocations);
 
 TEST_P(StepLoopAllocations, AreNoneFromTheFirstStepToTheLast) {
-  for (const char* quantize : {"none", "w8a8"}) {
+  for (const char* quantize : {"none", "w8a8", "w4a8"}) {
     Plan plan = test::TinyModel::plan(quantize);
     plan.threads = 3;
     plan.limits.max_sequences = 4;

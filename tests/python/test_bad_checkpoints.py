@@ -150,7 +150,7 @@ def test_unknown_modelslim_type(make_model):
         ("qwen3", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ("llama", {"quantization_config": compressed_tensors_config(num_bits=4)}, "num_bits"),
+        ("llama", {"quantization_config": compressed_tensors_config(num_bits=2)}, "num_bits"),
         ("llama", {"quantization_config": compressed_tensors_config(strategy="group")}, "group"),
         ("llama", {"hidden_size": "198"}, "hidden_size"),
         ("llama", {"vocab_size": None}, "vocab_size"),

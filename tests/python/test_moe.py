@@ -62,7 +62,7 @@ def test_result_is_the_weighted_sum(quantize, limit, shared, isa):
     assert relative_error(result, exact_result(TOKENS, shared)) < limit
 
 
-@pytest.mark.parametrize("quantize", ["none", "w8a8"])
+@pytest.mark.parametrize("quantize", ["none", "w8a8", "w4a8"])
 @pytest.mark.parametrize("moe", ["fused", "unfused"])
 @pytest.mark.parametrize("mode", ["normal", "low_latency"])
 def test_ranks_change_no_bit(quantize, moe, mode):
@@ -231,7 +231,7 @@ def test_a_rank_that_leaves_is_an_error_from_then_on():
         ({"name": "g", "rank": "0"}, PlanError, "rank and size integers"),
         ({"name": uuid.uuid4().hex, "size": 2, "timeout": 0.1}, DeviceError, "rank 1 did not join"),
         ({"communicator": 0}, PlanError, "communicator must be mpi4py's"),
-        ({"quantize": "w4"}, PlanError, "it must be none or w8a8"),
+        ({"quantize": "w4"}, PlanError, "it must be none, w8a8 or w4a8"),
         ({"ep_size": 2}, PlanError, "unknown option 'ep_size'"),
     ],
 )

@@ -7,11 +7,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from accuracy import BF16_LIMIT, W8A8_LIMIT, Distance, next_token_logprobs, relative_l2
-from sluice import LLM, CheckpointError, SamplingParams
+from sluice import LLM, SamplingParams
 
 LIMITS = {
     "moe-bf16": BF16_LIMIT,
     "dense-bf16-tied": BF16_LIMIT,
+    "moe-fp8-block": BF16_LIMIT,
     "moe-w8a8-modelslim": W8A8_LIMIT,
     "moe-w8a8-compressed-tensors": W8A8_LIMIT,
 }
@@ -53,8 +54,3 @@ def test_chat_prompt(checkpoints, name):
     with LLM(checkpoints / name) as llm:
         [result] = llm.chat(case["messages"], SamplingParams(max_tokens=1))
     assert (result.prompt, result.prompt_token_ids) == (case["prompt_text"], case["prompt_ids"])
-
-
-def test_fp8_is_refused_by_name(checkpoints):
-    with pytest.raises(CheckpointError, match="fp8"):
-        LLM(checkpoints / "moe-fp8-block")

@@ -5,7 +5,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from accuracy import BF16_LIMIT, Distance, distance
+from accuracy import BF16_LIMIT, W8A8_LIMIT, distance
 from real_models import REAL_MODELS
 from reference import reference_logits, reference_tokenizer
 from sluice import LLM, RequestError, SamplingParams
@@ -30,9 +30,6 @@ CONVERSATION = [
     {"role": "user", "content": TEXT},
 ]
 TOOLS = [{"type": "function", "function": {"name": "météo", "description": "Rain <mm> & wind"}}]
-
-# Here the weights are rounded too, and outliers take up most of a token's INT8 range.
-QUANTIZED_LIMIT = Distance(0.2, 0.8, 0.3)
 
 
 @pytest.fixture(scope="module", params=REAL_MODELS)
@@ -69,7 +66,7 @@ def test_prompts_match_transformers(folder):
             assert llm.chat(messages, params, tools=tools)[0].prompt_token_ids == chat["input_ids"]
 
 
-@pytest.mark.parametrize(("quantize", "limit"), [("none", BF16_LIMIT), ("w8a8", QUANTIZED_LIMIT)])
+@pytest.mark.parametrize(("quantize", "limit"), [("none", BF16_LIMIT), ("w8a8", W8A8_LIMIT)])
 def test_logits_match_transformers(folder, prompts, expected, quantize, limit):
     with LLM(folder, quantize=quantize) as llm:
         measured = distance([llm.logits(prompt) for prompt in prompts], expected, prompts)
@@ -77,7 +74,7 @@ def test_logits_match_transformers(folder, prompts, expected, quantize, limit):
     assert measured.within(limit)
 
 
-@pytest.mark.parametrize("quantize", ["none", "w8a8"])
+@pytest.mark.parametrize("quantize", ["none", "w8a8", "w4a8"])
 def test_answers_and_stops(folder, quantize):
     with LLM(folder, quantize=quantize) as llm:
         [answer] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=200))[0].outputs
