@@ -47,7 +47,9 @@ target_compile_options(sluice_cuda_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:$
 add_library(sluice_cuda MODULE
   plugin.cc
   ../../base/dtype.cc
+  ../../base/hadamard.cc
   ../../base/host.cc
+  ../../base/int4.cc
   ../../base/text.cc
   ../../base/thread_pool.cc
   ../../checkpoint/weight.cc
