@@ -40,6 +40,8 @@ add_library(sluice_objects OBJECT
   cache/page_tree.cc
   cache/prefix_cache.cc
   cache/snapshots.cc
+  engine/draft_budget.cc
+  engine/drafter.cc
   engine/engine.cc
   engine/forks.cc
   engine/orders.cc
@@ -73,6 +75,7 @@ add_library(sluice_cold_objects OBJECT
   plan/plan.cc
   plan/precision.cc
   plan/sizing.cc
+  plan/speculation.cc
   plan/support.cc
   comm/mpi_library.cc
   comm/mpi_transport.cc

@@ -72,6 +72,8 @@ struct EngineStats {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  // of those
   // KV pages and state slots: all, those that sequences hold, and those that only the cache does.
   int64_t pages = 0;
   int64_t used_pages = 0;

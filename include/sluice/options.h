@@ -14,7 +14,7 @@ using Token = int32_t;
 struct EngineOptions {
   std::string device = "auto";
   std::optional<int> threads;     // per rank
-  std::string quantize = "none";  // "none" runs the weights as stored; "w8a8" converts on loading
+  std::string quantize = "none";  // as stored; or "w8a8", "w4a8", converted on loading
   std::optional<std::string> cache_memory;  // for KV pages and states, such as "8GiB"
   std::optional<int> max_model_len;         // prompt plus output, in tokens
   std::optional<int> max_num_seqs;          // sequences that run at once; more wait their turn
@@ -24,6 +24,9 @@ struct EngineOptions {
   // time. 0 is no limit.
   std::optional<int> inter_token_latency_ms;
   std::optional<int> max_queued_requests;  // beyond those that can run; unset is no limit
+  // The most tokens to draft ahead, by the checkpoint's MTP head or else by prompt lookup. It
+  // changes only the speed.
+  std::optional<int> num_speculative_tokens;
 
   // Expert parallelism. The limits and `cache_memory` above are each rank's.
   std::optional<int> ep_size;                   // the ranks that the experts are spread over

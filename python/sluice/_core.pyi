@@ -19,6 +19,7 @@ class EngineOptions:
     enable_prefix_caching: bool
     inter_token_latency_ms: int | None
     max_queued_requests: int | None
+    num_speculative_tokens: int | None
     ep_size: int | None
     moe: str
     dispatch_mode: str
@@ -86,6 +87,8 @@ class Stats:
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
     pages: int
     used_pages: int
     cached_pages: int

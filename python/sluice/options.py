@@ -24,6 +24,7 @@ class EngineOptions(TypedDict, total=False):
     enable_prefix_caching: bool | None
     inter_token_latency_ms: int | None
     max_queued_requests: int | None
+    num_speculative_tokens: int | None
     ep_size: int | None
     moe: str | None
     dispatch_mode: str | None

@@ -84,6 +84,9 @@ class Backend {
   virtual void embed(const Linear& table, float scale, Buffer& residual) = 0;
   // Takes only the step's output rows if `out` has a row per output.
   virtual void norm(const Norm& norm, const Buffer& residual, Buffer& out) = 0;
+  // Row i of `to` is the norm of row `carried_rows[i]` of `from`, which an earlier step wrote. Both
+  // are residuals.
+  virtual void carry(const Norm& norm, const Buffer& from, Buffer& to) = 0;
   // out = scale * (W in + bias). A rotated part rotates each row of `in`. One that
   // `takes_int8_rows` then quantises it by `quantize_int8`, and other 4-bit parts do so for each
   // kScaleBlock inputs.
@@ -94,7 +97,8 @@ class Backend {
   // Each of the next three may overwrite `projected`.
   // out = silu(gate) * up, from rows of [gate | up].
   virtual void swiglu(Buffer& projected, Buffer& out) = 0;
-  // Norms, RoPE, the KV write, causal attention and the output gate.
+  // Norms, RoPE, the KV write, causal attention and the output gate. A kDraftKeys pass needs
+  // no more than the write.
   virtual void attention(Attention& layer, Buffer& projected, Buffer& out) = 0;
   // The convolution, the delta rule and the gated norm; reads and writes the step's state slots.
   virtual void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) = 0;

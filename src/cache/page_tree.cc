@@ -4,9 +4,10 @@
 
 namespace sluice {
 
-PageTree::PageTree(int pages)
-    : nodes_(pages),
-      tokens_(std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * kPageTokens)),
+PageTree::PageTree(int pages, int lookahead)
+    : lookahead_(lookahead),
+      nodes_(pages),
+      tokens_(std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * (kPageTokens + lookahead))),
       free_(pages) {}
 
 int32_t PageTree::take() {
@@ -38,7 +39,7 @@ void PageTree::fill(int32_t page, int32_t parent, std::span<const Token> tokens)
     append(children_of(parent), &Node::siblings, page);
   }
   std::ranges::copy(tokens.subspan(node.length), tokens_of(page) + node.length);
-  node.length = static_cast<int32_t>(tokens.size());
+  node.length = static_cast<int32_t>(tokens.size()) - lookahead_;
 }
 
 void PageTree::forget(int32_t page) {
@@ -48,8 +49,9 @@ void PageTree::forget(int32_t page) {
 }
 
 int PageTree::common_length(int32_t page, std::span<const Token> tokens) const {
-  const std::span<const Token> own(tokens_of(page), nodes_[page].length);
-  return static_cast<int>(std::ranges::mismatch(own, tokens).in1 - own.begin());
+  const std::span<const Token> own(tokens_of(page), length(page) > 0 ? length(page) + lookahead_ : 0);
+  const auto equal = static_cast<int>(std::ranges::mismatch(own, tokens).in1 - own.begin());
+  return std::max(0, equal - lookahead_);
 }
 
 PageTree::Child PageTree::closest_child(int32_t parent, std::span<const Token> tokens) const {

@@ -16,7 +16,9 @@ inline constexpr int32_t kNoPage = -1;
 // siblings are full of the same tokens. A page that no sequence holds stays until it is needed.
 class PageTree {
  public:
-  explicit PageTree(int pages);
+  // What a position holds also depends on the `lookahead` tokens after it. So every span of tokens
+  // here must run that far past the positions that it stands for.
+  PageTree(int pages, int lookahead);
 
   int available() const { return free_.available() + idle_count_; }
   int idle() const { return idle_count_; }
@@ -64,12 +66,15 @@ class PageTree {
   };
 
   List& children_of(int32_t parent) { return parent == kNoPage ? roots_ : nodes_[parent].children; }
-  Token* tokens_of(int32_t page) const { return &tokens_[size_t{1} * page * kPageTokens]; }
+  Token* tokens_of(int32_t page) const {
+    return &tokens_[size_t{1} * page * (kPageTokens + lookahead_)];
+  }
   void append(List& list, Links Node::*links, int32_t page);
   void remove(List& list, Links Node::*links, int32_t page);
 
+  int lookahead_;
   std::vector<Node> nodes_;
-  std::unique_ptr<Token[]> tokens_;  // [pages, kPageTokens]
+  std::unique_ptr<Token[]> tokens_;  // [pages, kPageTokens + lookahead]
   IndexPool free_;
   List roots_;
   List idle_;  // the longest idle first

@@ -25,9 +25,17 @@ std::span<const Token> from_page(std::span<const Token> tokens, int index) {
 PrefixCache::PrefixCache(const Limits& limits)
     : limits_(limits),
       takes_snapshots_(limits.caches_prefixes && limits.has_state),
-      pages_(limits.kv_pages),
+      pages_(limits.kv_pages, limits.cache_lookahead),
       snapshots_(limits.state_slots) {
   path_.reserve(ceil_div(limits.max_model_len, kPageTokens));
+}
+
+std::span<const Token> PrefixCache::deciding(std::span<const Token> tokens, int length) const {
+  return tokens.first(length + limits_.cache_lookahead);
+}
+
+int PrefixCache::cacheable(const CachedTokens& sequence) const {
+  return std::min(sequence.computed, sequence.length() - limits_.cache_lookahead);
 }
 
 // `pages` hold `tokens`, but for the last page, which may be missing.
@@ -56,7 +64,7 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> tokens, int most) {
   }
   for (int32_t slot = 0; slot < limits_.state_slots; ++slot) {
     const Snapshot& snapshot = snapshots_.by_slot()[slot];
-    if (snapshot.fork.length > match.resumable && lies_on(snapshot, path_, tokens.first(usable)))
+    if (snapshot.fork.length > match.resumable && lies_on(snapshot, path_, deciding(tokens, usable)))
       match = {match.matched, snapshot.fork.length, snapshot.page, slot};
   }
   return match;
@@ -92,7 +100,7 @@ bool PrefixCache::seat(CachedTokens& sequence, const Match& match, std::vector<P
 
 void PrefixCache::review_skipped(const CachedTokens& sequence, std::span<const Fork> forks) {
   if (sequence.computed == 0) return;
-  const std::span<const Token> skipped = std::span(sequence.tokens).first(sequence.computed - 1);
+  const std::span<const Token> skipped = deciding(sequence.tokens, sequence.computed - 1);
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (!lies_on(snapshot, sequence.pages, skipped)) continue;
     const bool is_at_a_fork = std::ranges::any_of(forks, [&](const Fork& fork) {
@@ -124,7 +132,7 @@ void PrefixCache::advance(CachedTokens& sequence, int rows) {
   sequence.computed += rows;
   if (!limits_.caches_prefixes) return;
   const bool begins_a_page = pages_.length(sequence.pages[first]) == 0;
-  for (int index = first; index <= last_page_index(sequence.computed); ++index)
+  for (int index = first; index * kPageTokens < cacheable(sequence); ++index)
     record_page(sequence, index);
   if (begins_a_page || sequence.computed / kPageTokens > first) adopt_snapshots(sequence);
 }
@@ -133,11 +141,10 @@ void PrefixCache::advance(CachedTokens& sequence, int rows) {
 void PrefixCache::record_page(CachedTokens& sequence, int index) {
   int32_t& page = sequence.pages[index];
   const int32_t parent = page_before(sequence.pages, index);
-  const std::span<const Token> tokens =
-      from_page(sequence.tokens, index)
-          .first(std::min(kPageTokens, sequence.computed - index * kPageTokens));
+  const int length = std::min(kPageTokens, cacheable(sequence) - index * kPageTokens);
+  const std::span<const Token> tokens = deciding(from_page(sequence.tokens, index), length);
   const PageTree::Child twin =
-      tokens.size() == kPageTokens ? pages_.closest_child(parent, tokens) : PageTree::Child();
+      length == kPageTokens ? pages_.closest_child(parent, tokens) : PageTree::Child();
   if (twin.common < kPageTokens) return pages_.fill(page, parent, tokens);
 
   for (Snapshot& snapshot : snapshots_.by_slot()) {
@@ -151,7 +158,7 @@ void PrefixCache::record_page(CachedTokens& sequence, int index) {
 // A snapshot goes when its page does. Of sibling pages that begin alike, it belongs with the one in
 // use, and not with one that a finished request left behind.
 void PrefixCache::adopt_snapshots(const CachedTokens& sequence) {
-  const std::span<const Token> computed = std::span(sequence.tokens).first(sequence.computed);
+  const std::span<const Token> computed = deciding(sequence.tokens, cacheable(sequence));
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (!lies_on(snapshot, sequence.pages, computed)) continue;
     const int index = last_page_index(snapshot.fork.length);
@@ -179,6 +186,11 @@ void PrefixCache::keep_snapshot(const CachedTokens& sequence, const Fork& fork, 
   snapshots_.give_back(slot);
 }
 
+void PrefixCache::roll_back(CachedTokens& sequence, int32_t slot) {
+  snapshots_.give_back(sequence.slot);
+  sequence.slot = sequence.read_slot = slot;
+}
+
 void PrefixCache::snapshot_now(CachedTokens& sequence, bool likely) {
   const Fork fork = {sequence.computed, likely};
   const int32_t page = sequence.pages[last_page_index(fork.length)];
@@ -195,8 +207,9 @@ void PrefixCache::stop_reading(CachedTokens& sequence) {
 }
 
 void PrefixCache::unseat(CachedTokens& sequence) {
+  sequence.keep_drafts(0);
   adopt_snapshots(sequence);
-  const bool keeps_state = takes_snapshots_ && sequence.computed > 0 &&
+  const bool keeps_state = takes_snapshots_ && sequence.computed > 0 && cacheable(sequence) == sequence.computed &&
                            sequence.read_slot == sequence.slot &&
                            pages_.length(sequence.pages[last_page_index(sequence.computed)]) > 0;
   stop_reading(sequence);

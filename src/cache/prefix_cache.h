@@ -14,10 +14,15 @@ inline constexpr int kForkSpacing = 8;
 
 // A sequence's tokens, and the pages and state that hold those computed so far.
 struct CachedTokens {
-  int length() const { return static_cast<int>(tokens.size()); }
+  int length() const { return static_cast<int>(tokens.size()) - drafted; }
   bool is_seated() const { return slot != kNoSlot; }
+  void keep_drafts(int count) {
+    tokens.resize(length() + count);
+    drafted = count;
+  }
 
   std::vector<Token> tokens;
+  int drafted = 0;  // the last of `tokens`, which are only guesses
   int computed = 0;
   std::vector<int32_t> pages;
   int32_t slot = kNoSlot;       // its own, which each of its steps writes
@@ -61,6 +66,9 @@ class PrefixCache {
   int32_t slot_for(const Fork& fork);
   void keep_snapshot(const CachedTokens& sequence, const Fork& fork, int32_t slot);
   void give_back(int32_t slot) { snapshots_.give_back(slot); }
+  // The same for the state before a draft. After `advance`, the sequence can go back to it.
+  int32_t slot_for_draft() { return snapshots_.take(/*displaces_likely=*/true); }
+  void roll_back(CachedTokens& sequence, int32_t slot);
   // Keeps the sequence's present state, with no copy: its next step writes to another slot.
   void snapshot_now(CachedTokens& sequence, bool likely);
 
@@ -72,6 +80,10 @@ class PrefixCache {
   CacheUse use() const;
 
  private:
+  // The tokens that decide what the first `length` positions hold.
+  std::span<const Token> deciding(std::span<const Token> tokens, int length) const;
+  // The computed positions for which all of those are known.
+  int cacheable(const CachedTokens& sequence) const;
   bool lies_on(const Snapshot& snapshot, std::span<const int32_t> pages,
                std::span<const Token> tokens) const;
   Snapshot* snapshot_at(int32_t page, int length);

@@ -73,18 +73,34 @@ void read_generation_config(const fs::path& file, SamplingParams& defaults) {
   add_end_tokens(config, defaults);
 }
 
+void describe_random(RandomTensors& tensors, Checkpoint& checkpoint) {
+  checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+  if (checkpoint.spec.declares_draft_head)
+    checkpoint.draft = describe_draft_head(checkpoint.spec, tensors);
+}
+
 // What the checkpoint would probably store, from its metadata alone.
-ModelWeights implied_weights(const ModelSpec& spec, const Fields& config,
-                             const DeclaredQuantization& declared) {
+void imply_weights(const Fields& config, const DeclaredQuantization& declared,
+                   Checkpoint& checkpoint) {
   const Fields text = text_config(config);
   const std::string name = text.text("dtype", text.text("torch_dtype", "bfloat16"));
   const DType floats = name == "float32"   ? DType::kF32
                        : name == "float16" ? DType::kF16
                                            : DType::kBf16;
   RandomTensors tensors([floats](const std::string&, Role) { return floats; });
-  ModelWeights weights = describe_weights(spec, tensors);
-  declared.imply_storage(weights);
-  return weights;
+  describe_random(tensors, checkpoint);
+  declared.imply_storage(checkpoint.weights);
+  checkpoint.estimate = true;
+}
+
+// Only those who speculate need hear of a damaged head.
+void find_draft_head(StoredTensors& tensors, Checkpoint& checkpoint) {
+  if (!tensors.has("mtp.fc.weight") && !tensors.has("model.mtp.fc.weight")) return;
+  try {
+    checkpoint.draft = describe_draft_head(checkpoint.spec, tensors);
+  } catch (const CheckpointError& error) {
+    checkpoint.draft_problem = error.what();
+  }
 }
 
 }  // namespace
@@ -111,12 +127,12 @@ Checkpoint open_checkpoint(const fs::path& folder, Weights weights) {
     if (weights == Weights::kRequired) {
       throw CheckpointError(concat(folder.string(), " has no .safetensors files"));
     }
-    checkpoint.weights = implied_weights(checkpoint.spec, config, declared);
-    checkpoint.estimate = true;
+    imply_weights(config, declared, checkpoint);
   } else {
     StoredTensors tensors(std::move(index), declared);
     checkpoint.weights = describe_weights(checkpoint.spec, tensors);
     tensors.check_all_taken();
+    find_draft_head(tensors, checkpoint);
   }
   return checkpoint;
 }
@@ -127,7 +143,7 @@ Checkpoint random_checkpoint(const std::string& config_json) {
   Checkpoint checkpoint;
   checkpoint.origin.random_config = config_json;
   checkpoint.spec = read_model_spec(Fields(json, ""));
-  checkpoint.weights = describe_weights(checkpoint.spec, tensors);
+  describe_random(tensors, checkpoint);
   return checkpoint;
 }
 

@@ -230,6 +230,7 @@ ModelSpec read_model_spec(const Fields& config) {
     spec.dense_width = text.integer("intermediate_size", 1, kMaxWidth);
     spec.dense_bias = text.flag("mlp_bias", false);
   }
+  spec.declares_draft_head = family.hybrid && text.integer("mtp_num_hidden_layers", 0, 64, 0) > 0;
   if (family.type == "granitemoe") read_granite_multipliers(text, spec);
   return spec;
 }

@@ -31,6 +31,17 @@ class Describer {
     return weights;
   }
 
+  DraftWeights draft_head() {
+    const std::string prefix = tensors_.has("model.mtp.fc.weight") ? "model.mtp." : "mtp.";
+    const Weight both = linear(prefix + "fc", hidden_, 2 * hidden_, Role::kAttention);
+    return {.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_),
+            .hidden_norm = norm(prefix + "pre_fc_norm_hidden", hidden_),
+            .token_in = both.slice_cols(0, hidden_),
+            .hidden_in = both.slice_cols(hidden_, hidden_),
+            .layer = layer(prefix + "layers.0.", spec_.draft_layer()),
+            .final_norm = norm(prefix + "norm", hidden_)};
+  }
+
  private:
   std::string trunk_prefix() const {
     for (const char* prefix : {"model.language_model.", "language_model.model."}) {
@@ -201,7 +212,7 @@ void visit_present(Visit visit, Weights&... weights) {
   ((weights.present() ? visit(weights) : void()), ...);
 }
 
-// These two are templates only so that one body serves const and mutable weights.
+// These are templates only so that one body serves const and mutable weights.
 template <typename Layer, typename Visit>
 void visit_layer(Layer& layer, Visit visit) {
   const auto visit_ffn = [&](auto& ffn) { visit_present(visit, ffn.gate, ffn.up, ffn.down); };
@@ -224,6 +235,13 @@ void visit_model(Model& model, Visit visit) {
   for (auto& layer : model.layers) visit_layer(layer, visit);
 }
 
+template <typename Head, typename Visit>
+void visit_draft_head(Head& head, Visit visit) {
+  visit_present(visit, head.token_norm, head.hidden_norm, head.token_in, head.hidden_in,
+                head.final_norm);
+  visit_layer(head.layer, visit);
+}
+
 }  // namespace
 
 void LayerWeights::for_each(FunctionRef<void(const Weight&)> visit) const {
@@ -235,6 +253,18 @@ void ModelWeights::for_each(FunctionRef<void(const Weight&)> visit) const {
 }
 
 void ModelWeights::update_each(FunctionRef<void(Weight&)> update) { visit_model(*this, update); }
+
+void DraftWeights::for_each(FunctionRef<void(const Weight&)> visit) const {
+  visit_draft_head(*this, visit);
+}
+
+void DraftWeights::update_each(FunctionRef<void(Weight&)> update) {
+  visit_draft_head(*this, update);
+}
+
+DraftWeights describe_draft_head(const ModelSpec& spec, TensorProvider& tensors) {
+  return Describer(spec, tensors).draft_head();
+}
 
 ModelWeights describe_weights(const ModelSpec& spec, TensorProvider& tensors) {
   return Describer(spec, tensors).model();

@@ -60,6 +60,17 @@ struct ModelWeights {
   void update_each(FunctionRef<void(Weight&)> update);
 };
 
+// The MTP head. From a position's hidden state and the next token, it predicts the token after.
+struct DraftWeights {
+  Weight token_norm, hidden_norm;
+  Weight token_in, hidden_in;  // the halves of one matrix over both
+  LayerWeights layer;
+  Weight final_norm;
+
+  void for_each(FunctionRef<void(const Weight&)> visit) const;
+  void update_each(FunctionRef<void(Weight&)> update);
+};
+
 using Shape = std::vector<int64_t>;
 
 // Where tensors come from: a checkpoint's files, or thin air.
@@ -72,5 +83,6 @@ class TensorProvider {
 };
 
 ModelWeights describe_weights(const ModelSpec& spec, TensorProvider& tensors);
+DraftWeights describe_draft_head(const ModelSpec& spec, TensorProvider& tensors);
 
 }  // namespace sluice

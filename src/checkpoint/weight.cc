@@ -45,6 +45,30 @@ class StridedRows : public RowSource {
   int stride_;
 };
 
+class SlicedCols : public RowSource {
+ public:
+  // `whole` is read in its `format`, which has no scales.
+  SlicedCols(Weight whole, int first, int count)
+      : whole_(std::move(whole)),
+        offset_(row_bytes(whole_.format, first)),
+        bytes_(row_bytes(whole_.format, count)) {}
+
+  void read(int64_t first_row, int count, void* values, float* scales) const override {
+    const int64_t stride = row_bytes(whole_.format, whole_.cols);
+    std::vector<std::byte> rows(count * stride);
+    whole_.read(static_cast<int>(first_row), count, rows.data(), scales);
+    for (int row = 0; row < count; ++row) {
+      std::copy_n(&rows[row * stride + offset_], bytes_,
+                  static_cast<std::byte*>(values) + row * bytes_);
+    }
+  }
+
+ private:
+  Weight whole_;
+  int64_t offset_;
+  int64_t bytes_;
+};
+
 void apply_scales(const float* scales, int group, std::vector<float>& row) {
   const auto cols = static_cast<int>(row.size());
   if (group == 0) group = cols;
@@ -140,6 +164,18 @@ std::vector<float> Weight::read_floats() const {
     std::ranges::transform(row, &floats[index * cols], [&](float value) { return value + offset; });
   });
   return floats;
+}
+
+Weight Weight::slice_cols(int first, int count) const {
+  Weight part = *this;
+  part.format = is_quantized(stored) ? DType::kBf16 : stored;
+  part.rotation = 0;
+  part.source = std::make_shared<SlicedCols>(part, first, count);
+  part.cols = count;
+  part.stored = part.format;
+  part.stored_scaling = {};
+  part.stored_rotation = 0;
+  return part;
 }
 
 Weight Weight::strided_rows(int first, int run, int stride, int runs) const {

@@ -70,6 +70,8 @@ struct Weight {
   // `run` rows from `first`, then as many from `first + stride`, and so on: `runs` times.
   Weight strided_rows(int first, int run, int stride, int runs) const;
   Weight slice_rows(int first, int count) const { return strided_rows(first, count, count, 1); }
+  // In BF16, unless it is stored as other floats.
+  Weight slice_cols(int first, int count) const;
 };
 
 }  // namespace sluice

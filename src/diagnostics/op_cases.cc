@@ -109,6 +109,7 @@ void run_step(Backend& backend, const std::vector<Piece>& pieces, FunctionRef<vo
       if (step.rows() % 9 == 0) step.output_rows.push_back(step.rows());
       step.tokens.push_back(step.rows() * 37 % 101);
       step.positions.push_back(piece.first_position + i);
+      step.carried_rows.push_back(step.rows() * 7 % 20);
     }
   }
   backend.run(step, nullptr, ops);
@@ -133,6 +134,15 @@ OpResult norm_case(Backend& backend, BufferKind kind, int cols) {
   const auto out = backend.make_buffer(kind, cols);
   run_rows(backend, 20, [&] { backend.norm(*norm, *residual, *out); });
   return rows_of(backend, *out, has_row_per_output(kind) ? 3 : 20, cols);
+}
+
+OpResult carry_case(Backend& backend) {
+  constexpr int kCols = 333;
+  const auto norm = backend.load_norm(random_vector("norm", kCols, 1), 0.01F);
+  const auto from = filled(backend, BufferKind::kResidual, kCols, random_rows("x", 20, kCols));
+  const auto to = backend.make_buffer(BufferKind::kResidual, kCols);
+  run_rows(backend, 5, [&] { backend.carry(*norm, *from, *to); });
+  return rows_of(backend, *to, 5, kCols);
 }
 
 OpResult swiglu_case(Backend& backend) {
@@ -345,6 +355,7 @@ class CaseList {
   void add_row_ops() {
     add("norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67);
     add("norm of the output rows", activation_limit_, norm_case, BufferKind::kHeadInput, 2048);
+    add("carry", activation_limit_, carry_case);
     add("swiglu", activation_limit_, swiglu_case);
   }
 

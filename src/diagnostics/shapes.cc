@@ -21,7 +21,7 @@ Checkpoint shaped_checkpoint(const std::string& shape, std::optional<int> layers
     "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     "num_experts": 256, "num_experts_per_tok": 8,
     "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
-    "num_hidden_layers": )",
+    "mtp_num_hidden_layers": 1, "num_hidden_layers": )",
                                   layers.value_or(kLayers), '}'));
 }
 

@@ -12,7 +12,7 @@ constexpr size_t kMostAddedForks = 8;
 
 }  // namespace
 
-void find_forks(Sequence& sequence, std::span<const Token> message_ends) {
+void find_forks(Sequence& sequence, std::span<const Token> message_ends, int lookahead) {
   const std::span<const Token> prompt = sequence.tokens;
   const int last = sequence.length() - 1;  // a repeated prompt must compute its last token
   std::vector<Fork> forks;
@@ -37,7 +37,8 @@ void find_forks(Sequence& sequence, std::span<const Token> message_ends) {
   std::ranges::sort(forks, {}, &Fork::length);
   std::vector<Fork>& spaced = sequence.forks;
   spaced.reserve(forks.size() + kMostAddedForks);
-  for (const Fork& fork : forks) {
+  for (Fork& fork : forks) {
+    fork.length -= lookahead;
     if (!spaced.empty() && fork.length - spaced.back().length < kForkSpacing) {
       spaced.back().likely = spaced.back().likely || fork.likely;
     } else if (fork.length > 0) {
@@ -59,12 +60,12 @@ bool add_fork(Sequence& sequence, int length) {
   return true;
 }
 
-std::optional<Fork> present_fork(const Sequence& sequence) {
+std::optional<Fork> present_fork(const Sequence& sequence, int rows) {
   const int length = sequence.computed;
   const auto listed = std::ranges::lower_bound(sequence.forks, length, {}, &Fork::length);
   if (listed != sequence.forks.end() && listed->length == length) return *listed;
   const int generated = length - sequence.prompt_length;
-  if (generated > 0 && generated % kOutputInterval == 0) return Fork{length, /*likely=*/false};
+  if (generated >= kOutputInterval && generated % kOutputInterval < rows) return Fork{length, /*likely=*/false};
   return std::nullopt;
 }
 

@@ -11,10 +11,12 @@ void take_into(Message& message, std::vector<T>& values) {
 
 // The spans are pointed into the message.
 void take_step(Message& message, Step& step, Wishes& wishes) {
+  message.take(step.pass);
   message.take(step.most_rows);
   take_into(message, step.tokens);
   take_into(message, step.positions);
   take_into(message, step.output_rows);
+  take_into(message, step.carried_rows);
   take_into(message, step.page_copies);
   take_into(message, step.sequences);
   for (StepSequence& sequence : step.sequences) {
@@ -40,10 +42,13 @@ void put_readings(const Readings& readings, Message& message) {
 }  // namespace
 
 void put_step(const Step& step, const Wishes& wishes, Message& message) {
+  message.put(Order::kStep);
+  message.put(step.pass);
   message.put(step.most_rows);
   message.put_array(std::span(step.tokens));
   message.put_array(std::span(step.positions));
   message.put_array(std::span(step.output_rows));
+  message.put_array(std::span(step.carried_rows));
   message.put_array(std::span(step.page_copies));
   message.put_array(std::span(step.sequences));
   for (const StepSequence& sequence : step.sequences) {

@@ -7,6 +7,9 @@
 
 namespace sluice {
 
+// For the token after the one at `position`, which may be a draft.
+SampleRequest sample_request_at(const Sequence& sequence, int position);
+
 void list_wishes(std::span<const Scheduled> shares, Wishes& wishes);
 
 // Appends tokens and logprobs, and ends the sequences that stop or fail. Returns the tokens added.

@@ -55,7 +55,7 @@ struct Briefing {
     visit_all(origin.folder, origin.random_config, options.device, options.threads,
               options.quantize, options.cache_memory, options.max_model_len, options.max_num_seqs,
               options.max_num_batched_tokens, options.enable_prefix_caching,
-              options.inter_token_latency_ms, options.ep_size, options.moe, options.dispatch_mode,
+              options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size, options.moe, options.dispatch_mode,
               options.dispatch_dtype, options.expert_placement, host_cpus, available_bytes,
               sharing_ranks, model, plan);
   }
@@ -99,8 +99,7 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   require_same_plan(plan_with_placements(plan), briefing.plan);
 
   const std::unique_ptr<Backend> backend = make_backend(plan, &transport);
-  plan.assign_formats(checkpoint->weights);
-  Decoder decoder(*backend, checkpoint->spec, checkpoint->weights, plan.placements(), {});
+  Decoder decoder(*backend, *checkpoint, plan);
   Readout readout(plan.limits.max_outputs, checkpoint->spec.vocab_size);
   checkpoint.reset();
   message.clear();

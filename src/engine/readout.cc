@@ -19,6 +19,7 @@ Readout::Readout(int max_outputs, int vocab_size) : vocab_size_(vocab_size) {
 }
 
 Readings Readout::read(Backend& backend, Buffer& logits, const Wishes& wishes) {
+  if (wishes.rows.empty()) return {};
   // Sampling may overwrite the logits, so those that are wanted as they are come out first.
   raw_rows_.clear();
   const auto copy_out = [&](auto wants) {

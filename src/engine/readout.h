@@ -21,6 +21,15 @@ struct RowWish {
 
 // An entry of each for every output of a step.
 struct Wishes {
+  void reserve(int outputs) {
+    samples.reserve(outputs);
+    rows.reserve(outputs);
+  }
+  void clear() {
+    samples.clear();
+    rows.clear();
+  }
+
   std::vector<SampleRequest> samples;
   std::vector<RowWish> rows;
 };

@@ -146,7 +146,7 @@ std::unique_ptr<Sequence> SequenceFactory::to_generate(Request request) const {
   std::vector<Token> ends = params.stop_token_ids;
   std::ranges::copy(defaults_.stop_token_ids, std::back_inserter(ends));
   std::ranges::sort(ends);
-  find_forks(*sequence, ends);
+  find_forks(*sequence, ends, cache_lookahead_);
   sequence->stop_tokens = params.ignore_eos ? params.stop_token_ids : ends;
   std::ranges::sort(sequence->stop_tokens);
   return sequence;

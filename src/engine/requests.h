@@ -11,8 +11,8 @@ namespace sluice {
 // Checks requests against a model, and fills in the checkpoint's defaults. Throws RequestError.
 class SequenceFactory {
  public:
-  SequenceFactory(int vocab_size, int max_model_len, SamplingParams defaults)
-      : vocab_size_(vocab_size), max_model_len_(max_model_len), defaults_(std::move(defaults)) {}
+  SequenceFactory(int vocab_size, const Limits& limits, SamplingParams defaults)
+      : vocab_size_(vocab_size), max_model_len_(limits.max_model_len), cache_lookahead_(limits.cache_lookahead), defaults_(std::move(defaults)) {}
 
   std::unique_ptr<Sequence> to_generate(Request request) const;
   // Sizes `logits`, which the sequence will fill.
@@ -30,6 +30,7 @@ class SequenceFactory {
 
   int vocab_size_;
   int max_model_len_;
+  int cache_lookahead_;
   SamplingParams defaults_;
 };
 

@@ -19,11 +19,8 @@ constexpr int kQueueCost = 1024;
 }  // namespace
 
 Scheduler::Scheduler(const Limits& limits) : limits_(limits), cache_(limits) {
-  step_.tokens.reserve(limits.max_batched_tokens);
-  step_.positions.reserve(limits.max_batched_tokens);
-  step_.sequences.reserve(limits.max_sequences);
-  step_.output_rows.reserve(limits.max_outputs);
-  step_.page_copies.reserve(limits.max_sequences);
+  step_.reserve(limits.max_batched_tokens, limits.max_sequences);
+  draft_slots_.reserve(limits.draft_slots);
   scheduled_.reserve(limits.max_sequences);
   prompts_.reserve(limits.max_sequences);
   state_writes_.reserve(limits.state_slots);
@@ -44,11 +41,7 @@ bool Scheduler::is_streaming() const {
 }
 
 Step& Scheduler::schedule(int paced_rows, bool is_paced) {
-  step_.tokens.clear();
-  step_.positions.clear();
-  step_.sequences.clear();
-  step_.output_rows.clear();
-  step_.page_copies.clear();
+  step_.clear();
   scheduled_.clear();
   prompts_.clear();
   state_writes_.clear();
@@ -60,6 +53,8 @@ Step& Scheduler::schedule(int paced_rows, bool is_paced) {
   seat_waiting();
   schedule_prompts(is_paced ? std::min(paced_rows, spare_rows_) : spare_rows_, paced_rows);
   for (const Scheduled& share : scheduled_) append_to_step(share);
+  spare_drafts_ = limits_.max_outputs - static_cast<int>(scheduled_.size());
+  if (limits_.has_state) spare_drafts_ = std::min(spare_drafts_, limits_.draft_slots);
   return step_;
 }
 
@@ -72,6 +67,35 @@ void Scheduler::schedule_decoding() {
       give_rows(*sequence, 1);
     }
   }
+  for (Scheduled& share : scheduled_) give_draft_rows(share);
+}
+
+int Scheduler::make_room_for_drafts(Sequence& sequence, int wanted) {
+  // The last draft's row samples a token too.
+  int drafts = std::min({wanted, spare_drafts_, sequence.max_length - sequence.length() - 1});
+  const auto room = [&] {
+    return static_cast<int>(sequence.pages.size()) * kPageTokens - sequence.length();
+  };
+  if (drafts > 0 && drafts > room()) cache_.add_page(sequence);
+  drafts = std::max(0, std::min(drafts, room()));
+  spare_drafts_ -= drafts;
+  return drafts;
+}
+
+void Scheduler::give_draft_rows(Scheduled& share) {
+  const int most = std::min({share.sequence->drafted, spare_rows_, spare_outputs_});
+  for (; share.drafts < most; ++share.drafts) {
+    if (!limits_.has_state) continue;
+    const bool may_take = std::ssize(draft_slots_) < limits_.draft_slots;
+    const int32_t slot = may_take ? cache_.slot_for_draft() : kNoSlot;
+    if (slot == kNoSlot) break;
+    draft_slots_.push_back(slot);
+  }
+  share.sequence->keep_drafts(share.drafts);
+  share.rows += share.drafts;
+  share.outputs += share.drafts;
+  spare_rows_ -= share.drafts;
+  spare_outputs_ -= share.drafts;
 }
 
 bool Scheduler::make_room_to_decode(Sequence& sequence) {
@@ -108,10 +132,11 @@ void Scheduler::seat_waiting() {
 // Requests that arrive together compute what they share once: the first leaves a snapshot there.
 bool Scheduler::waits_for_shared_prefix(const Sequence& sequence, int resumable) {
   if (!limits_.caches_prefixes) return false;
-  const std::span<const Token> usable = std::span(sequence.tokens).first(sequence.first_output());
+  const int lookahead = limits_.cache_lookahead;
+  const auto usable = std::span(sequence.tokens).first(sequence.first_output() + lookahead);
   return std::ranges::any_of(prompts_, [&](Sequence* leader) {
-    const auto shared =
-        static_cast<int>(std::ranges::mismatch(usable, leader->tokens).in1 - usable.begin());
+    const auto equal = std::ranges::mismatch(usable, leader->tokens).in1 - usable.begin();
+    const int shared = static_cast<int>(equal) - lookahead;
     return shared >= std::max(resumable + kLeastSharedTokens, leader->computed + 1) &&
            add_fork(*leader, shared);
   });
@@ -120,7 +145,7 @@ bool Scheduler::waits_for_shared_prefix(const Sequence& sequence, int resumable)
 void Scheduler::note_start(Sequence& sequence, const PrefixCache::Match& match) {
   sequence.has_started = true;
   sequence.cached_tokens = match.resumable;
-  sequence.matched_tokens = match.matched;
+  sequence.matched_tokens = match.matched > 0 ? match.matched + limits_.cache_lookahead : 0;
   totals_.prompt_tokens += sequence.prompt_length;
   totals_.cached_tokens += match.resumable;
   cache_.review_skipped(sequence, sequence.forks);
@@ -177,6 +202,10 @@ void Scheduler::append_to_step(const Scheduled& share) {
   auto fork = std::ranges::upper_bound(sequence.forks, sequence.computed, {}, &Fork::length);
   for (; fork != sequence.forks.end() && fork->length < end; ++fork)
     write(*fork, cache_.slot_for(*fork));
+  for (int length = end - share.drafts; length < end && limits_.has_state; ++length) {
+    write({.length = length}, draft_slots_.back());
+    draft_slots_.pop_back();
+  }
   write({.length = end}, sequence.slot);
 
   step_.sequences.push_back({.first_row = step_.rows(),
@@ -193,21 +222,31 @@ void Scheduler::append_to_step(const Scheduled& share) {
 }
 
 void Scheduler::complete() {
-  size_t write = 0;
-  for (const Scheduled& share : scheduled_) {
-    Sequence& sequence = *share.sequence;
-    const bool failed = sequence.finish_reason == FinishReason::kError;
-    if (!failed) cache_.advance(sequence, share.rows);
-    for (; state_writes_[write].slot != sequence.slot; ++write) {
-      const int32_t slot = state_writes_[write].slot;
-      failed ? cache_.give_back(slot) : cache_.keep_snapshot(sequence, written_forks_[write], slot);
-    }
-    ++write;
-    if (failed) cache_.discard(sequence);
-    if (sequence.finished()) continue;
-    if (const auto fork = present_fork(sequence)) cache_.snapshot_now(sequence, fork->likely);
+  for (size_t index = 0; index < scheduled_.size(); ++index) {
+    const std::span<const StateWrite> writes = step_.sequences[index].state_writes;
+    complete(scheduled_[index], writes.first(writes.size() - 1));
   }
   totals_.computed_tokens += step_.rows();
+}
+
+// `writes` are those to other slots than the sequence's own.
+void Scheduler::complete(const Scheduled& share, std::span<const StateWrite> writes) {
+  Sequence& sequence = *share.sequence;
+  const bool failed = sequence.finish_reason == FinishReason::kError;
+  const int rows = share.kept_rows();
+  if (!failed) cache_.advance(sequence, rows);
+  for (const StateWrite& write : writes) {
+    if (!failed && share.drafts == 0) {
+      cache_.keep_snapshot(sequence, written_forks_[&write - state_writes_.data()], write.slot);
+    } else if (!failed && write.position == sequence.computed - 1) {
+      cache_.roll_back(sequence, write.slot);
+    } else {
+      cache_.give_back(write.slot);
+    }
+  }
+  if (failed) cache_.discard(sequence);
+  if (sequence.finished()) return;
+  if (const auto fork = present_fork(sequence, rows)) cache_.snapshot_now(sequence, fork->likely);
 }
 
 void Scheduler::retire() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <list>
 #include <span>
 #include <vector>
@@ -17,6 +18,12 @@ struct Scheduled {
   // Its last rows, which want logits. The very last always does, since that shows whether the
   // step's work is finite and may be cached.
   int outputs = 0;
+  int drafts = 0;  // its last rows, too
+
+  // Those that rejected drafts have not spoilt, from the delivery of tokens until `complete`.
+  int kept_rows() const {
+    return drafts > 0 ? std::max(1, sequence->length() - 1 - sequence->computed) : rows;
+  }
 };
 
 // Decides what each of one rank's steps computes. Sequences are seated in order of arrival. Those
@@ -35,6 +42,8 @@ class Scheduler {
   // hold up an interactive request's first token.
   Step& schedule(int paced_rows, bool is_paced);
   std::span<const Scheduled> scheduled() const { return scheduled_; }
+  // How many of the `wanted` drafts the sequence can have in the next step. It gets their pages.
+  int make_room_for_drafts(Sequence& sequence, int wanted);
   // Call once the step has run, and its tokens and errors are in the sequences.
   void complete();
   // Lets go of the sequences that have finished or been cancelled.
@@ -50,12 +59,14 @@ class Scheduler {
  private:
   void schedule_decoding();
   bool make_room_to_decode(Sequence& sequence);
+  void give_draft_rows(Scheduled& share);
   void seat_waiting();
   bool waits_for_shared_prefix(const Sequence& sequence, int resumable);
   void note_start(Sequence& sequence, const PrefixCache::Match& match);
   void schedule_prompts(int budget, int paced_rows);
   int give_rows(Sequence& sequence, int most);
   void append_to_step(const Scheduled& share);
+  void complete(const Scheduled& share, std::span<const StateWrite> writes);
 
   Limits limits_;
   PrefixCache cache_;
@@ -69,6 +80,8 @@ class Scheduler {
   std::vector<Sequence*> prompts_;
   std::vector<StateWrite> state_writes_;
   std::vector<Fork> written_forks_;  // of each state write
+  std::vector<int32_t> draft_slots_;  // taken for this step, and not yet in `state_writes_`
+  int spare_drafts_ = 0;              // of the next step
   int spare_rows_ = 0;
   int spare_outputs_ = 0;
   int prompt_rows_ = 0;

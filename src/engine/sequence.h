@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cache/prefix_cache.h"
+#include "engine/draft_budget.h"
 #include "sluice/engine.h"
 #include "spec/step.h"
 
@@ -52,6 +53,7 @@ struct Sequence : CachedTokens {
   // Its progress, which belongs to the thread that steps. `tokens` is the prompt, then the output.
   std::vector<Fork> forks;           // in order of length
   std::optional<Thinking> thinking;  // `open` and `budget` as they stand
+  Acceptance acceptance;
   int scored = 0;
   LogprobTable prompt_logprobs;
   LogprobTable output_logprobs;

@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/messages.h"
+#include "engine/drafter.h"
 #include "engine/pacer.h"
 #include "engine/readout.h"
 #include "engine/requests.h"
@@ -45,27 +46,41 @@ class StepLoop {
   std::vector<std::vector<int64_t>> expert_load();
 
  private:
+  struct Job {
+    Step* step = nullptr;
+    const Wishes* wishes = nullptr;
+  };
+
   struct Rank {
     explicit Rank(const Limits& limits);
 
     Scheduler scheduler;
-    Step* step = nullptr;
     Wishes wishes;
+    Drafter drafter;
+    Job job;  // of the pass that is running
   };
 
-  void complete(Rank& rank, const Readings& readings);
+  // All ranks take part, as long as any has rows. False if none has.
+  bool run_pass(FunctionRef<Job(Rank&)> prepare, FunctionRef<void(Rank&, const Readings&)> take);
+  void speculate(bool only_decodes, double step_seconds);
+  bool run_draft_pass(Pass pass);
 
   int vocab_size_;
+  SpeculationPlan speculation_;
   Transport* transport_;
   std::unique_ptr<Backend> backend_;
   Decoder decoder_;
   SequenceFactory factory_;
   Readout readout_;
   Pacer pacer_;
+  DraftBudget draft_budget_;
+  double drafting_seconds_ = 0;  // spent on the next step's drafts
   std::vector<Rank> ranks_;
   Message message_;
   int64_t steps_ = 0;
   int64_t generated_tokens_ = 0;
+  int64_t drafted_tokens_ = 0;
+  int64_t accepted_tokens_ = 0;
 };
 
 }  // namespace sluice

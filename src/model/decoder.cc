@@ -2,9 +2,11 @@
 
 namespace sluice {
 
-Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& weights,
-                 std::span<const Placement> placements, const LoadProgress& progress)
-    : backend_(backend), spec_(spec) {
+Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
+                 const LoadProgress& progress)
+    : backend_(backend), spec_(checkpoint.spec) {
+  ModelWeights& weights = checkpoint.weights;
+  plan.assign_formats(weights);
   int64_t total = 0;
   weights.for_each([&](const Weight& weight) { total += weight.bytes(weight.stored); });
   int64_t done = 0;
@@ -16,14 +18,16 @@ Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& we
   report(0);
   embedding_ = load_linear({weights.embedding});
   count(weights.embedding);
-  for (size_t index = 0; index < spec.layers.size(); ++index) {
+  std::span<const Placement> placements = plan.placements();
+  for (size_t index = 0; index < spec_.layers.size(); ++index) {
     report(done);
-    layers_.push_back(load_layer(spec.layers[index], weights.layers[index], placements));
+    layers_.push_back(load_layer(spec_.layers[index], weights.layers[index], placements));
     weights.layers[index].for_each(count);
   }
   report(done);
-  final_norm_ = backend.load_norm(weights.final_norm, spec.norm_eps);
+  final_norm_ = load_norm(weights.final_norm);
   if (weights.head.present()) head_ = load_linear({weights.head});
+  if (plan.speculation.uses_head) load_draft_head(checkpoint.draft.value(), plan);
   make_buffers();
   report(total);
 }
@@ -31,7 +35,7 @@ Decoder::Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& we
 Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& weights,
                                    std::span<const Placement>& placements) {
   Layer layer;
-  layer.mixer_norm = backend_.load_norm(weights.mixer_norm, spec_.norm_eps);
+  layer.mixer_norm = load_norm(weights.mixer_norm);
   if (kind.mixer == Mixer::kAttention) {
     const AttentionWeights& attention = weights.attention;
     layer.mixer_in = load_linear({attention.q, attention.k, attention.v});
@@ -44,7 +48,7 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
     layer.mixer_out = load_linear({delta.out});
   }
 
-  layer.feed_forward_norm = backend_.load_norm(weights.feed_forward_norm, spec_.norm_eps);
+  layer.feed_forward_norm = load_norm(weights.feed_forward_norm);
   if (kind.feed_forward == FeedForward::kMoe) {
     layer.router = backend_.load_router(spec_.moe, weights.moe);
     layer.experts = backend_.load_experts(spec_.moe, weights.moe, placements.front());
@@ -54,6 +58,20 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
     layer.down = load_linear({weights.dense.down});
   }
   return layer;
+}
+
+void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
+  plan.assign_formats(weights);
+  std::span<const Placement> placements(&plan.speculation.placement, 1);
+  draft_ = std::make_unique<DraftHead>(
+      DraftHead{.token_norm = load_norm(weights.token_norm),
+                .hidden_norm = load_norm(weights.hidden_norm),
+                .token_in = load_linear({weights.token_in}),
+                .hidden_in = load_linear({weights.hidden_in}),
+                .layer = load_layer(spec_.draft_layer(), weights.layer, placements),
+                .final_norm = load_norm(weights.final_norm),
+                .carried = backend_.make_buffer(BufferKind::kResidual, spec_.hidden_size),
+                .residual = backend_.make_buffer(BufferKind::kResidual, spec_.hidden_size)});
 }
 
 void Decoder::make_buffers() {
@@ -67,44 +85,75 @@ void Decoder::make_buffers() {
 }
 
 Buffer& Decoder::forward(const Step& step) {
-  for (Layer& layer : layers_) {
-    if (!layer.attention) continue;
-    for (const PageCopy& copy : step.page_copies) backend_.copy_page(*layer.attention, copy);
-  }
-  backend_.run(step, this, [&] {
-    backend_.embed(*embedding_, spec_.embedding_scale, *residual_);
+  for (const PageCopy& copy : step.page_copies) {
     for (Layer& layer : layers_) {
-      mix(layer);
-      feed_forward(layer);
+      if (layer.attention) backend_.copy_page(*layer.attention, copy);
     }
-    backend_.norm(*final_norm_, *residual_, *head_input_);
-    backend_.linear(head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
-  });
+    if (draft_) backend_.copy_page(*draft_->layer.attention, copy);
+  }
+  backend_.run(step, &programs_[static_cast<int>(step.pass)],
+               [&] { step.pass == Pass::kModel ? run_model() : run_draft_head(step.pass); });
   return *logits_;
 }
 
-void Decoder::mix(Layer& layer) {
-  backend_.norm(*layer.mixer_norm, *residual_, *normed_);
+void Decoder::run_model() {
+  backend_.embed(*embedding_, spec_.embedding_scale, *residual_);
+  for (Layer& layer : layers_) {
+    mix(layer, *residual_);
+    backend_.add_linear(*layer.mixer_out, *mixed_, spec_.residual_scale, *residual_);
+    feed_forward(layer, *residual_);
+  }
+  predict(*final_norm_, *residual_);
+}
+
+void Decoder::run_draft_head(Pass pass) {
+  DraftHead& head = *draft_;
+  Buffer& residual = *head.residual;
+  if (pass == Pass::kLaterDraft) {
+    backend_.carry(*head.final_norm, residual, *head.carried);
+  } else {
+    backend_.carry(*final_norm_, *residual_, *head.carried);
+  }
+  backend_.embed(*embedding_, spec_.embedding_scale, residual);
+  backend_.norm(*head.token_norm, residual, *normed_);
+  backend_.embed(*embedding_, /*scale=*/0, residual);  // clears it
+  backend_.add_linear(*head.token_in, *normed_, 1, residual);
+  backend_.norm(*head.hidden_norm, *head.carried, *normed_);
+  backend_.add_linear(*head.hidden_in, *normed_, 1, residual);
+
+  mix(head.layer, residual);
+  if (pass == Pass::kDraftKeys) return;
+  backend_.add_linear(*head.layer.mixer_out, *mixed_, spec_.residual_scale, residual);
+  feed_forward(head.layer, residual);
+  predict(*head.final_norm, residual);
+}
+
+void Decoder::mix(Layer& layer, const Buffer& residual) {
+  backend_.norm(*layer.mixer_norm, residual, *normed_);
   backend_.linear(*layer.mixer_in, *normed_, 1, *projected_);
   if (layer.attention) {
     backend_.attention(*layer.attention, *projected_, *mixed_);
   } else {
     backend_.gated_delta(*layer.delta, *projected_, *mixed_);
   }
-  backend_.add_linear(*layer.mixer_out, *mixed_, spec_.residual_scale, *residual_);
 }
 
-void Decoder::feed_forward(Layer& layer) {
-  backend_.norm(*layer.feed_forward_norm, *residual_, *normed_);
+void Decoder::feed_forward(Layer& layer, Buffer& residual) {
+  backend_.norm(*layer.feed_forward_norm, residual, *normed_);
   if (layer.experts) {
     backend_.route(*layer.router, *normed_, *routing_);
     backend_.dispatch_ffn_combine(*layer.experts, *normed_, *routing_, spec_.residual_scale,
-                                  *residual_);
+                                  residual);
   } else {
     backend_.linear(*layer.gate_up, *normed_, 1, *projected_);
     backend_.swiglu(*projected_, *mixed_);
-    backend_.add_linear(*layer.down, *mixed_, spec_.residual_scale, *residual_);
+    backend_.add_linear(*layer.down, *mixed_, spec_.residual_scale, residual);
   }
+}
+
+void Decoder::predict(const Norm& final_norm, const Buffer& residual) {
+  backend_.norm(final_norm, residual, *head_input_);
+  backend_.linear(head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
 }
 
 std::vector<std::vector<int64_t>> Decoder::expert_load() const {

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "backend/backend.h"
-#include "checkpoint/model_weights.h"
+#include "checkpoint/checkpoint.h"
+#include "plan/plan.h"
 #include "sluice/engine.h"
 #include "spec/model_spec.h"
 #include "spec/step.h"
@@ -12,12 +14,12 @@
 namespace sluice {
 
 // The one decoder: per layer a mixer (attention or gated delta), then a feed-forward (dense or
-// MoE).
+// MoE). The MTP head is one more such layer.
 class Decoder {
  public:
-  // Loads the weights, whose formats the plan has set, into the back end.
-  Decoder(Backend& backend, const ModelSpec& spec, const ModelWeights& weights,
-          std::span<const Placement> placements, const LoadProgress& progress);
+  // Gives the checkpoint's weights their planned formats, and loads them into the back end.
+  Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
+          const LoadProgress& progress = {});
 
   // Returns the logits of the step's output rows, which last until the next call.
   Buffer& forward(const Step& step);
@@ -40,15 +42,34 @@ class Decoder {
     Owned<Linear> down;
   };
 
+  struct DraftHead {
+    Owned<Norm> token_norm;
+    Owned<Norm> hidden_norm;
+    Owned<Linear> token_in;
+    Owned<Linear> hidden_in;
+    Layer layer;
+    Owned<Norm> final_norm;
+
+    Owned<Buffer> carried;  // the hidden states that a pass starts from
+    Owned<Buffer> residual;
+  };
+
   // An MoE layer uses up the first of the placements.
   Layer load_layer(const LayerSpec& kind, const LayerWeights& weights,
                    std::span<const Placement>& placements);
   Owned<Linear> load_linear(const std::vector<Weight>& parts) {
     return backend_.load_linear(parts);
   }
+  Owned<Norm> load_norm(const Weight& weight) { return backend_.load_norm(weight, spec_.norm_eps); }
+  void load_draft_head(DraftWeights& weights, const Plan& plan);
   void make_buffers();
-  void mix(Layer& layer);
-  void feed_forward(Layer& layer);
+
+  void run_model();
+  void run_draft_head(Pass pass);
+  // Up to the input of the mixer's last matrix, in `mixed_`.
+  void mix(Layer& layer, const Buffer& residual);
+  void feed_forward(Layer& layer, Buffer& residual);
+  void predict(const Norm& final_norm, const Buffer& residual);
 
   Backend& backend_;
   ModelSpec spec_;
@@ -56,6 +77,8 @@ class Decoder {
   std::vector<Layer> layers_;
   Owned<Norm> final_norm_;
   Owned<Linear> head_;  // null if the embedding serves
+  std::unique_ptr<DraftHead> draft_;
+  std::array<char, 4> programs_ = {};  // an address to stand for each kind of pass
 
   Owned<Buffer> residual_;
   Owned<Buffer> normed_;

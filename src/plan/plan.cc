@@ -11,6 +11,7 @@
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
+#include "plan/speculation.h"
 #include "plan/support.h"
 #include "sluice/error.h"
 #include "spec/step.h"
@@ -79,6 +80,13 @@ const ModulePlan* module_of(const std::vector<ModulePlan>& modules, const Weight
   return found == modules.end() ? nullptr : &*found;
 }
 
+void assign_format(const std::vector<ModulePlan>& modules, Weight& weight) {
+  const ModulePlan* module = module_of(modules, weight);
+  if (module == nullptr) return;
+  weight.format = module->computed;
+  weight.rotation = std::min(module->rotation, rotation_block(weight.cols));
+}
+
 }  // namespace
 
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
@@ -103,7 +111,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   plan.reasons["device.threads"] =
       options.threads ? "as requested"
                       : concat(neighbours > 1 ? "a rank's share of " : "",
-                               "the CPUs that the affinity mask and the cgroup's quota allow");
+                               "the cores that the affinity mask and the cgroup's quota allow");
   plan.limits = limits;
 
   const Capabilities& capabilities = device.capabilities;
@@ -139,6 +147,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   plan_precision(checkpoint, quantize, plan);
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
+  plan_speculation(checkpoint, options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
 }
@@ -158,12 +167,11 @@ DType Plan::format_of(const Weight& weight) const {
 }
 
 void Plan::assign_formats(ModelWeights& weights) const {
-  weights.update_each([&](Weight& weight) {
-    const ModulePlan* module = module_of(modules, weight);
-    if (module == nullptr) return;
-    weight.format = module->computed;
-    weight.rotation = std::min(module->rotation, rotation_block(weight.cols));
-  });
+  weights.update_each([&](Weight& weight) { assign_format(modules, weight); });
+}
+
+void Plan::assign_formats(DraftWeights& weights) const {
+  weights.update_each([&](Weight& weight) { assign_format(speculation.modules, weight); });
 }
 
 std::string Plan::json() const {
@@ -188,6 +196,9 @@ std::string Plan::json() const {
   if (!device.operators.empty()) json["device"]["operators"] = device.operators;
   json["modules"] = module_list;
   json["moe"] = moe ? moe_json(*moe) : dense_json();
+  const char* method = speculation.uses_head ? "mtp" : "lookup";
+  json["speculation"] = {{"method", speculation.tokens > 0 ? method : "none"},
+                         {"num_speculative_tokens", speculation.tokens}};
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},
                    {"conv_dtype", dtype_name(state.conv_dtype)},
                    {"recurrent_dtype", dtype_name(state.recurrent_dtype)}};
@@ -196,7 +207,7 @@ std::string Plan::json() const {
                     {"max_num_batched_tokens", limits.max_batched_tokens},
                     {"inter_token_latency_ms", limits.inter_token_ms},
                     {"enable_prefix_caching", limits.caches_prefixes},
-                    {"state_snapshots", limits.state_slots - limits.max_sequences},
+                    {"state_snapshots", limits.state_slots - limits.max_sequences - limits.draft_slots},
                     {"kv_pages", limits.kv_pages},
                     {"page_tokens", kPageTokens}};
   json["memory"] = {

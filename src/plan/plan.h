@@ -52,6 +52,15 @@ struct MoePlan {
   }
 };
 
+struct SpeculationPlan {
+  int tokens = 0;  // the most drafts of a sequence in a step; 0 is off
+  bool adapts = true;
+  bool uses_head = false;  // if not, prompt lookup. The rest describes the MTP head.
+  std::vector<ModulePlan> modules;
+  Placement placement;
+  int64_t weight_bytes = 0;  // on the rank with the most
+};
+
 struct StatePlan {
   DType kv_dtype = DType::kBf16;
   DType conv_dtype = DType::kF32;
@@ -67,7 +76,9 @@ struct Limits {
   int kv_pages = 0;
   int state_slots = 0;    // those that running sequences leave free hold snapshots
   bool has_state = true;  // false if the model has only attention
+  int draft_slots = 0;    // of the state slots, those that drafts may use to roll back
   bool caches_prefixes = false;
+  int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
   int inter_token_ms = 0;  // 0: prompts take whole steps, even while streams wait
 };
 
@@ -98,6 +109,7 @@ struct Plan {
   int threads = 1;                  // per rank
   std::vector<ModulePlan> modules;  // of the whole model
   std::optional<MoePlan> moe;
+  SpeculationPlan speculation;
   StatePlan state;
   Limits limits;
   MemoryPlan memory;
@@ -107,6 +119,7 @@ struct Plan {
   DType format_of(const Weight& weight) const;
   // Sets the `format` and `rotation` of each weight.
   void assign_formats(ModelWeights& weights) const;
+  void assign_formats(DraftWeights& weights) const;
   // One for each MoE layer.
   std::span<const Placement> placements() const {
     return moe ? std::span(moe->placements) : std::span<const Placement>();

@@ -87,7 +87,8 @@ std::string explain_rotation(const ModulePlan& module, const Capabilities& devic
 }
 
 // Groups the weights by role and storage, and chooses what each group is computed in.
-std::vector<ModulePlan> plan_modules(const ModelWeights& weights, const Capabilities& device,
+template <typename Weights>
+std::vector<ModulePlan> plan_modules(const Weights& weights, const Capabilities& device,
                                      Quantize quantize) {
   std::map<std::tuple<Role, DType, bool>, ModulePlan> groups;
   weights.for_each([&](const Weight& weight) {
@@ -144,7 +145,7 @@ int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantiz
   const auto bytes = [&](const Weight& weight) {
     return weight.bytes(choose_format(weight, plan.device.capabilities, quantize));
   };
-  int64_t on_every_rank = 0;
+  int64_t on_every_rank = plan.speculation.weight_bytes;
   weights.for_each([&](const Weight& weight) {
     if (weight.role != Role::kExperts) on_every_rank += bytes(weight);
   });
@@ -163,6 +164,13 @@ int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantiz
     ++placement;
   }
   return on_every_rank + std::ranges::max(expert_bytes);
+}
+
+std::vector<ModulePlan> plan_draft_modules(const DraftWeights& weights, const Capabilities& device,
+                                           Quantize quantize) {
+  std::vector<ModulePlan> modules = plan_modules(weights, device, quantize);
+  rotate_experts_alike(modules);
+  return modules;
 }
 
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan) {

@@ -18,6 +18,9 @@ DType quantized_format(const Weight& weight, Quantize quantize);
 // What the rank with the most holds: its own experts, and every other weight.
 int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantize quantize);
 
+std::vector<ModulePlan> plan_draft_modules(const DraftWeights& weights, const Capabilities& device,
+                                           Quantize quantize);
+
 // Fills in the plan's modules, with their reasons.
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan);
 

@@ -16,9 +16,10 @@ constexpr int kMaxBatchedTokens = 65536;
 constexpr int64_t kMaxPages = 1 << 24;
 constexpr int kScoringRows = 128;      // rows of logits per step when a whole prompt is scored
 constexpr int kTypicalContext = 4096;  // what each running sequence is given by default
-constexpr int kSnapshotsPerSequence =
-    4;  // by default; a turn of a conversation leaves two or three
+// By default. A turn of a conversation leaves two or three.
+constexpr int kSnapshotsPerSequence = 4;
 constexpr int kMaxSnapshots = 2048;
+constexpr int kMostDraftingSequences = 16;
 constexpr int64_t kMaxCachedPages = 1 << 18;
 constexpr int kShortestContext = 256;          // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
@@ -32,7 +33,9 @@ int checked(const char* name, std::optional<int> value, int fallback, int highes
   return value.value_or(fallback);
 }
 
-int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, const Limits& limits) {
+int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
+  const Capabilities& device = plan.device.capabilities;
+  const Limits& limits = plan.limits;
   const int64_t hidden = spec.hidden_size;
   const int64_t projected = spec.widest_projection();
   const int64_t mixed = spec.widest_branch();
@@ -43,7 +46,8 @@ int64_t activation_bytes(const ModelSpec& spec, const Capabilities& device, cons
   const int64_t per_slot =
       hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
   const int64_t moe = spec.moe.slots() * per_slot + int64_t{spec.moe.experts} * 4;
-  return device.runtime_bytes + limits.max_batched_tokens * (dense + moe) +
+  const int64_t draft = plan.speculation.uses_head ? 2 * hidden * 4 : 0;
+  return device.runtime_bytes + limits.max_batched_tokens * (dense + moe + draft) +
          limits.max_outputs * (spec.vocab_size + hidden) * 4;
 }
 
@@ -71,7 +75,8 @@ class Sizer {
         limits_(plan.limits) {
     const DeltaSpec& delta = spec_.delta;
     const Capabilities& device = plan.device.capabilities;
-    page_bytes_ = int64_t{spec_.count(Mixer::kAttention)} * kPageTokens * 2 *
+    const int64_t draft_layers = plan.speculation.uses_head ? 1 : 0;
+    page_bytes_ = (spec_.count(Mixer::kAttention) + draft_layers) * kPageTokens * 2 *
                   spec_.attention.kv_heads * device.stored_head_dim(spec_.attention.head_dim) *
                   dtype_bytes(plan.state.kv_dtype);
     const int64_t conv = int64_t{delta.conv_channels()} * (delta.conv_width - 1);
@@ -89,7 +94,7 @@ class Sizer {
     plan_.memory.weight_bytes =
         rank_weight_bytes(checkpoint_.weights, plan_, parse_quantize(options_.quantize));
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
-    plan_.memory.activation_bytes = activation_bytes(spec_, plan_.device.capabilities, limits_);
+    plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
     fill(cache_budget());
     plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
     plan_.memory.state_bytes = limits_.state_slots * slot_bytes_;
@@ -122,7 +127,9 @@ class Sizer {
             options_.max_num_batched_tokens ? "as requested" : by_default);
 
     limits_.has_state = slot_bytes_ > 0;
+    limits_.draft_slots = limits_.has_state ? plan_.speculation.tokens : 0;
     limits_.caches_prefixes = options_.enable_prefix_caching;
+    limits_.cache_lookahead = plan_.speculation.uses_head ? 1 : 0;
     // On a CPU, chunks that take less than this would spend most of it on reading the experts.
     const int usual_latency_ms = device.name == "cpu" ? 1000 : 100;
     limits_.inter_token_ms = checked("inter_token_latency_ms", options_.inter_token_latency_ms,
@@ -144,7 +151,9 @@ class Sizer {
     return pages_for(context) * page_bytes_;
   }
 
-  int64_t least_state_bytes() const { return options_.max_num_seqs.value_or(1) * slot_bytes_; }
+  int64_t least_state_bytes() const {
+    return (options_.max_num_seqs.value_or(1) + limits_.draft_slots) * slot_bytes_;
+  }
 
   int64_t working_bytes() const {
     const MemoryPlan& memory = plan_.memory;
@@ -239,19 +248,28 @@ class Sizer {
     return static_cast<int>(std::min<int64_t>(wanted, fitting));
   }
 
+  // One sequence can always draft. A quarter of what is left lets more do so at once.
+  void widen_drafts_within(int64_t budget) {
+    if (limits_.draft_slots == 0) return;
+    const int64_t fitting = (budget - least_kv_bytes()) / 4 / slot_bytes_ / limits_.draft_slots;
+    limits_.draft_slots *= static_cast<int>(
+        std::min<int64_t>({1 + fitting, limits_.max_sequences, kMostDraftingSequences}));
+  }
+
   // Shares the budget between state slots and KV pages.
   void fill(int64_t budget) {
     if (!options_.max_num_seqs && slot_bytes_ > 0) {
       const int64_t share = std::min(budget / 2, budget - least_kv_bytes());
-      const int64_t fitting = std::max<int64_t>(1, share / slot_bytes_);
+      const int64_t fitting = std::max<int64_t>(1, share / slot_bytes_ - limits_.draft_slots);
       if (fitting < limits_.max_sequences) {
         limits_.max_sequences = static_cast<int>(fitting);
         explain("max_num_seqs",
                 concat("lowered to fit: each sequence's state takes ", format_bytes(slot_bytes_)));
       }
     }
-    limits_.state_slots =
-        limits_.max_sequences + snapshots_within(budget - limits_.max_sequences * slot_bytes_);
+    widen_drafts_within(budget - (limits_.max_sequences + limits_.draft_slots) * slot_bytes_);
+    const int working_slots = limits_.max_sequences + limits_.draft_slots;
+    limits_.state_slots = working_slots + snapshots_within(budget - working_slots * slot_bytes_);
 
     const int64_t longest = pages_for(limits_.max_model_len);
     const int64_t typical = std::min(longest, pages_for(kTypicalContext));

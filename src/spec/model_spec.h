@@ -89,7 +89,9 @@ struct ModelSpec {
   int dense_width = 0;
   bool dense_bias = false;
   MoeSpec moe;
+  bool declares_draft_head = false;
 
+  LayerSpec draft_layer() const { return {Mixer::kAttention, layers.back().feed_forward}; }
   int count(Mixer mixer) const;
   int count(FeedForward feed_forward) const;
   // The most columns that come out of a branch's first matrix, and that go into its last.

@@ -33,17 +33,39 @@ struct PageCopy {
   int32_t to = 0;
 };
 
+// What a step runs through. The last three are the MTP head, which shares the model's page numbers.
+enum class Pass {
+  kModel,
+  kDraftKeys,   // only to write its keys and values; it has no outputs
+  kFirstDraft,  // from the hidden states of the latest kModel pass
+  kLaterDraft,  // from those of the draft pass before it
+};
+
 // One pass through the model: a flat, ragged batch. Prefill and decode differ only in `rows`.
 struct Step {
+  Pass pass = Pass::kModel;
   std::vector<Token> tokens;
   std::vector<int32_t> positions;
   std::vector<StepSequence> sequences;
   std::vector<int32_t> output_rows;   // the rows that want logits, ascending
   std::vector<PageCopy> page_copies;  // made in this order, before the pass
+  std::vector<int32_t> carried_rows;  // for the head: each row's source in the earlier pass
   int most_rows = 0;  // of any rank in this step, all of which take it, even with no rows
 
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
+
+  void reserve(int max_rows, int max_sequences) {
+    for (auto* per_row : {&tokens, &positions, &output_rows, &carried_rows})
+      per_row->reserve(max_rows);
+    sequences.reserve(max_sequences);
+    page_copies.reserve(max_sequences);
+  }
+  void clear() {
+    for (auto* per_row : {&tokens, &positions, &output_rows, &carried_rows}) per_row->clear();
+    sequences.clear();
+    page_copies.clear();
+  }
 };
 
 // What `sample` gives for logits that are not all finite.

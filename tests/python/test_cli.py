@@ -35,9 +35,13 @@ def long_model(make_model):
     return make_model(tiny_config(max_position_embeddings=1 << 20))
 
 
-def test_every_option_has_a_flag():
-    assert list(ENGINE_FLAGS.flags) == list(EngineOptions.__annotations__)
-    assert list(SAMPLING_FLAGS.flags) == [field.name for field in fields(SamplingParams)]
+def test_every_option_has_a_flag_unless_only_a_program_could_use_it():
+    assert EngineOptions.__annotations__.keys() ^ ENGINE_FLAGS.flags == {"max_queued_requests"}
+    assert {field.name for field in fields(SamplingParams)} ^ SAMPLING_FLAGS.flags.keys() == {
+        "logit_bias",
+        "logprobs",
+        "prompt_logprobs",
+    }
 
 
 def test_help_and_version(cli):
@@ -86,9 +90,12 @@ class TestRun:
 
 class TestTerminal:
     def test_generated_text_cannot_drive_it(self, model, llm):
-        params = SamplingParams(temperature=9, seed=1, max_tokens=450, ignore_eos=True)
-        assert "\x1b" in answer(llm, user("hi"), params=params)
-        flags = "--temperature 9 --seed 1 --max-tokens 450 --ignore-eos"
+        def escapes(seed):
+            params = SamplingParams(temperature=9, seed=seed, max_tokens=450, ignore_eos=True)
+            return "\x1b" in answer(llm, user("hi"), params=params)
+
+        seed = next(filter(escapes, range(20)))  # the text depends on the instruction set
+        flags = f"--temperature 9 --seed {seed} --max-tokens 450 --ignore-eos"
         with Terminal("-m", "sluice", "run", model, "hi", *flags.split()) as terminal:
             terminal.read_until("Loading")
             shown = terminal.read_until("(cut off").removesuffix("\x1b[2m")

@@ -88,7 +88,7 @@ def test_resumes_after_a_failed_shard(hub, sluice):
     ("settings", "cause"),
     [
         ({"hidden_size": 65536, "moe_intermediate_size": 65536}, "memory.*short.*would fit"),
-        ({"quantization_config": {"quant_method": "gptq"}}, f"{REPO}/config.json.*gptq"),
+        ({"quantization_config": {"quant_method": "awq"}}, f"{REPO}/config.json.*awq"),
     ],
 )
 def test_refuses_from_the_config_alone(hub, sluice, settings, cause):

@@ -64,7 +64,7 @@ class FlagGroup:
 DEVICE_FLAGS = FlagGroup(
     "Engine",
     {
-        "device": (str, "Where to run: cpu, cuda, or auto, which takes the CPU."),
+        "device": (str, "Where to run: cpu, cuda, ascend, or auto, which takes the CPU."),
         "threads": (int, "CPU threads per rank. By default, the ranks share the usable cores."),
     },
 )
@@ -80,6 +80,7 @@ ENGINE_FLAGS = FlagGroup(
         "max_num_batched_tokens": (int, "Tokens in one step."),
         "enable_prefix_caching": (bool, "Reuse what earlier prompts computed. On by default."),
         "inter_token_latency_ms": (int, "Cut prompts so streams get tokens this often; 0 is off."),
+        "num_speculative_tokens": (int, "Draft up to this many tokens ahead. The output is the same."),
         "ep_size": (int, "Ranks to spread the experts over. The limits above are each rank's."),
         "moe": (str, "auto, fused or unfused. fused fails if the device cannot fuse."),
         "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),

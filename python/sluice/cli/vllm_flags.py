@@ -9,7 +9,6 @@ from sluice.errors import PlanError
 from sluice.options import EngineOptions
 
 _REFUSED = {
-    "speculative_config": "there is no speculative decoding yet; leave it out",
     "gpu_memory_utilization": "give the cache's size instead, as in --cache-memory 8GiB",
     "limit_mm_per_prompt": "only text is read; see --images",
     "mm_encoder_tp_mode": "only text is read; see --images",
@@ -59,6 +58,7 @@ VLLM_FLAGS = FlagGroup(
     {
         "data_parallel_size": (int, "With --enable-expert-parallel, the same as --ep-size."),
         "default_chat_template_kwargs": (str, "Variables for the template, as a JSON object."),
+        "speculative_config": (str, "With an MTP method, the same as --num-speculative-tokens."),
         **dict.fromkeys(_SWITCHES, (bool, "Changes nothing.")),
         **{name: (str, f"Only {' or '.join(ok)}.") for name, (ok, _) in _ACCEPTED.items()},
         **{name: (str, f"Refused: {advice}.") for name, advice in _REFUSED.items()},
@@ -85,10 +85,29 @@ def translate(flags: Mapping[str, Any], engine: EngineOptions) -> dict[str, Any]
         if engine.setdefault("ep_size", ranks) != ranks:
             raise PlanError("--data-parallel-size and --ep-size mean the same, and disagree")
 
+    if "speculative_config" in flags:
+        _translate_speculation(_json_object(flags, "speculative_config"), engine)
+    return _json_object(flags, "default_chat_template_kwargs")
+
+
+def _json_object(flags: Mapping[str, Any], name: str) -> dict[str, Any]:
     try:
-        variables = json.loads(flags.get("default_chat_template_kwargs", "{}"))
+        value = json.loads(flags.get(name, "{}"))
     except ValueError:
-        variables = None
-    if not isinstance(variables, dict):
-        raise PlanError("--default-chat-template-kwargs must be a JSON object")
-    return variables
+        value = None
+    if not isinstance(value, dict):
+        raise PlanError(f"--{name.replace('_', '-')} must be a JSON object")
+    return value
+
+
+def _translate_speculation(config: dict[str, Any], engine: EngineOptions) -> None:
+    config.pop("enforce_eager", None)
+    tokens = config.pop("num_speculative_tokens", 1)
+    if not str(config.pop("method", "")).endswith("mtp") or config:
+        raise PlanError(
+            "--speculative-config takes only an MTP method and num_speculative_tokens: use "
+            f"--num-speculative-tokens {tokens}, which drafts with the checkpoint's MTP head, "
+            "or by prompt lookup if it has none"
+        )
+    if engine.setdefault("num_speculative_tokens", tokens) != tokens:
+        raise PlanError("--speculative-config and --num-speculative-tokens disagree")

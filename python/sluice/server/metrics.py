@@ -29,6 +29,8 @@ _COUNTERS = {
     "cached_tokens": "Tokens of prompts that came from the prefix cache.",
     "computed_tokens": "Tokens that went through the model.",
     "generated_tokens": "Tokens sampled.",
+    "drafted_tokens": "Tokens that speculation guessed.",
+    "accepted_tokens": "Guesses that were right.",
     "preemptions": "Times that a sequence gave up its memory to wait.",
 }
 

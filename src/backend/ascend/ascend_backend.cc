@@ -1,5 +1,6 @@
 #include "backend/ascend/ascend_backend.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "backend/ascend/attention.h"
@@ -102,6 +103,15 @@ class AscendBackend : public Backend {
     write_rows(normed, own(residual).cols, [&](const Tensor& out) {
       Tensor x = rows_of(residual);
       if (out.dims[0] < x.dims[0]) x = select_rows(context_, x, context_.table(step_->output_rows));
+      context_.launch(aclnn::kCopy, out, rms_norm(context_, x, layer.weight, layer.eps));
+    });
+  }
+
+  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
+    const auto& layer = static_cast<const AscendNorm&>(norm);
+    write_rows(to, own(from).cols, [&](const Tensor& out) {
+      const Tensor earlier = own(from).rows(std::ranges::max(step_->carried_rows) + 1);
+      const Tensor x = select_rows(context_, earlier, context_.table(step_->carried_rows));
       context_.launch(aclnn::kCopy, out, rms_norm(context_, x, layer.weight, layer.eps));
     });
   }

@@ -32,6 +32,7 @@ void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out)
     norm_and_rotate(projected.row(row), step.positions[row], context_.scratch<float>(thread));
     append(projected.row(row), *(after - 1), step.positions[row]);
   });
+  if (step.pass == Pass::kDraftKeys) return;
   cut_into_tiles(step);
   // From the back, since a sequence's last tiles are its longest.
   context_.pool.run(static_cast<int>(tiles_.size()), [&](int task, int thread) {

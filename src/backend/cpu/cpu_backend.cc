@@ -89,13 +89,12 @@ class CpuBackend : public Backend {
   }
 
   void norm(const Norm& norm, const Buffer& residual, Buffer& out) override {
-    const auto& layer = static_cast<const CpuNorm&>(norm);
-    const int cols = own(out).cols = own(residual).cols;
     const bool gathers = has_row_per_output(own(out).kind);
-    context_.for_each_row(rows_of(out), [&](int row, int) {
-      const float* source = own(residual).row(gathers ? step_->output_rows[row] : row);
-      context_.kernels.rms_norm(source, layer.weight.data(), cols, layer.eps, own(out).row(row));
-    });
+    norm_rows(norm, own(residual), gathers ? step_->output_rows.data() : nullptr, own(out));
+  }
+
+  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
+    norm_rows(norm, own(from), step_->carried_rows.data(), own(to));
   }
 
   void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
@@ -175,6 +174,15 @@ class CpuBackend : public Backend {
  private:
   int rows_of(const Buffer& buffer) const {
     return has_row_per_output(own(buffer).kind) ? step_->outputs() : step_->rows();
+  }
+
+  void norm_rows(const Norm& norm, const CpuBuffer& in, const int32_t* picks, CpuBuffer& out) {
+    const auto& layer = static_cast<const CpuNorm&>(norm);
+    out.cols = in.cols;
+    context_.for_each_row(rows_of(out), [&](int row, int) {
+      context_.kernels.rms_norm(in.row(picks != nullptr ? picks[row] : row), layer.weight.data(),
+                                in.cols, layer.eps, out.row(row));
+    });
   }
 
   Context context_;

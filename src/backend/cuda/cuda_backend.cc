@@ -95,6 +95,14 @@ class CudaBackend : public Backend {
                         own(out).encoded());
   }
 
+  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
+    const auto& layer = static_cast<const CudaNorm&>(norm);
+    settle();
+    own(to).set_cols(own(from).floats().cols);
+    cuda::carry(gpu(), step_, own(from).floats(), {layer.weight.data<float>(), layer.eps},
+                own(to).floats());
+  }
+
   void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
     settle();
     own(linear).apply(own(in).encoded(), rows_of(in), scale, own(out));

@@ -87,8 +87,10 @@ StepView StepUploader::upload(const Step& step) {
       arrays.lists[listed++] = write.position - first_position;
       arrays.lists[listed++] = write.slot;
     }
-    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row)
-      arrays.row_info[row] = {step.tokens[row], step.positions[row], index};
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      arrays.row_info[row] = {step.tokens[row], step.positions[row], index,
+                              step.carried_rows.empty() ? 0 : step.carried_rows[row]};
+    }
   }
   check(cudaMemcpyAsync(memory_.data(), staged_.data(), host.used() + sizeof(int32_t) * listed,
                         cudaMemcpyHostToDevice, context_.gpu().stream),

@@ -115,6 +115,13 @@ class ReferenceBackend : public Backend {
     });
   }
 
+  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
+    const auto& layer = static_cast<const ReferenceNorm&>(norm);
+    fill(to, [&](int row) {
+      return rms_norm(rows(from)[step_->carried_rows[row]], layer.weight, layer.eps);
+    });
+  }
+
   void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
     fill(out, [&](int row) { return project(linear, rows(in)[row], scale); });
   }

@@ -38,7 +38,7 @@ Limits ToyRank::caching_limits(int sequences, int batched_tokens, int pages, int
 
 ToyRank::ToyRank(const Limits& limits)
     : limits_(limits),
-      factory_(kVocabulary, limits.max_model_len, toy_defaults()),
+      factory_(kVocabulary, limits, toy_defaults()),
       scheduler_(limits),
       cells_(size_t{1} * limits.kv_pages * kPageTokens),
       states_(limits.state_slots) {}

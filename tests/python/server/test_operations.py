@@ -221,7 +221,7 @@ def test_a_taken_port_is_reported_before_the_model_is_read(cli):
         ({"data_parallel_size": 4}, "--ep-size 4"),
         ({"data_parallel_size": 4, "enable_expert_parallel": True}, "disagree"),
         ({"quantization": "fp8"}, "--quantize w8a8"),
-        ({"speculative_config": "{}"}, "no speculative decoding"),
+        ({"speculative_config": '{"method": "eagle"}'}, "--num-speculative-tokens 1"),
         ({"gpu_memory_utilization": "0.9"}, "--cache-memory"),
         ({"tool_call_parser": "mistral"}, "qwen3_coder"),
         ({"default_chat_template_kwargs": "[]"}, "JSON object"),

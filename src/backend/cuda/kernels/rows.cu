@@ -107,6 +107,19 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
+    carry_kernel(StepView step, Rows<float> from, RmsNorm norm, Rows<float> to) {
+  const float* source = from[step.row_info[blockIdx.x].carried_row];
+  await_inputs();
+  float squares = 0;
+  for (int col = thread_index(); col < from.cols; col += block_threads())
+    squares += source[col] * source[col];
+  const float mean = block_reduce(squares, Sum()) / static_cast<float>(from.cols);
+  const float inverse_rms = rsqrtf(mean + norm.eps);
+  for (int col = thread_index(); col < from.cols; col += block_threads())
+    to[blockIdx.x][col] = source[col] * norm.weight[col] * inverse_rms;
+}
+
+__global__ void __launch_bounds__(kMaxRowThreads)
     swiglu_kernel(Rows<Bf16> projected, EncodedRows out) {
   await_inputs();
   const auto row = static_cast<int>(blockIdx.x);
@@ -140,6 +153,11 @@ void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const B
   if (rows == 0) return;
   const Grid grid = row_grid(gpu, rows, residual.cols, residual.stride() * 4);
   launch(gpu, norm_kernel, grid, picks, branch, residual, norm, out);
+}
+
+void carry(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm, Rows<float> to) {
+  if (step.rows == 0) return;
+  launch(gpu, carry_kernel, row_grid(gpu, step.rows, from.cols), step, from, norm, to);
 }
 
 void swiglu(const Gpu& gpu, int rows, Rows<Bf16> projected, const EncodedRows& out) {

@@ -36,6 +36,8 @@ void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> resi
 void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const Branch& branch,
                          Rows<float> residual, RmsNorm norm, const EncodedRows& out);
 
+void carry(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm, Rows<float> to);
+
 void swiglu(const Gpu& gpu, int rows, Rows<Bf16> projected, const EncodedRows& out);
 
 }  // namespace sluice::cuda

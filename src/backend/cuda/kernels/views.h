@@ -74,6 +74,7 @@ struct RowInfo {
   Token token = 0;
   int32_t position = 0;
   int32_t sequence = 0;
+  int32_t carried_row = 0;
 };
 
 struct SequenceInfo {
