@@ -47,7 +47,10 @@ FORMATS: dict[str, Callable[[int, int], Tensors]] = {
         "weight_scale_inv": ("BF16", (n // 128, k // 128)),
     },
     "gptq": lambda n, k: {"qweight": ("I32", (k // 8, n)), "scales": ("F16", (k // 128, n))},
-    "mxfp4": lambda n, k: {"weight_packed": ("U8", (n, k // 2)), "weight_scale": ("U8", (n, k // 32))},
+    "mxfp4": lambda n, k: {
+        "weight_packed": ("U8", (n, k // 2)),
+        "weight_scale": ("U8", (n, k // 32)),
+    },
 }
 
 ATTENTION: Shapes = {

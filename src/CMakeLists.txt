@@ -137,10 +137,18 @@ list(APPEND object_libraries sluice_kernels_portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   sluice_add_cpu_kernels(avx2 8 ${avx2_flags})
-  sluice_add_cpu_kernels(avx512 16 ${avx2_flags}
-    -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16)
-  list(APPEND object_libraries sluice_kernels_avx2 sluice_kernels_avx512)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  sluice_add_cpu_kernels(avx512_vnni 16 ${avx512_flags})
+  sluice_add_cpu_kernels(avx512 16 ${avx512_flags} -mavx512bf16)
+  sluice_add_cpu_kernels(avx_vnni 8 ${avx2_flags} -mavxvnni)
+  set(isas avx2 avx_vnni avx512_vnni avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  sluice_add_cpu_kernels(neon_dot 4 -march=armv8.2-a+dotprod)
+  sluice_add_cpu_kernels(neon_i8mm 4 -march=armv8.2-a+dotprod+i8mm)
+  set(isas neon_dot neon_i8mm)
 endif()
+list(TRANSFORM isas PREPEND sluice_kernels_)
+list(APPEND object_libraries ${isas})
 
 # The whole engine, for the shared library, the Python module and the tests. The order matters:
 # of an inline function that several objects hold, the linker keeps the first copy, and that must

@@ -13,8 +13,8 @@ using Token = int32_t;
 // How to run a model. The plan chooses whatever is left unset, and says why.
 struct EngineOptions {
   std::string device = "auto";
-  std::optional<int> threads;     // per rank
-  std::string quantize = "none";  // as stored; or "w8a8", "w4a8", converted on loading
+  std::optional<int> threads;               // per rank
+  std::string quantize = "none";            // as stored; or "w8a8", "w4a8", converted on loading
   std::optional<std::string> cache_memory;  // for KV pages and states, such as "8GiB"
   std::optional<int> max_model_len;         // prompt plus output, in tokens
   std::optional<int> max_num_seqs;          // sequences that run at once; more wait their turn

@@ -143,10 +143,11 @@ class BenchmarkOptions:
     depth: int
     batch: int
     repeat: int
+    profile: bool
 
-def run_benchmark(
-    benchmark: BenchmarkOptions, options: EngineOptions, progress: Callable[[int, int], None]
-) -> str: ...
+def run_benchmarks(
+    benchmarks: list[BenchmarkOptions], options: EngineOptions, progress: Callable[[int, int], None]
+) -> list[str]: ...
 
 class OpCheck:
     name: str

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/op_times.h"
 #include "base/function_ref.h"
 #include "checkpoint/model_weights.h"
 #include "moe/exchange_log.h"
@@ -125,6 +126,8 @@ class Backend {
                              std::span<const float> weights) = 0;
   // Null if the device keeps none.
   virtual ExchangeLog* exchange_log() { return nullptr; }
+  // Since loading. Null if the device queues its work.
+  virtual const ByOp<double>* op_seconds() const { return nullptr; }
   // Tokens routed to each expert since loading.
   virtual std::vector<int64_t> expert_load(const Router& router) = 0;
 

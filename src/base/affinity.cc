@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <set>
 
 #include "base/text.h"
 
@@ -44,17 +45,39 @@ std::vector<int> read_number_list(const std::filesystem::path& file) {
   return numbers;
 }
 
+int count_cores(const std::vector<int>& cpus, const std::filesystem::path& root) {
+  std::set<int> cores;
+  for (const int cpu : cpus) {
+    const std::vector<int> siblings = read_number_list(
+        root / concat("sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
+    cores.insert(siblings.empty() ? cpu : siblings.front());
+  }
+  return static_cast<int>(cores.size());
+}
+
 }  // namespace
 
-std::vector<int> numa_cpus_of_rank(int rank, int ranks, const std::filesystem::path& root) {
+int allowed_cores(const std::filesystem::path& root) { return count_cores(allowed_cpus(), root); }
+
+int host_cores(const std::filesystem::path& root) {
+  const std::vector<int> online = read_number_list(root / "sys/devices/system/cpu/online");
+  return count_cores(online.empty() ? allowed_cpus() : online, root);
+}
+
+NumaNodes numa_nodes(const std::filesystem::path& root) {
   const std::filesystem::path folder = root / "sys/devices/system/node";
   const std::vector<int> allowed = allowed_cpus();
-  std::vector<std::vector<int>> nodes;
+  NumaNodes nodes;
   for (const int node : read_number_list(folder / "online")) {
     std::vector<int> cpus = read_number_list(folder / concat("node", node) / "cpulist");
     std::erase_if(cpus, [&](int cpu) { return !std::ranges::binary_search(allowed, cpu); });
     if (!cpus.empty()) nodes.push_back(std::move(cpus));
   }
+  return nodes;
+}
+
+std::vector<int> numa_cpus_of_rank(int rank, int ranks, const std::filesystem::path& root) {
+  const NumaNodes nodes = numa_nodes(root);
   // Ranks have equal thread counts, so unequal shares would leave the slowest slower still.
   const auto count = static_cast<int>(nodes.size());
   if (ranks < 2 || count < 2 || (ranks % count != 0 && count % ranks != 0)) return {};

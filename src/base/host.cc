@@ -1,7 +1,5 @@
 #include "base/host.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -10,6 +8,8 @@
 #include <sstream>
 #include <string>
 #include <vector>
+
+#include "base/affinity.h"
 
 namespace sluice {
 namespace {
@@ -56,10 +56,7 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 }  // namespace
 
 int usable_cpus(const fs::path& root) {
-  std::array<cpu_set_t, 8> mask{};  // 8192 CPUs, the kernel's own limit
-  sched_getaffinity(0, sizeof(mask), mask.data());
-  int64_t cpus = CPU_COUNT_S(sizeof(mask), mask.data());
-
+  int64_t cpus = allowed_cores(root);
   for (const fs::path& folder : cgroup_folders(root, "cpu")) {
     int64_t quota = first_number(folder / "cpu.cfs_quota_us").value_or(0);
     int64_t period = first_number(folder / "cpu.cfs_period_us").value_or(0);

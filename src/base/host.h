@@ -8,7 +8,7 @@ namespace sluice {
 
 // `root` stands for "/", so that tests can make up a machine.
 
-// The CPUs in the affinity mask, capped by the cgroup's quota.
+// The physical cores in the affinity mask, capped by the cgroup's quota.
 int usable_cpus(const std::filesystem::path& root = "/");
 
 // Memory that this process can take without swapping or passing its cgroup's limit.

@@ -1,5 +1,8 @@
 #include "base/thread_pool.h"
 
+#include <sched.h>
+
+#include <algorithm>
 #include <chrono>
 #include <system_error>
 #include <utility>
@@ -38,7 +41,11 @@ void wait_for_change(const std::atomic<T>& value, T old) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, NumaNodes nodes)
+    : threads_(threads),
+      node_cpus_(nodes.size() > 1 && threads >= 2 * std::ssize(nodes) ? std::move(nodes)
+                                                                      : NumaNodes()),
+      queues_(std::max<size_t>(node_cpus_.size(), 1)) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -58,36 +65,57 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(int count, Task task) {
+void ThreadPool::run(int count, Task task, bool helps) {
   if (count <= 1 || workers_.empty()) {
     for (int index = 0; index < count; ++index) task(index, 0);
     return;
   }
   task_ = &task;
-  count_ = count;
+  helps_ = helps;
   unfinished_ = count;
-  unclaimed_ = count;
+  for (int node = 0, first = 0; node < nodes(); first = queues_[node++].end) {
+    queues_[node].end = static_cast<int>(int64_t{count} * (node + 1) / nodes());
+    queues_[node].unclaimed = queues_[node].end - first;
+  }
   ++job_number_;
   job_number_.notify_all();
 
-  run_unclaimed(0);
+  run_unclaimed(0, node_of_caller());
   for (int left = unfinished_; left != 0; left = unfinished_) wait_for_change(unfinished_, left);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
+// The caller is not ours to pin. The kernel moves it to the core that the workers leave free.
+int ThreadPool::node_of_caller() const {
+  if (nodes() == 1) return 0;
+  const int cpu = sched_getcpu();
+  const auto found = std::ranges::find_if(
+      node_cpus_, [&](const auto& cpus) { return std::ranges::binary_search(cpus, cpu); });
+  return static_cast<int>(found - node_cpus_.begin()) % nodes();
+}
+
 void ThreadPool::serve(int thread) {
+  const int node = node_of(thread);
+  const ScopedAffinity pinned(nodes() > 1 ? node_cpus_[node] : std::vector<int>());
   while (true) {
     const uint32_t job = job_number_;
     if (stopping_) return;
-    run_unclaimed(thread);
+    run_unclaimed(thread, node);
     wait_for_change(job_number_, job);
   }
 }
 
-void ThreadPool::run_unclaimed(int thread) {
-  for (int left = unclaimed_; left > 0; left = unclaimed_) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    const int index = count_ - left;
+void ThreadPool::run_unclaimed(int thread, int node) {
+  drain(queues_[node], thread, /*is_own=*/true);
+  for (int other = 1; other < nodes(); ++other)
+    drain(queues_[(node + other) % nodes()], thread, /*is_own=*/false);
+}
+
+void ThreadPool::drain(Queue& queue, int thread, bool is_own) {
+  while (queue.unclaimed > 0 && (is_own || helps_)) {
+    const int left = queue.unclaimed--;
+    if (left <= 0) return;
+    const int index = queue.end - left;
     try {
       (*task_)(index, thread);
     } catch (...) {

@@ -304,15 +304,16 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("decode", &BenchmarkOptions::decode)
       .def_rw("depth", &BenchmarkOptions::depth)
       .def_rw("batch", &BenchmarkOptions::batch)
-      .def_rw("repeat", &BenchmarkOptions::repeat);
+      .def_rw("repeat", &BenchmarkOptions::repeat)
+      .def_rw("profile", &BenchmarkOptions::profile);
 
   module.def(
-      "run_benchmark",
-      [](const BenchmarkOptions& benchmark, const EngineOptions& options,
+      "run_benchmarks",
+      [](const std::vector<BenchmarkOptions>& benchmarks, const EngineOptions& options,
          const nb::callable& progress) {
-        return run_benchmark(benchmark, options, forward_progress(progress));
+        return run_benchmarks(benchmarks, options, forward_progress(progress));
       },
-      "benchmark"_a, "options"_a, "progress"_a, WithoutGil());
+      "benchmarks"_a, "options"_a, "progress"_a, WithoutGil());
 
   nb::class_<OpCheck>(module, "OpCheck")
       .def_ro("name", &OpCheck::name)

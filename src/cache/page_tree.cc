@@ -7,7 +7,8 @@ namespace sluice {
 PageTree::PageTree(int pages, int lookahead)
     : lookahead_(lookahead),
       nodes_(pages),
-      tokens_(std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * (kPageTokens + lookahead))),
+      tokens_(
+          std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * (kPageTokens + lookahead))),
       free_(pages) {}
 
 int32_t PageTree::take() {
@@ -49,7 +50,8 @@ void PageTree::forget(int32_t page) {
 }
 
 int PageTree::common_length(int32_t page, std::span<const Token> tokens) const {
-  const std::span<const Token> own(tokens_of(page), length(page) > 0 ? length(page) + lookahead_ : 0);
+  const std::span<const Token> own(tokens_of(page),
+                                   length(page) > 0 ? length(page) + lookahead_ : 0);
   const auto equal = static_cast<int>(std::ranges::mismatch(own, tokens).in1 - own.begin());
   return std::max(0, equal - lookahead_);
 }

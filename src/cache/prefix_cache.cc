@@ -64,7 +64,8 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> tokens, int most) {
   }
   for (int32_t slot = 0; slot < limits_.state_slots; ++slot) {
     const Snapshot& snapshot = snapshots_.by_slot()[slot];
-    if (snapshot.fork.length > match.resumable && lies_on(snapshot, path_, deciding(tokens, usable)))
+    if (snapshot.fork.length > match.resumable &&
+        lies_on(snapshot, path_, deciding(tokens, usable)))
       match = {match.matched, snapshot.fork.length, snapshot.page, slot};
   }
   return match;
@@ -209,7 +210,8 @@ void PrefixCache::stop_reading(CachedTokens& sequence) {
 void PrefixCache::unseat(CachedTokens& sequence) {
   sequence.keep_drafts(0);
   adopt_snapshots(sequence);
-  const bool keeps_state = takes_snapshots_ && sequence.computed > 0 && cacheable(sequence) == sequence.computed &&
+  const bool keeps_state = takes_snapshots_ && sequence.computed > 0 &&
+                           cacheable(sequence) == sequence.computed &&
                            sequence.read_slot == sequence.slot &&
                            pages_.length(sequence.pages[last_page_index(sequence.computed)]) > 0;
   stop_reading(sequence);

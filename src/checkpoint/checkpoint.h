@@ -22,7 +22,7 @@ struct Checkpoint {
   ModelSpec spec;
   ModelWeights weights;
   std::optional<DraftWeights> draft;
-  std::string draft_problem;  // why an MTP head that it has cannot be used
+  std::string draft_problem;         // why an MTP head that it has cannot be used
   SamplingParams sampling_defaults;  // its `stop_token_ids` are the end-of-sequence tokens
   bool estimate = false;             // there are no tensors; `weights` is what the config implies
 };

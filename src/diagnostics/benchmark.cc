@@ -25,6 +25,7 @@ double seconds_since(Clock::time_point start) {
 
 struct Measurement {
   double seconds = 0;
+  ByOp<double> op_seconds = {};
   Work work;
 };
 
@@ -80,13 +81,27 @@ class Workload {
     if (sequence.finish_reason == FinishReason::kError) throw RequestError(sequence.error);
   }
 
+  ByOp<double> op_seconds() const {
+    const ByOp<double>* seconds = loop_.backend().op_seconds();
+    return seconds != nullptr ? *seconds : ByOp<double>();
+  }
+
+  int64_t kept_rows() const {
+    const EngineStats stats = loop_.stats();
+    return stats.computed_tokens - stats.drafted_tokens + stats.accepted_tokens;
+  }
+
   void timed_step(Measurement& measurement) {
     const auto load_before = loop_.expert_load();
+    const ByOp<double> ops_before = op_seconds();
     const auto start = Clock::now();
     loop_.step();
     measurement.seconds += seconds_since(start);
+    for (size_t op = 0; op < kOpNames.size(); ++op)
+      measurement.op_seconds[op] += op_seconds()[op] - ops_before[op];
 
     Work& work = measurement.work;
+    work.tokens += kept_rows() - std::exchange(kept_rows_, kept_rows());
     ++work.steps;
     for (int rank = 0; rank < loop_.ranks(); ++rank) {
       for (const Scheduled& share : loop_.scheduled(rank)) {
@@ -110,6 +125,7 @@ class Workload {
   StepLoop& loop_;
   int vocab_size_;
   uint64_t draws_ = 0;
+  int64_t kept_rows_ = 0;
 };
 
 std::optional<Measurement> median_of(int repeat, bool wanted, FunctionRef<Measurement()> measure) {
@@ -138,26 +154,31 @@ void check_options(const BenchmarkOptions& benchmark) {
 }
 
 // The first sequence decodes during the steps that the others' prompts take.
-int longest_output(const BenchmarkOptions& benchmark, int batched_tokens) {
+int longest_output(const BenchmarkOptions& benchmark, const EngineOptions& options) {
   const int64_t prompts = int64_t{benchmark.batch - 1} * std::max(benchmark.depth, 1);
-  const int64_t waiting =
-      ceil_div<int64_t>(prompts, std::max(batched_tokens - benchmark.batch + 1, 1));
-  return static_cast<int>(std::min<int64_t>(benchmark.decode + 1 + waiting, 1 << 25));
+  const int64_t waiting = ceil_div<int64_t>(
+      prompts, std::max(options.max_num_batched_tokens.value() - benchmark.batch + 1, 1));
+  const int64_t per_step = 1 + std::clamp(options.num_speculative_tokens.value_or(0), 0, 64);
+  return static_cast<int>(std::min<int64_t>(benchmark.decode * per_step + 1 + waiting, 1 << 25));
 }
 
-// Unless the user has chosen, the caches are just large enough for the workload. It sets the
+// Unless the user has chosen, the caches are just large enough for the workloads. It sets the
 // options that it plans with.
-Plan plan_for(const BenchmarkOptions& benchmark, const Checkpoint& checkpoint, const Device& device,
-              EngineOptions& options) {
-  const int batched_tokens = options.max_num_batched_tokens.value_or(
-      std::max(device.capabilities.default_batched_tokens, benchmark.batch));
-  const int decoded = std::max(benchmark.depth, 1) + longest_output(benchmark, batched_tokens);
-  const int context = std::max(benchmark.prefill + 1, decoded);
-  options.max_num_batched_tokens = batched_tokens;
+Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint& checkpoint,
+              const Device& device, EngineOptions& options) {
+  const int batch = std::ranges::max(benchmarks, {}, &BenchmarkOptions::batch).batch;
+  options.max_num_batched_tokens = options.max_num_batched_tokens.value_or(
+      std::max(device.capabilities.default_batched_tokens, batch));
+  int context = 0;
+  int pages = 0;
+  for (const BenchmarkOptions& benchmark : benchmarks) {
+    const int decoded = std::max(benchmark.depth, 1) + longest_output(benchmark, options);
+    context = std::max({context, benchmark.prefill + 1, decoded});
+    pages = std::max(pages, benchmark.batch * ceil_div(decoded, kPageTokens));
+  }
   options.enable_prefix_caching = false;  // the prompts are random
   options.max_model_len = options.max_model_len.value_or(context);
-  options.max_num_seqs = options.max_num_seqs.value_or(benchmark.batch);
-  const int pages = benchmark.batch * ceil_div(decoded, kPageTokens);
+  options.max_num_seqs = options.max_num_seqs.value_or(batch);
   Plan plan = make_plan(checkpoint, device, options);
   if (!options.cache_memory && plan.limits.kv_pages < pages) {
     const int64_t page_bytes = plan.memory.kv_cache_bytes / plan.limits.kv_pages;
@@ -166,86 +187,145 @@ Plan plan_for(const BenchmarkOptions& benchmark, const Checkpoint& checkpoint, c
   }
   const Limits& limits = plan.limits;
   if (limits.max_model_len < context || limits.kv_pages < pages ||
-      std::min(limits.max_sequences, limits.max_batched_tokens) < benchmark.batch) {
-    throw PlanError(concat("the workload is ", benchmark.batch, " sequences of up to ", context,
+      std::min(limits.max_sequences, limits.max_batched_tokens) < batch) {
+    throw PlanError(concat("the workload is ", batch, " sequences of up to ", context,
                            " tokens at once; raise max_model_len, max_num_seqs, "
                            "max_num_batched_tokens or cache_memory, or leave them unset"));
   }
+  if (benchmarks.front().profile && (device.capabilities.name != "cpu" || plan.ranks > 1))
+    throw PlanError("profile times each op of one rank on the CPU; use --device cpu --ep-size 1");
   return plan;
 }
 
-void report_phase(const std::string& phase, const std::optional<Measurement>& measurement,
-                  const ModelSpec& spec, const Plan& plan, const DeviceRates& rates, Json& report) {
-  for (const char* field : {"_tok_s", "_limit_tok_s", "_share_of_limit", "_experts_hit"})
-    report[phase + field] = nullptr;
-  if (!measurement) return;
-  const Work& work = measurement->work;
-  const double least = least_seconds(work, spec, plan, rates);
-  report[phase + "_tok_s"] = static_cast<double>(work.rows) / measurement->seconds;
-  report[phase + "_limit_tok_s"] = static_cast<double>(work.rows) / least;
-  report[phase + "_share_of_limit"] = least / measurement->seconds;
-  if (plan.moe) {
-    report[phase + "_experts_hit"] = static_cast<double>(work.experts_hit) /
-                                     static_cast<double>(work.steps) /
-                                     spec.count(FeedForward::kMoe);
-  }
+struct Phases {
+  std::optional<Measurement> prefill;
+  std::optional<Measurement> decode;
+};
+
+Phases measure(Workload& workload, const BenchmarkOptions& benchmark,
+               const EngineOptions& options) {
+  const int longest = longest_output(benchmark, options);
+  return {median_of(benchmark.repeat, benchmark.prefill > 0,
+                    [&] { return workload.prefill(benchmark.prefill); }),
+          median_of(benchmark.repeat, benchmark.decode > 0, [&] {
+            return workload.decode(benchmark.decode, benchmark.depth, benchmark.batch, longest);
+          })};
 }
+
+// The probe has the threads of all ranks.
+DeviceRates probe(Plan plan) {
+  plan.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
+  plan.ranks = 1;
+  return make_backend(plan)->measure_rates();
+}
+
+Json profile_of(const Measurement& measurement, const ByOp<Cost>& costs) {
+  Json profile;
+  const auto add = [&](std::string_view name, double seconds, double least) {
+    profile[name] = {{"seconds", seconds},
+                     {"share_of_time", seconds / measurement.seconds},
+                     {"share_of_limit", least > 0 ? Json(least / seconds) : Json()}};
+  };
+  double rest = measurement.seconds;
+  for (size_t op = 0; op < kOpNames.size(); ++op) {
+    const double seconds = measurement.op_seconds[op];
+    if (seconds > 0) add(kOpNames[op], seconds, costs[op].least_seconds());
+    rest -= seconds;
+  }
+  add("scheduling", rest, 0);
+  return profile;
+}
+
+class Reporter {
+ public:
+  Reporter(ModelSpec spec, const Plan& plan, double load_seconds)
+      : spec_(std::move(spec)), plan_(plan), load_seconds_(load_seconds) {}
+
+  std::string report(const BenchmarkOptions& benchmark, const Phases& phases) const {
+    Json report = {{"device", plan_.device.capabilities.name},
+                   {"isa", plan_.device.isa},
+                   {"ep_size", plan_.ranks},
+                   {"threads", plan_.threads},
+                   {"expert_format", plan_.moe ? Json(plan_.moe->expert_format) : Json()},
+                   {"layers", plan_.layers},
+                   {"experts", spec_.moe.experts},
+                   {"prefill", benchmark.prefill},
+                   {"decode", benchmark.decode},
+                   {"depth", benchmark.depth},
+                   {"batch", benchmark.batch},
+                   {"load_s", load_seconds_},
+                   {"weight_bytes", plan_.memory.weight_bytes},
+                   {"peak_rss_bytes", peak_bytes_},
+                   {"bandwidth_gb_s", rates_.bytes_per_second / 1e9},
+                   {"int8_gop_s", rates_.int8_ops_per_second / 1e9},
+                   {"float_gflop_s", rates_.float_ops_per_second / 1e9}};
+    add_phase("prefill", phases.prefill, benchmark.profile, report);
+    add_phase("decode", phases.decode, benchmark.profile, report);
+    return report.dump();
+  }
+
+ private:
+  void add_phase(const std::string& phase, const std::optional<Measurement>& measurement,
+                 bool profiles, Json& report) const {
+    for (const char* field : {"_tok_s", "_limit_tok_s", "_share_of_limit", "_experts_hit"})
+      report[phase + field] = nullptr;
+    if (!measurement) return;
+    const Work& work = measurement->work;
+    const ByOp<Cost> costs = least_costs(work, spec_, plan_, rates_);
+    Cost total;
+    for (const Cost& cost : costs) total += cost;
+    report[phase + "_tok_s"] = static_cast<double>(work.tokens) / measurement->seconds;
+    report[phase + "_limit_tok_s"] = static_cast<double>(work.tokens) / total.least_seconds();
+    report[phase + "_share_of_limit"] = total.least_seconds() / measurement->seconds;
+    if (plan_.moe) {
+      report[phase + "_experts_hit"] = static_cast<double>(work.experts_hit) /
+                                       static_cast<double>(work.steps) /
+                                       spec_.count(FeedForward::kMoe);
+    }
+    if (profiles) report[phase + "_profile"] = profile_of(*measurement, costs);
+  }
+
+  ModelSpec spec_;
+  const Plan& plan_;
+  double load_seconds_;
+  int64_t peak_bytes_ = peak_resident_bytes();  // before the probe's buffer can add to it
+  DeviceRates rates_ = probe(plan_);
+};
 
 }  // namespace
 
-std::string run_benchmark(const BenchmarkOptions& benchmark, const EngineOptions& options,
-                          const LoadProgress& progress) {
-  check_options(benchmark);
-  Checkpoint checkpoint = benchmark.shape.empty()
-                              ? open_checkpoint(benchmark.model)
-                              : shaped_checkpoint(benchmark.shape, benchmark.layers);
+std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& benchmarks,
+                                        const EngineOptions& options,
+                                        const LoadProgress& progress) {
+  std::ranges::for_each(benchmarks, check_options);
+  const BenchmarkOptions& first = benchmarks.at(0);
+  Checkpoint checkpoint = first.shape.empty() ? open_checkpoint(first.model)
+                                              : shaped_checkpoint(first.shape, first.layers);
   const ModelSpec spec = checkpoint.spec;
   auto ranks = std::make_unique<RankGroup>(checkpoint, options);
   EngineOptions planned = ranks->options();
-  const Plan plan = plan_for(benchmark, checkpoint, ranks->device(), planned);
-  Json report = {{"device", plan.device.capabilities.name},
-                 {"isa", plan.device.isa},
-                 {"ep_size", plan.ranks},
-                 {"threads", plan.threads},
-                 {"expert_format", plan.moe ? Json(plan.moe->expert_format) : Json()},
-                 {"layers", plan.layers},
-                 {"experts", spec.moe.experts},
-                 {"prefill", benchmark.prefill},
-                 {"decode", benchmark.decode},
-                 {"depth", benchmark.depth},
-                 {"batch", benchmark.batch}};
+  const Plan plan = plan_for(benchmarks, checkpoint, ranks->device(), planned);
 
-  std::optional<Measurement> prefill;
-  std::optional<Measurement> decode;
+  std::vector<Phases> results;
+  double load_seconds = 0;
   {
     const auto start = Clock::now();
     const auto loop = ranks->load(std::move(checkpoint), planned, plan, progress);
     const ScopedAffinity pinned = ranks->pin_to_front_node();
-    report["load_s"] = seconds_since(start);
+    load_seconds = seconds_since(start);
     Workload workload(*loop, spec.vocab_size);
-    workload.prefill(std::clamp(benchmark.prefill, 1, plan.limits.max_batched_tokens));  // warms up
-    prefill = median_of(benchmark.repeat, benchmark.prefill > 0,
-                        [&] { return workload.prefill(benchmark.prefill); });
-    const int longest = longest_output(benchmark, plan.limits.max_batched_tokens);
-    decode = median_of(benchmark.repeat, benchmark.decode > 0, [&] {
-      return workload.decode(benchmark.decode, benchmark.depth, benchmark.batch, longest);
-    });
+    const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;
+    workload.prefill(std::clamp(longest, 1, plan.limits.max_batched_tokens));  // warms up
+    for (const BenchmarkOptions& benchmark : benchmarks)
+      results.push_back(measure(workload, benchmark, planned));
   }
   ranks.reset();
-  report["weight_bytes"] = plan.memory.weight_bytes;
-  report["peak_rss_bytes"] = peak_resident_bytes();
 
-  // The probe comes last so that its buffer adds nothing to the peak. It has all ranks' threads.
-  Plan alone = plan;
-  alone.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
-  alone.ranks = 1;
-  const DeviceRates rates = make_backend(alone)->measure_rates();
-  report["bandwidth_gb_s"] = rates.bytes_per_second / 1e9;
-  report["int8_gop_s"] = rates.int8_ops_per_second / 1e9;
-  report["float_gflop_s"] = rates.float_ops_per_second / 1e9;
-  report_phase("prefill", prefill, spec, plan, rates, report);
-  report_phase("decode", decode, spec, plan, rates, report);
-  return report.dump();
+  const Reporter reporter(spec, plan, load_seconds);
+  std::vector<std::string> reports;
+  for (size_t index = 0; index < results.size(); ++index)
+    reports.push_back(reporter.report(benchmarks[index], results[index]));
+  return reports;
 }
 
 }  // namespace sluice

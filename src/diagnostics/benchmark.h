@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "sluice/engine.h"
 
@@ -17,15 +18,19 @@ struct BenchmarkOptions {
   int depth = 0;                // tokens of context before the first timed decode step
   int batch = 1;                // sequences that decode together
   int repeat = 3;               // the median run is reported
+  bool profile = false;
 };
 
-// Times the production step loop, then probes the device's limits. Returns one JSON object:
+// Times the production step loop, then probes the device's limits. The model is loaded once, as
+// the first of `benchmarks` describes it. Returns a JSON object for each:
 //   device, isa, ep_size, threads, expert_format, layers, experts, prefill, decode, depth, batch,
 //   load_s, weight_bytes, peak_rss_bytes, bandwidth_gb_s, int8_gop_s, float_gflop_s,
 // and for each PHASE of prefill and decode (null if skipped):
 //   PHASE_tok_s, PHASE_limit_tok_s, PHASE_share_of_limit (0 to 1),
-//   PHASE_experts_hit (the mean per MoE layer and step; null for a dense model).
-std::string run_benchmark(const BenchmarkOptions& benchmark, const EngineOptions& options,
-                          const LoadProgress& progress = {});
+//   PHASE_experts_hit (the mean per MoE layer and step; null for a dense model),
+//   and with `profile`, PHASE_profile: for each op, its seconds, share_of_time and share_of_limit.
+std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& benchmarks,
+                                        const EngineOptions& options,
+                                        const LoadProgress& progress = {});
 
 }  // namespace sluice

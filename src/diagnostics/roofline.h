@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/backend.h"
@@ -10,6 +11,7 @@ namespace sluice {
 // What some steps did, summed over them.
 struct Work {
   int64_t steps = 0;
+  int64_t tokens = 0;  // the rows, but for rejected drafts
   int64_t rows = 0;
   int64_t outputs = 0;
   int64_t sequences = 0;
@@ -18,10 +20,21 @@ struct Work {
   int64_t experts_hit = 0;    // over all MoE layers
 };
 
-// The least time that the work could take: the longer of its arithmetic at the device's best rates
-// and of reading, once a step, the weights, keys and state that it used. Only matrix products, the
-// delta rule and attention are counted.
-double least_seconds(const Work& work, const ModelSpec& spec, const Plan& plan,
-                     const DeviceRates& rates);
+// Seconds at a device's best rates. Arithmetic and reading could overlap entirely.
+struct Cost {
+  double least_seconds() const { return std::max(arithmetic, reading); }
+  void operator+=(const Cost& more) {
+    arithmetic += more.arithmetic;
+    reading += more.reading;
+  }
+
+  double arithmetic = 0;
+  double reading = 0;
+};
+
+// The work's arithmetic, and one read a step of the weights, keys and state that it used. Only
+// matrix products, the delta rule and attention are counted.
+ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
+                       const DeviceRates& rates);
 
 }  // namespace sluice

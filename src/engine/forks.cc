@@ -65,7 +65,8 @@ std::optional<Fork> present_fork(const Sequence& sequence, int rows) {
   const auto listed = std::ranges::lower_bound(sequence.forks, length, {}, &Fork::length);
   if (listed != sequence.forks.end() && listed->length == length) return *listed;
   const int generated = length - sequence.prompt_length;
-  if (generated >= kOutputInterval && generated % kOutputInterval < rows) return Fork{length, /*likely=*/false};
+  if (generated >= kOutputInterval && generated % kOutputInterval < rows)
+    return Fork{length, /*likely=*/false};
   return std::nullopt;
 }
 

@@ -55,9 +55,9 @@ struct Briefing {
     visit_all(origin.folder, origin.random_config, options.device, options.threads,
               options.quantize, options.cache_memory, options.max_model_len, options.max_num_seqs,
               options.max_num_batched_tokens, options.enable_prefix_caching,
-              options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size, options.moe, options.dispatch_mode,
-              options.dispatch_dtype, options.expert_placement, host_cpus, available_bytes,
-              sharing_ranks, model, plan);
+              options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
+              options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,
+              host_cpus, available_bytes, sharing_ranks, model, plan);
   }
 
   CheckpointOrigin origin;
@@ -133,7 +133,7 @@ void RankGroup::join_mpi(const Checkpoint& checkpoint) {
   options_.ep_size = transport_->size();
   // mpirun may or may not have bound each rank to its own cores.
   const int neighbours = mpi_ranks_on_this_host();
-  const int share_of_host = static_cast<int>(std::thread::hardware_concurrency()) / neighbours;
+  const int share_of_host = host_cores() / neighbours;
   device_.host_cpus = std::clamp(share_of_host, 1, device_.host_cpus);
   if (device_.capabilities.name == "cpu") device_.available_bytes /= neighbours;
   device_.sharing_ranks = 1;

@@ -12,7 +12,10 @@ namespace sluice {
 class SequenceFactory {
  public:
   SequenceFactory(int vocab_size, const Limits& limits, SamplingParams defaults)
-      : vocab_size_(vocab_size), max_model_len_(limits.max_model_len), cache_lookahead_(limits.cache_lookahead), defaults_(std::move(defaults)) {}
+      : vocab_size_(vocab_size),
+        max_model_len_(limits.max_model_len),
+        cache_lookahead_(limits.cache_lookahead),
+        defaults_(std::move(defaults)) {}
 
   std::unique_ptr<Sequence> to_generate(Request request) const;
   // Sizes `logits`, which the sequence will fill.

@@ -79,7 +79,7 @@ class Scheduler {
   std::vector<Scheduled> scheduled_;
   std::vector<Sequence*> prompts_;
   std::vector<StateWrite> state_writes_;
-  std::vector<Fork> written_forks_;  // of each state write
+  std::vector<Fork> written_forks_;   // of each state write
   std::vector<int32_t> draft_slots_;  // taken for this step, and not yet in `state_writes_`
   int spare_drafts_ = 0;              // of the next step
   int spare_rows_ = 0;

@@ -42,6 +42,7 @@ class StepLoop {
     return ranks_[rank].scheduler.scheduled();
   }
   EngineStats stats() const;
+  const Backend& backend() const { return *backend_; }
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
   std::vector<std::vector<int64_t>> expert_load();
 

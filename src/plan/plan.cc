@@ -202,14 +202,15 @@ std::string Plan::json() const {
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},
                    {"conv_dtype", dtype_name(state.conv_dtype)},
                    {"recurrent_dtype", dtype_name(state.recurrent_dtype)}};
-  json["limits"] = {{"max_model_len", limits.max_model_len},
-                    {"max_num_seqs", limits.max_sequences},
-                    {"max_num_batched_tokens", limits.max_batched_tokens},
-                    {"inter_token_latency_ms", limits.inter_token_ms},
-                    {"enable_prefix_caching", limits.caches_prefixes},
-                    {"state_snapshots", limits.state_slots - limits.max_sequences - limits.draft_slots},
-                    {"kv_pages", limits.kv_pages},
-                    {"page_tokens", kPageTokens}};
+  json["limits"] = {
+      {"max_model_len", limits.max_model_len},
+      {"max_num_seqs", limits.max_sequences},
+      {"max_num_batched_tokens", limits.max_batched_tokens},
+      {"inter_token_latency_ms", limits.inter_token_ms},
+      {"enable_prefix_caching", limits.caches_prefixes},
+      {"state_snapshots", limits.state_slots - limits.max_sequences - limits.draft_slots},
+      {"kv_pages", limits.kv_pages},
+      {"page_tokens", kPageTokens}};
   json["memory"] = {
       {"weight_bytes", memory.weight_bytes},     {"kv_cache_bytes", memory.kv_cache_bytes},
       {"state_bytes", memory.state_bytes},       {"activation_bytes", memory.activation_bytes},

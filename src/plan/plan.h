@@ -79,7 +79,7 @@ struct Limits {
   int draft_slots = 0;    // of the state slots, those that drafts may use to roll back
   bool caches_prefixes = false;
   int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
-  int inter_token_ms = 0;  // 0: prompts take whole steps, even while streams wait
+  int inter_token_ms = 0;   // 0: prompts take whole steps, even while streams wait
 };
 
 // Of the rank that needs the most.

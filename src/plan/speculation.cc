@@ -36,8 +36,8 @@ void plan_speculation(const Checkpoint& checkpoint, const EngineOptions& options
     return;
   }
   if (!checkpoint.draft_problem.empty()) {
-    throw CheckpointError(concat("num_speculative_tokens needs the MTP head, but ",
-                                 checkpoint.draft_problem));
+    throw CheckpointError(
+        concat("num_speculative_tokens needs the MTP head, but ", checkpoint.draft_problem));
   }
   if (!checkpoint.draft) {
     reason = "the checkpoint has no MTP head, so drafts repeat the sequence's earlier text";

@@ -57,7 +57,7 @@ void bench(Arguments arguments) {
       throw std::invalid_argument(kUsage);
     }
   }
-  std::cout << run_benchmark(benchmark, options) << '\n';
+  std::cout << run_benchmarks({benchmark}, options).front() << '\n';
 }
 
 // Prints a line for each finding. Returns whether there were some, and all passed.

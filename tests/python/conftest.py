@@ -20,12 +20,11 @@ hypothesis.settings.load_profile("seeded")
 
 
 def instruction_sets():
-    """The one that the engine would choose, and all below it."""
+    """The one that the engine would choose, and the plain ones. The C++ tests try the rest."""
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), tiny_config())
         best = plan_model(folder, core_options({}))["device"]["isa"]
-    ladder = ["avx512", "avx2", "portable"]
-    return ladder[ladder.index(best) :]
+    return sorted({best, "avx2" if best.startswith("avx") else best, "portable"})
 
 
 @pytest.fixture(params=instruction_sets())

@@ -52,7 +52,9 @@ def test_matches_torch(cli, model, llm, text):
 
 def test_a_lossless_change_has_no_divergence(cli, model, text):
     flags = ["--quantize", "w8a8", "--against-quantize", "w8a8", "--against-dispatch-dtype", "bf16"]
-    lines = [line.split() for line in cli("eval", model, "--text", text, *flags).stdout.splitlines()]
+    lines = [
+        line.split() for line in cli("eval", model, "--text", text, *flags).stdout.splitlines()
+    ]
     assert ["Mean", "KL", "divergence", "0.00000", "±", "0.00000"] in lines
     assert ["Top-1", "agreement", "100.00%"] in lines
 

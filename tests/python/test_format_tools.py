@@ -94,7 +94,9 @@ def test_modelslim(make_model, tmp_path, kind):
     saver = ascendv1.AscendV1Saver(torch.nn.Module(), settings, SimpleNamespace())
     floats, values = dict(TENSORS), dict(TENSORS)
     for module in MODULES:
-        linear = torch.nn.Linear(*floats[f"{module}.weight"].shape[::-1], f"{module}.bias" in floats)
+        linear = torch.nn.Linear(
+            *floats[f"{module}.weight"].shape[::-1], f"{module}.bias" in floats
+        )
         linear.load_state_dict(
             {key: torch.tensor(floats.pop(f"{module}.{key}")) for key in linear.state_dict()}
         )

@@ -102,7 +102,9 @@ def test_plan_and_its_estimate(written, tmp_path, name):
     for config in [folder / "config.json", *folder.glob("quant_model_description.json")]:
         shutil.copy(config, tmp_path)
     estimate = plan_of(tmp_path)
-    kinds = [[(m["role"], m["stored"], m["matrices"]) for m in p["modules"]] for p in (plan, estimate)]
+    kinds = [
+        [(m["role"], m["stored"], m["matrices"]) for m in p["modules"]] for p in (plan, estimate)
+    ]
     assert kinds[0] == kinds[1]
     if name != "unpacked w4a8":  # whose scales are wider than usual
         assert estimate["memory"]["weight_bytes"] == plan["memory"]["weight_bytes"]

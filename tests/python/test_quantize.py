@@ -67,14 +67,18 @@ def source(make_model):
 
 @pytest.fixture(scope="module")
 def converted(source, tmp_path_factory):
-    return cache(lambda to, rotate: convert(source, tmp_path_factory.mktemp("out"), to, rotate=rotate))
+    return cache(
+        lambda to, rotate: convert(source, tmp_path_factory.mktemp("out"), to, rotate=rotate)
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "granitemoe"])
 def test_rotation_saves_a_model_with_outliers(make_model, tmp_path, name):
     """One channel of each norm is 24 times as large, and the matrices that read it undo that."""
     granite = SIZES | {"num_attention_heads": 8, "num_key_value_heads": 2}
-    config = CONFIG if name == "qwen3_5_moe" else tiny_config(name, **granite, tie_word_embeddings=True)
+    config = (
+        CONFIG if name == "qwen3_5_moe" else tiny_config(name, **granite, tie_word_embeddings=True)
+    )
     tensors, centre = random_tensors(config), float(name == "qwen3_5_moe")
     for key, tensor in tensors.items():
         if key.endswith("layernorm.weight"):
@@ -151,10 +155,16 @@ def test_compressed_tensors_reads_it(make_model, converted, to):
     for flat, original in random_tensors(CONFIG).items():
         name = flat.replace("model.", "model.language_model.")
         module = name.removesuffix(".weight")
-        if original.ndim == 2 and "embed" not in name and not is_match(module, linear, config.ignore):
+        if (
+            original.ndim == 2
+            and "embed" not in name
+            and not is_match(module, linear, config.ignore)
+        ):
             scheme = schemes[match_targets(module, linear, list(schemes))[0]]
             compressor = ct.compressors.BaseCompressor.get_value_from_registry(scheme.format)
-            parts = {key: stored[f"{module}.{key}"] for key in compressor.compression_param_names(scheme)}
+            parts = {
+                key: stored[f"{module}.{key}"] for key in compressor.compression_param_names(scheme)
+            }
             parts["weight_scale"] = parts["weight_scale"].float()
             values[flat] = compressor.decompress(parts, scheme)["weight"].numpy()
             # On normal values, the error is about 0.7% in 8 bits and 9% in 4.
@@ -185,7 +195,9 @@ def test_an_fp8_draft_head_becomes_bf16(tmp_path):
     parts, values = fp8(weight, (128, 128), "weight_scale_inv")
     (source := tmp_path / "fp8").mkdir()
     extra = {draft + suffix: part for suffix, part in parts.items()}
-    write_in_format(source, CONFIG, random_tensors(CONFIG), FORMATS["block fp8"], lambda t: t.update(extra))
+    write_in_format(
+        source, CONFIG, random_tensors(CONFIG), FORMATS["block fp8"], lambda t: t.update(extra)
+    )
     written = tensors_of(convert(source, tmp_path / "out"))
     assert [name for name in written if name.startswith(draft)] == [draft + "weight"]
     assert written[draft + "weight"]["data"] == values.astype(BF16).tobytes()

@@ -25,6 +25,7 @@ WORKLOAD_FLAGS = FlagGroup(
         "depth": (int, f"Tokens of context before decoding. Default: {_DEFAULTS.depth}."),
         "batch": (int, f"Sequences that decode together. Default: {_DEFAULTS.batch}."),
         "repeat": (int, f"Runs, of which the median is reported. Default: {_DEFAULTS.repeat}."),
+        "profile": (bool, "Show each op's share of the time, and of its own limit."),
     },
 )
 
@@ -50,7 +51,7 @@ def bench(
 
     die_on_interrupt()
     with loading_bar() as progress:
-        result = json.loads(_core.run_benchmark(benchmark, options, progress))
+        result = json.loads(_core.run_benchmarks([benchmark], options, progress)[0])
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -91,4 +92,23 @@ def _print_result(result: dict[str, Any]) -> None:
             if result[f"{phase}_tok_s"] is not None
         ),
         header=("Phase", "Work", "Tokens/s", "Limit", "Share", "Experts hit"),
+    )
+    for phase in work:
+        if profile := result.get(f"{phase}_profile"):
+            print()
+            _print_profile(phase, profile)
+
+
+def _print_profile(phase: str, profile: dict[str, dict[str, Any]]) -> None:
+    print_table(
+        (
+            (
+                op,
+                f"{times['seconds'] * 1000:.1f}",
+                f"{times['share_of_time']:.1%}",
+                "-" if times["share_of_limit"] is None else f"{times['share_of_limit']:.0%}",
+            )
+            for op, times in sorted(profile.items(), key=lambda item: -item[1]["seconds"])
+        ),
+        header=(f"Op in {phase}", "ms", "Of the time", "Of its limit"),
     )

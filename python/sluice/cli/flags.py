@@ -80,7 +80,10 @@ ENGINE_FLAGS = FlagGroup(
         "max_num_batched_tokens": (int, "Tokens in one step."),
         "enable_prefix_caching": (bool, "Reuse what earlier prompts computed. On by default."),
         "inter_token_latency_ms": (int, "Cut prompts so streams get tokens this often; 0 is off."),
-        "num_speculative_tokens": (int, "Draft up to this many tokens ahead. The output is the same."),
+        "num_speculative_tokens": (
+            int,
+            "Draft up to this many tokens ahead. The output is the same.",
+        ),
         "ep_size": (int, "Ranks to spread the experts over. The limits above are each rank's."),
         "moe": (str, "auto, fused or unfused. fused fails if the device cannot fuse."),
         "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),

@@ -15,9 +15,14 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
       key_bytes_(sizeof(uint16_t) * kPageTokens * round_up(spec.head_dim, 2)),
       head_bytes_(key_bytes_ + sizeof(uint16_t) * kPageTokens *
                                    round_up(spec.head_dim, context.kernels.panel_width)),
-      pages_(head_bytes_ * spec.kv_heads * context.limits.kv_pages) {
+      pages_(head_bytes_ * spec.kv_heads * context.limits.kv_pages),
+      // Enough for a few rows at the greatest depth, or for many more at a usual one.
+      most_partials_(size_t{4} * spec.heads *
+                     ceil_div(context.limits.max_model_len, kSegmentTokens)) {
   const Limits& limits = context.limits;
   context.reserve_scratch(context.kernels.attention_scratch_bytes(spec.head_dim));
+  context.between_stages.reserve(sizeof(float) * most_partials_ *
+                                 context.kernels.attention_partial_floats(spec.head_dim));
   new_pages_.reserve(limits.max_sequences + limits.max_batched_tokens / kPageTokens);
   const size_t query_rows = static_cast<size_t>(limits.max_batched_tokens) * spec.heads;
   tiles_.reserve(static_cast<size_t>(limits.max_sequences) * spec.kv_heads +
@@ -32,12 +37,7 @@ void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out)
     norm_and_rotate(projected.row(row), step.positions[row], context_.scratch<float>(thread));
     append(projected.row(row), *(after - 1), step.positions[row]);
   });
-  if (step.pass == Pass::kDraftKeys) return;
-  cut_into_tiles(step);
-  // From the back, since a sequence's last tiles are its longest.
-  context_.pool.run(static_cast<int>(tiles_.size()), [&](int task, int thread) {
-    attend(step, tiles_[tiles_.size() - 1 - task], projected, out, thread);
-  });
+  if (step.pass != Pass::kDraftKeys && step.rows() > 0) attend(step, projected, out);
 }
 
 void CpuAttention::copy_page(const PageCopy& copy) {
@@ -131,23 +131,63 @@ void CpuAttention::append(const float* row, const StepSequence& sequence, int po
   }
 }
 
-void CpuAttention::cut_into_tiles(const Step& step) {
-  // Tall tiles share the most keys, but every thread should have one.
-  const int tallest =
-      std::min(kMaxAttentionRows, ceil_div(step.rows() * spec_.heads, context_.pool.size()));
+size_t CpuAttention::cut_into_tiles(const Step& step, size_t tallest) {
+  const auto height = static_cast<int>(std::min<size_t>(tallest, kMaxAttentionRows));
+  const int group = spec_.heads / spec_.kv_heads;
+  size_t partials = 0;
   tiles_.clear();
   for (const StepSequence& sequence : step.sequences) {
-    const int rows = sequence.rows * (spec_.heads / spec_.kv_heads);
+    const size_t most_segments =
+        step.positions[sequence.first_row + sequence.rows - 1] / kSegmentTokens + 1;
     for (int head = 0; head < spec_.kv_heads; ++head) {
-      for (int first = 0; first < rows; first += tallest) {
-        tiles_.push_back({&sequence, head, first, std::min(tallest, rows - first)});
+      for (int first = 0; first < sequence.rows * group; first += height) {
+        const int rows = std::min(height, sequence.rows * group - first);
+        const int last_position = step.positions[sequence.first_row + (first + rows - 1) / group];
+        tiles_.push_back(
+            {&sequence, head, first, rows, last_position / kSegmentTokens + 1, partials});
+        partials += rows * most_segments;
       }
     }
   }
+  return partials;
 }
 
-void CpuAttention::attend(const Step& step, const Tile& tile, const CpuBuffer& projected,
-                          CpuBuffer& out, int thread) const {
+// Tall tiles share the most keys. If they are too few to go round, threads split their keys, and
+// only then their rows.
+void CpuAttention::attend(const Step& step, const CpuBuffer& projected, CpuBuffer& out) {
+  const Kernels& kernels = context_.kernels;
+  ThreadPool& pool = context_.pool;
+  const size_t threads = pool.size();
+  const size_t rows = static_cast<size_t>(step.rows()) * spec_.heads;
+  const size_t partials = cut_into_tiles(step, kMaxAttentionRows);
+  const bool too_few = tiles_.size() < 2 * threads - 1;
+  const bool splits_keys = too_few && partials > rows && partials <= most_partials_;
+  if (too_few) cut_into_tiles(step, ceil_div(splits_keys ? partials : rows, threads));
+  const auto tiles = static_cast<int>(tiles_.size());
+
+  if (splits_keys) {
+    const int parts = ceil_div(context_.balanced_tasks(), tiles);
+    pool.run(tiles * parts, [&](int task, int thread) {
+      const Tile& tile = tiles_[task / parts];
+      const Span segments(tile.segments, parts, task % parts);
+      if (segments.size() == 0) return;
+      with_tile(step, tile, projected, out, thread, [&](const AttentionTile& ready) {
+        kernels.attend_segments(ready, segments.begin, segments.end);
+      });
+    });
+  }
+  // From the back, since a sequence's last tiles are its longest.
+  pool.run(tiles, [&](int task, int thread) {
+    with_tile(step, tiles_[tiles - 1 - task], projected, out, thread,
+              [&](const AttentionTile& ready) {
+                splits_keys ? kernels.merge_segments(ready) : kernels.attend(ready);
+              });
+  });
+}
+
+void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer& projected,
+                             CpuBuffer& out, int thread,
+                             FunctionRef<void(const AttentionTile&)> use) const {
   const int group = spec_.heads / spec_.kv_heads;
   const float* queries[kMaxAttentionRows];
   float* outputs[kMaxAttentionRows];
@@ -159,15 +199,18 @@ void CpuAttention::attend(const Step& step, const Tile& tile, const CpuBuffer& p
     outputs[i] = out.row(row) + head * spec_.head_dim;
     positions[i] = step.positions[row];
   }
-  context_.kernels.attend({.kv = kv_head(tile.kv_head),
-                           .pages = tile.sequence->pages.data(),
-                           .rows = tile.rows,
-                           .queries = queries,
-                           .positions = positions,
-                           .outputs = outputs,
-                           .score_scale = spec_.score_scale,
-                           .gated = spec_.output_gate,
-                           .scratch = context_.scratch(thread)});
+  const size_t partial_floats = context_.kernels.attention_partial_floats(spec_.head_dim);
+  use({.kv = kv_head(tile.kv_head),
+       .pages = tile.sequence->pages.data(),
+       .rows = tile.rows,
+       .queries = queries,
+       .positions = positions,
+       .outputs = outputs,
+       .score_scale = spec_.score_scale,
+       .gated = spec_.output_gate,
+       .scratch = context_.scratch(thread),
+       .partials = context_.between_stages.data<float>() +
+                   std::min(tile.first_partial, most_partials_) * partial_floats});
 }
 
 }  // namespace sluice::cpu

@@ -20,15 +20,19 @@ class CpuAttention : public Attention {
     int kv_head;
     int first;
     int rows;
+    int segments;  // of the keys that they see
+    size_t first_partial;
   };
 
   KvHead kv_head(int head) const;
   void clear_new_pages(const Step& step);
   void norm_and_rotate(float* row, int position, float* scratch) const;
   void append(const float* row, const StepSequence& sequence, int position);
-  void cut_into_tiles(const Step& step);
-  void attend(const Step& step, const Tile& tile, const CpuBuffer& projected, CpuBuffer& out,
-              int thread) const;
+  // Returns how many partial results the tiles would have if their keys were split.
+  size_t cut_into_tiles(const Step& step, size_t tallest);
+  void attend(const Step& step, const CpuBuffer& projected, CpuBuffer& out);
+  void with_tile(const Step& step, const Tile& tile, const CpuBuffer& projected, CpuBuffer& out,
+                 int thread, FunctionRef<void(const AttentionTile&)> use) const;
 
   Context& context_;
   AttentionSpec spec_;
@@ -37,6 +41,7 @@ class CpuAttention : public Attention {
   size_t key_bytes_;   // of one head in one page
   size_t head_bytes_;  // its keys and values
   Block pages_;        // [pages, kv_heads, head_bytes_]
+  size_t most_partials_;
   std::vector<int32_t> new_pages_;
   std::vector<Tile> tiles_;
 };

@@ -16,8 +16,16 @@ namespace sluice::cpu {
 // What all the ops of one CPU back end share.
 class Context {
  public:
-  Context(const Kernels& chosen, int threads, const Limits& planned)
-      : kernels(chosen), limits(planned), pool(threads), scratch_(threads) {}
+  Context(const Kernels& chosen, int threads, const Limits& planned, const NumaNodes& nodes)
+      : kernels(chosen),
+        limits(planned),
+        pool(threads, nodes),
+        arenas_(pool.nodes() == 1 ? 1 : pool.nodes() + 1),
+        scratch_(threads) {}
+
+  // A node's panels, which only its threads may touch first; and the small tables beside them.
+  Arena& weights_of(int node) { return arenas_[node]; }
+  Arena& tables() { return arenas_.back(); }
 
   // Each thread's own memory, for the length of one task. Ops reserve theirs while loading.
   void reserve_scratch(size_t bytes) {
@@ -45,10 +53,11 @@ class Context {
   const Kernels& kernels;
   const Limits limits;
   ThreadPool pool;
-  Arena weights;
   Block encoded_inputs;  // of the matrix op that is running
+  Block between_stages;  // of a mixer whose threads share heads
 
  private:
+  std::vector<Arena> arenas_;
   std::vector<Block> scratch_;
 };
 

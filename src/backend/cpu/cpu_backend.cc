@@ -28,8 +28,8 @@ const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&
 
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const Plan& plan, const Kernels& kernels, Transport* transport)
-      : context_(kernels, plan.threads, plan.limits),
+  CpuBackend(const Plan& plan, const Kernels& kernels, Transport* transport, const NumaNodes& nodes)
+      : context_(kernels, plan.threads, plan.limits, nodes),
         moe_workspace_(plan.moe.value_or(MoePlan()), transport) {}
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
@@ -81,6 +81,7 @@ class CpuBackend : public Backend {
   }
 
   void embed(const Linear& table, float scale, Buffer& residual) override {
+    const Stopwatch timing = time(Op::kRows);
     const PackedMatrix& matrix = own(table).first_part();
     own(residual).cols = matrix.cols;
     context_.for_each_row(step_->rows(), [&](int row, int) {
@@ -98,15 +99,18 @@ class CpuBackend : public Backend {
   }
 
   void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
+    const Stopwatch timing = time(has_row_per_output(own(out).kind) ? Op::kHead : Op::kLinear);
     own(out).cols = own(linear).outputs();
     own(linear).apply(own(in), rows_of(in), Epilogue::kStore, scale, own(out).row(0));
   }
 
   void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
+    const Stopwatch timing = time(Op::kLinear);
     own(linear).apply(own(in), rows_of(in), Epilogue::kAdd, scale, own(residual).row(0));
   }
 
   void swiglu(Buffer& projected, Buffer& out) override {
+    const Stopwatch timing = time(Op::kRows);
     const int cols = own(out).cols = own(projected).cols / 2;
     context_.for_each_row(step_->rows(), [&](int row, int) {
       const float* gate = own(projected).row(row);
@@ -115,20 +119,24 @@ class CpuBackend : public Backend {
   }
 
   void attention(Attention& layer, Buffer& projected, Buffer& out) override {
+    const Stopwatch timing = time(Op::kAttention);
     static_cast<CpuAttention&>(layer).apply(*step_, own(projected), own(out));
   }
 
   void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
+    const Stopwatch timing = time(Op::kGatedDelta);
     static_cast<CpuGatedDelta&>(layer).apply(*step_, own(projected), own(out));
   }
 
   void route(Router& router, const Buffer& in, Routing& routing) override {
+    const Stopwatch timing = time(Op::kRoute);
     static_cast<CpuRouter&>(router).route(own(in), step_->rows(),
                                           static_cast<CpuRouting&>(routing));
   }
 
   void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
                             float scale, Buffer& residual) override {
+    const Stopwatch timing = time(Op::kExperts);
     static_cast<const CpuExperts&>(experts).dispatch_ffn_combine(
         own(in), *step_, static_cast<const CpuRouting&>(routing), scale, own(residual));
   }
@@ -139,6 +147,7 @@ class CpuBackend : public Backend {
 
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
               std::span<Token> tokens) override {
+    const Stopwatch timing = time(Op::kSample);
     context_.pool.run(static_cast<int>(requests.size()), [&](int row, int thread) {
       const std::span<float> values(own(logits).row(row), own(logits).cols);
       tokens[row] = cpu::sample(context_.kernels, requests[row], values, context_.scratch(thread));
@@ -169,14 +178,19 @@ class CpuBackend : public Backend {
     return static_cast<const CpuRouter&>(router).load();
   }
 
+  const ByOp<double>* op_seconds() const override { return &seconds_; }
+
   DeviceRates measure_rates() override { return cpu::measure_rates(context_); }
 
  private:
+  Stopwatch time(Op op) { return Stopwatch(seconds_.of(op)); }
+
   int rows_of(const Buffer& buffer) const {
     return has_row_per_output(own(buffer).kind) ? step_->outputs() : step_->rows();
   }
 
   void norm_rows(const Norm& norm, const CpuBuffer& in, const int32_t* picks, CpuBuffer& out) {
+    const Stopwatch timing = time(Op::kRows);
     const auto& layer = static_cast<const CpuNorm&>(norm);
     out.cols = in.cols;
     context_.for_each_row(rows_of(out), [&](int row, int) {
@@ -189,6 +203,7 @@ class CpuBackend : public Backend {
   Block router_scores_;
   MoeWorkspace moe_workspace_;
   const Step* step_ = nullptr;
+  ByOp<double> seconds_ = {};
 };
 
 }  // namespace
@@ -210,8 +225,8 @@ std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
 }
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels,
-                                      Transport* transport) {
-  return std::make_unique<CpuBackend>(plan, kernels, transport);
+                                      Transport* transport, const NumaNodes& nodes) {
+  return std::make_unique<CpuBackend>(plan, kernels, transport, nodes);
 }
 
 }  // namespace sluice::cpu

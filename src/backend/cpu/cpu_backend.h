@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "base/affinity.h"
 #include "comm/transport.h"
 #include "plan/plan.h"
 #include "spec/device.h"
@@ -16,6 +17,7 @@ Device find_device();
 // `transport` joins the plan's ranks, if there are several.
 std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
 std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels,
-                                      Transport* transport = nullptr);
+                                      Transport* transport = nullptr,
+                                      const NumaNodes& nodes = numa_nodes());
 
 }  // namespace sluice::cpu

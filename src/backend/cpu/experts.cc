@@ -117,9 +117,9 @@ void CpuExperts::compute(std::span<ExpertBatch> batches) const {
     return std::pair(-std::ssize(batch.rows), batch.expert);
   });
   const auto count = static_cast<int>(batches.size());
-  const int parts = ceil_div(context_.balanced_tasks(), count);
   const size_t hidden_floats = static_cast<size_t>(batch_rows_) * widest_;
-  if (parts == 1) {
+  const int wanted = ceil_div(context_.balanced_tasks(), count);
+  if (wanted == 1) {
     // A thread takes a batch all the way, and its hidden rows never leave that core's cache.
     context_.pool.run(count, [&](int task, int thread) {
       auto* hidden = context_.scratch<float>(thread);
@@ -128,15 +128,26 @@ void CpuExperts::compute(std::span<ExpertBatch> batches) const {
     });
     return;
   }
-  // Too few batches to go round, so threads share each one's outputs.
-  auto* const hidden = workspace_.hidden.data<float>();
-  context_.pool.run(count * parts, [&](int task, int) {
-    gate_and_up(batches[task / parts], task % parts, parts, hidden + task / parts * hidden_floats);
+  // Too few batches to go round, so threads share each one's outputs: a node's threads those
+  // that it holds.
+  const auto for_each_part = [&](int outputs, auto work) {
+    const int nodes = context_.pool.nodes();
+    const int panels = ceil_div(outputs, context_.kernels.panel_width);
+    const int per_node = ceil_div(std::min(wanted, panels), nodes);
+    context_.pool.run(nodes * count * per_node, [&](int task, int thread) {
+      const int batch = task / per_node % count;
+      const int part = task / per_node / count * per_node + task % per_node;
+      work(batches[batch], part, nodes * per_node,
+           workspace_.hidden.data<float>() + batch * hidden_floats, thread);
+    });
+  };
+  for_each_part(widest_, [&](const ExpertBatch& batch, int part, int parts, float* hidden, int) {
+    gate_and_up(batch, part, parts, hidden);
   });
-  context_.pool.run(count * parts, [&](int task, int thread) {
-    down(batches[task / parts], task % parts, parts, hidden + task / parts * hidden_floats,
-         context_.scratch(thread));
-  });
+  for_each_part(shape_.hidden_size,
+                [&](const ExpertBatch& batch, int part, int parts, float* hidden, int thread) {
+                  down(batch, part, parts, hidden, context_.scratch(thread));
+                });
 }
 
 void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const {

@@ -19,7 +19,12 @@ CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const Delt
     conv_[i % spec.conv_width * spec.conv_channels() + i / spec.conv_width] = by_channel[i];
   }
   for (float& rate : rates_) rate = -std::exp(rate);
-  context.reserve_scratch(sizeof(float) * context.kernels.delta_scratch_floats(spec));
+  layer_ = {spec_, conv_.data(), rates_.data(), dt_bias_.data(), norm_.data()};
+  const size_t token_bytes = sizeof(float) * context.kernels.delta_channels(spec);
+  context.reserve_scratch(token_bytes * kDeltaBlockTokens);
+  if (spec.key_heads < context.pool.size())
+    context.between_stages.reserve(token_bytes * spec.key_heads *
+                                   context.limits.max_batched_tokens);
 }
 
 float* CpuGatedDelta::state(int slot, int key_head) const {
@@ -27,36 +32,93 @@ float* CpuGatedDelta::state(int slot, int key_head) const {
          (static_cast<size_t>(slot) * spec_.key_heads + key_head) * state_floats_;
 }
 
+// The state evolves in the slot where it ends up, and is copied to the others on the way.
+void CpuGatedDelta::begin(const StepSequence& sequence, int head) const {
+  float* working = state(sequence.state_writes.back().slot, head);
+  if (!sequence.has_initial_state) {
+    std::fill_n(working, state_floats_, 0);
+  } else if (const float* initial = state(sequence.read_slot, head); initial != working) {
+    std::copy_n(initial, state_floats_, working);
+  }
+}
+
+DeltaRun CpuGatedDelta::leg_of(const Call& call, const StepSequence& sequence, int head,
+                               size_t leg) const {
+  const std::span<const StateWrite> writes = sequence.state_writes;
+  if (leg >= writes.size()) return {};
+  const int start = call.step.positions[sequence.first_row];
+  const int first = leg == 0 ? start : writes[leg - 1].position + 1;
+  const int row = sequence.first_row + first - start;
+  return {.layer = &layer_,
+          .key_head = head,
+          .tokens = writes[leg].position + 1 - first,
+          .projected = call.projected.row(row),
+          .out = call.out.row(row),
+          .state = state(writes.back().slot, head)};
+}
+
+void CpuGatedDelta::save(const DeltaRun& run, const StateWrite& write) const {
+  if (float* saved = state(write.slot, run.key_head); saved != run.state)
+    std::copy_n(run.state, state_floats_, saved);
+}
+
 void CpuGatedDelta::apply(const Step& step, const CpuBuffer& projected, CpuBuffer& out) {
   out.cols = spec_.output_width();
-  const DeltaLayer layer = {spec_, conv_.data(), rates_.data(), dt_bias_.data(), norm_.data()};
-  const int tasks = static_cast<int>(step.sequences.size()) * spec_.key_heads;
-  context_.pool.run(tasks, [&](int task, int thread) {
+  const Call call = {step, projected, out};
+  const int heads = static_cast<int>(step.sequences.size()) * spec_.key_heads;
+  if (heads < context_.pool.size()) return apply_in_stages(call, heads);
+  context_.pool.run(heads, [&](int task, int thread) {
     const StepSequence& sequence = step.sequences[task / spec_.key_heads];
-    const int head = task % spec_.key_heads;
-
-    // The state evolves in the slot where it ends up, and is copied to the others on the way.
-    float* working = state(sequence.state_writes.back().slot, head);
-    if (!sequence.has_initial_state) {
-      std::fill_n(working, state_floats_, 0);
-    } else if (const float* initial = state(sequence.read_slot, head); initial != working) {
-      std::copy_n(initial, state_floats_, working);
-    }
-    int row = sequence.first_row;
-    for (const StateWrite& write : sequence.state_writes) {
-      const int tokens = write.position + 1 - step.positions[row];
-      context_.kernels.gated_delta({.layer = &layer,
-                                    .key_head = head,
-                                    .tokens = tokens,
-                                    .projected = projected.row(row),
-                                    .out = out.row(row),
-                                    .state = working,
-                                    .scratch = context_.scratch<float>(thread)});
-      if (float* saved = state(write.slot, head); saved != working)
-        std::copy_n(working, state_floats_, saved);
-      row += tokens;
+    begin(sequence, task % spec_.key_heads);
+    for (size_t leg = 0; leg < sequence.state_writes.size(); ++leg) {
+      DeltaRun run = leg_of(call, sequence, task % spec_.key_heads, leg);
+      run.mixed = context_.scratch<float>(thread);
+      context_.kernels.gated_delta(run);
+      save(run, sequence.state_writes[leg]);
     }
   });
+}
+
+void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
+  const Kernels& kernels = context_.kernels;
+  const auto sequence_of = [&](int head) -> const StepSequence& {
+    return call.step.sequences[head / spec_.key_heads];
+  };
+  context_.pool.run(heads,
+                    [&](int head, int) { begin(sequence_of(head), head % spec_.key_heads); });
+
+  size_t legs = 0;
+  for (const StepSequence& sequence : call.step.sequences)
+    legs = std::max(legs, sequence.state_writes.size());
+  for (size_t leg = 0; leg < legs; ++leg) {
+    const auto run_of = [&](int head) {
+      const StepSequence& sequence = sequence_of(head);
+      DeltaRun run = leg_of(call, sequence, head % spec_.key_heads, leg);
+      const size_t row = static_cast<size_t>(run.key_head) * call.step.rows() + sequence.first_row;
+      run.mixed = context_.between_stages.data<float>() + row * kernels.delta_channels(spec_);
+      return run;
+    };
+    int blocks = 0;
+    for (int head = 0; head < heads; head += spec_.key_heads)
+      blocks = std::max(blocks, ceil_div(run_of(head).tokens, kDeltaBlockTokens));
+    const auto for_each_block = [&](auto use) {
+      context_.pool.run(heads * blocks, [&](int task, int) {
+        const DeltaRun run = run_of(task / blocks);
+        if (task % blocks * kDeltaBlockTokens < run.tokens) use(task / blocks, run, task % blocks);
+      });
+    };
+
+    for_each_block([&](int, const DeltaRun& run, int block) { kernels.delta_mix(run, block); });
+    const int tiles = kernels.delta_tiles(spec_);
+    context_.pool.run(heads * tiles, [&](int task, int) {
+      if (const DeltaRun run = run_of(task / tiles); run.tokens > 0)
+        kernels.delta_recur(run, task % tiles);
+    });
+    for_each_block([&](int head, const DeltaRun& run, int block) {
+      kernels.delta_finish(run, block);
+      if (block == 0) save(run, sequence_of(head).state_writes[leg]);
+    });
+  }
 }
 
 }  // namespace sluice::cpu

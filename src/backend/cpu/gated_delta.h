@@ -13,6 +13,18 @@ class CpuGatedDelta : public GatedDelta {
   void apply(const Step& step, const CpuBuffer& projected, CpuBuffer& out);
 
  private:
+  struct Call {
+    const Step& step;
+    const CpuBuffer& projected;
+    CpuBuffer& out;
+  };
+
+  // For more threads than there are key heads in the step.
+  void apply_in_stages(const Call& call, int heads) const;
+  void begin(const StepSequence& sequence, int head) const;
+  // The tokens that lead up to one of the sequence's state writes; none if it has no such write.
+  DeltaRun leg_of(const Call& call, const StepSequence& sequence, int head, size_t leg) const;
+  void save(const DeltaRun& run, const StateWrite& write) const;
   float* state(int slot, int key_head) const;
 
   Context& context_;
@@ -21,6 +33,7 @@ class CpuGatedDelta : public GatedDelta {
   std::vector<float> rates_;
   std::vector<float> dt_bias_;
   std::vector<float> norm_;
+  DeltaLayer layer_;
   size_t state_floats_;
   Block slots_;  // [slots, key_heads, state_floats_]
 };

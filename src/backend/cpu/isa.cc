@@ -1,30 +1,52 @@
 #include "backend/cpu/isa.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "base/text.h"
 #include "sluice/error.h"
 
+#define SLUICE_DECLARE_KERNELS(isa) \
+  namespace isa {                   \
+  extern const Kernels kKernels;    \
+  }
+
 namespace sluice::cpu {
 
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace portable {
-extern const Kernels kKernels;
-}
+SLUICE_DECLARE_KERNELS(avx512)
+SLUICE_DECLARE_KERNELS(avx512_vnni)
+SLUICE_DECLARE_KERNELS(avx_vnni)
+SLUICE_DECLARE_KERNELS(avx2)
+SLUICE_DECLARE_KERNELS(neon_i8mm)
+SLUICE_DECLARE_KERNELS(neon_dot)
+SLUICE_DECLARE_KERNELS(portable)
 
 std::vector<Isa> known_isas() {
-  std::vector<Isa> isas;
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 =
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16");
-  isas.push_back({"avx512", &avx512::kKernels, has_avx512, "AVX-512 with VNNI and BF16"});
-  isas.push_back({"avx2", &avx2::kKernels, has_avx2, "AVX2 and FMA"});
+      __builtin_cpu_supports("avx512vnni");
+  unsigned features = 0;
+  unsigned unused = 0;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  std::vector<Isa> isas = {
+      {"avx512", &avx512::kKernels, has_avx512 && __builtin_cpu_supports("avx512bf16"),
+       "AVX-512 with VNNI and BF16"},
+      {"avx512_vnni", &avx512_vnni::kKernels, has_avx512, "AVX-512 with VNNI"},
+      {"avx_vnni", &avx_vnni::kKernels, has_avx2 && (features & bit_AVXVNNI) != 0, "AVX-VNNI"},
+      {"avx2", &avx2::kKernels, has_avx2, "AVX2 and FMA"}};
+#elif defined(__aarch64__)
+  const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool has_i8mm = has_dot && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
+  std::vector<Isa> isas = {{"neon_i8mm", &neon_i8mm::kKernels, has_i8mm, "Arm's i8mm"},
+                           {"neon_dot", &neon_dot::kKernels, has_dot, "Arm's dot product"}};
+#else
+  std::vector<Isa> isas;
 #endif
   isas.push_back({"portable", &portable::kKernels, true, "nothing"});
   return isas;

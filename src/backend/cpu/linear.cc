@@ -24,7 +24,7 @@ CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
   for (const PackedMatrix& part : parts_) {
     inputs_.add_reader(part);
     outputs_ += part.rows;
-    panels_ += part.panels;
+    node_panels_ += ceil_div(part.panels, context.pool.nodes());
   }
   block_rows_ = gemm_block_rows(context.kernels, parts_.front());
   context.encoded_inputs.reserve(inputs_.bytes());
@@ -39,33 +39,35 @@ void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float sc
     inputs_.encode(in.row(row), context_.scratch<float>(thread), encoded, row);
   });
 
-  // A task is a block of rows times a strip of panels. Neighbouring tasks share the strip, so it
-  // comes from memory once and from the shared cache after that.
+  // A task is a block of rows times a strip of one node's panels. Neighbouring tasks share the
+  // strip, so it comes from memory once and from the shared cache after that.
   const int blocks = ceil_div(rows, block_rows_);
-  const int strips = std::min(panels_, context_.balanced_tasks());
-  context_.pool.run(blocks * strips, [&](int task, int) {
+  const int nodes = context_.pool.nodes();
+  const int strips = std::min(node_panels_, ceil_div(context_.balanced_tasks(), nodes));
+  context_.pool.run(nodes * strips * blocks, [&](int task, int) {
     const Span block(rows, blocks, task % blocks);
-    Span strip(panels_, strips, task / blocks);
+    Span strip(node_panels_, strips, task / blocks % strips);
     const std::byte* inputs[kMaxGemmRows];
     void* outputs[kMaxGemmRows];
     float* part_out = out;
     for (const PackedMatrix& part : parts_) {
-      if (strip.begin < part.panels && strip.end > 0) {
+      const Span share(part.panels, nodes, task / blocks / strips);
+      if (strip.begin < share.size() && strip.end > 0) {
         for (int row = block.begin; row < block.end; ++row) {
           inputs[row - block.begin] = inputs_.row(encoded, part, row);
           outputs[row - block.begin] = part_out + static_cast<size_t>(row) * outputs_;
         }
         context_.kernels.gemm({.matrix = &part,
-                               .first_panel = std::max(strip.begin, 0),
-                               .end_panel = std::min(strip.end, part.panels),
+                               .first_panel = share.begin + std::max(strip.begin, 0),
+                               .end_panel = share.begin + std::min(strip.end, share.size()),
                                .rows = block.size(),
                                .inputs = inputs,
                                .outputs = outputs,
                                .epilogue = epilogue,
                                .scale = scale});
       }
-      strip.begin -= part.panels;
-      strip.end -= part.panels;
+      strip.begin -= share.size();
+      strip.end -= share.size();
       part_out += part.rows;
     }
   });

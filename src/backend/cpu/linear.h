@@ -26,7 +26,7 @@ class CpuLinear : public Linear {
   std::vector<PackedMatrix> parts_;
   EncodedRows inputs_;
   int outputs_ = 0;
-  int panels_ = 0;
+  int node_panels_ = 0;  // the most that a node holds
   int block_rows_ = kMaxGemmRows;
 };
 

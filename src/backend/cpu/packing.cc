@@ -8,7 +8,10 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr uint32_t kInt8Offsets = 0x80808080;  // xor adds 128 to each byte
+// Xor with this adds the offset to each byte, or takes it off.
+uint32_t offsets_of(const Kernels& kernels, DType format) {
+  return format == DType::kInt8 ? kernels.int8_offset * 0x01010101U : 0;
+}
 
 // The bytes of one output that stand together in a panel.
 int unit_bytes(DType format) { return static_cast<int>(row_bytes(format, group_size(format))); }
@@ -21,7 +24,7 @@ int span_cols_of(const PackedMatrix& matrix) {
 template <typename T>
 T* allocate_zeros(Arena& arena, size_t count) {
   auto* values = reinterpret_cast<T*>(arena.allocate(count * sizeof(T)));
-  std::fill_n(values, count, 0);
+  std::fill_n(values, count, T());
   return values;
 }
 
@@ -42,16 +45,22 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
 
   const size_t outputs = round_up(weight.rows, width);
   if (is_quantized(format) && matrix.scaling.group == 0) {
-    matrix.scales = allocate_zeros<float>(context.weights, outputs);
+    matrix.scales = allocate_zeros<float>(context.tables(), outputs);
   }
   if (format == DType::kInt8) {
-    matrix.output_terms = allocate_zeros<uint32_t>(context.weights, outputs);
+    matrix.output_terms = allocate_zeros<uint32_t>(context.tables(), outputs);
   }
   if (weight.bias) {
-    matrix.bias = allocate_zeros<float>(context.weights, outputs);
+    matrix.bias = allocate_zeros<float>(context.tables(), outputs);
     std::ranges::copy(weight.bias->read_floats(), matrix.bias);
   }
-  matrix.data = context.weights.allocate(matrix.panels * matrix.panel_bytes);
+  matrix.data = allocate_zeros<std::byte*>(context.tables(), matrix.panels);
+  for (int node = 0; node < context.pool.nodes(); ++node) {
+    const Span share(matrix.panels, context.pool.nodes(), node);
+    std::byte* next = context.weights_of(node).allocate(share.size() * matrix.panel_bytes);
+    for (int panel = share.begin; panel < share.end; ++panel, next += matrix.panel_bytes)
+      matrix.data[panel] = next;
+  }
   return matrix;
 }
 
@@ -98,7 +107,7 @@ void pack_panel(const Kernels& kernels, const ReadRows& rows, const PackedMatrix
   const int span = span_cols_of(matrix);
   if (matrix.scales != nullptr) std::copy_n(rows.scales, rows.count, matrix.scales + panel * width);
 
-  std::byte* out = matrix.data + panel * matrix.panel_bytes;
+  std::byte* out = matrix.data[panel];
   if (has_spans(format) && matrix.cols % kScaleBlock != 0) std::memset(out, 0, matrix.panel_bytes);
   for (int first = 0; first < matrix.cols; first += span) {
     if (matrix.scaling.group > 0) {
@@ -113,61 +122,62 @@ void pack_panel(const Kernels& kernels, const ReadRows& rows, const PackedMatrix
     if (unit_bytes(format) == sizeof(uint16_t)) {
       interleave<uint16_t>(rows, start, bytes, width, 0, out);
     } else {
-      interleave<uint32_t>(rows, start, bytes, width, format == DType::kInt8 ? kInt8Offsets : 0,
-                           out);
+      interleave<uint32_t>(rows, start, bytes, width, offsets_of(kernels, format), out);
     }
     out += width * bytes;
   }
   if (format == DType::kInt8) kernels.find_output_terms(matrix, panel);
 }
 
-// The panels that one task reads and packs.
-class Strips {
- public:
-  Strips(const Kernels& kernels, const Weight& weight, const PackedMatrix& matrix)
-      : kernels_(kernels),
-        weight_(weight),
-        matrix_(matrix),
-        stride_(row_bytes(matrix.format, matrix.cols)),
-        row_scales_(matrix.scaling.per_row(matrix.cols)) {
-    const int64_t stored_panel = kernels.panel_width * row_bytes(weight.stored, weight.cols);
-    const int64_t wanted = is_4_bit(weight.stored) ? kTransposedReadBytes / stored_panel : 1;
-    panels_ = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
-  }
+// Some panels that are read together.
+struct Strip {
+  int rows(const Kernels& kernels) const { return panels * kernels.panel_width; }
+  size_t stride() const { return row_bytes(matrix->format, matrix->cols); }
+  int row_scales() const { return matrix->scaling.per_row(matrix->cols); }
 
-  int count() const { return ceil_div(matrix_.panels, panels_); }
-  size_t scratch_bytes() const { return rows() * (stride_ + row_scales_ * sizeof(float)); }
-
-  void pack(int strip, float* scratch) const {
-    const int width = kernels_.panel_width;
-    const int count = std::min(rows(), weight_.rows - strip * rows());
-    auto* values = reinterpret_cast<std::byte*>(scratch + rows() * row_scales_);
-    weight_.read(strip * rows(), count, values, scratch);
-    for (int row = 0; row < count; row += width) {
-      pack_panel(kernels_,
-                 {values + row * stride_, scratch + row * row_scales_, std::min(width, count - row),
-                  stride_, row_scales_},
-                 matrix_, strip * panels_ + row / width);
-    }
-  }
-
- private:
-  int rows() const { return panels_ * kernels_.panel_width; }
-
-  const Kernels& kernels_;
-  const Weight& weight_;
-  PackedMatrix matrix_;
-  size_t stride_;
-  int row_scales_;
-  int panels_;
+  const Weight* weight;
+  const PackedMatrix* matrix;
+  int first_panel;
+  int panels;
 };
+
+void add_strips(Context& context, const Weight& weight, const PackedMatrix& matrix, Span share,
+                std::vector<Strip>& strips) {
+  const int64_t stored_panel = context.kernels.panel_width * row_bytes(weight.stored, weight.cols);
+  const int64_t wanted = is_4_bit(weight.stored) ? kTransposedReadBytes / stored_panel : 1;
+  const auto most = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
+  for (int first = share.begin; first < share.end; first += most) {
+    const Strip strip = {&weight, &matrix, first, std::min(most, share.end - first)};
+    context.reserve_scratch(strip.rows(context.kernels) *
+                            (strip.stride() + strip.row_scales() * sizeof(float)));
+    strips.push_back(strip);
+  }
+}
+
+void pack_strip(const Kernels& kernels, const Strip& strip, float* scratch) {
+  const int width = kernels.panel_width;
+  const int first = strip.first_panel * width;
+  const int count = std::min(strip.rows(kernels), strip.weight->rows - first);
+  const size_t stride = strip.stride();
+  const int row_scales = strip.row_scales();
+  auto* values = reinterpret_cast<std::byte*>(scratch + strip.rows(kernels) * row_scales);
+  strip.weight->read(first, count, values, scratch);
+  for (int row = 0; row < count; row += width) {
+    pack_panel(kernels,
+               {values + row * stride, scratch + row * row_scales, std::min(width, count - row),
+                stride, row_scales},
+               *strip.matrix, strip.first_panel + row / width);
+  }
+}
 
 // One output's values from a span of a panel, without their scales.
 template <typename Group>
-void gather(DType format, const std::byte* span, int lane, int width, int cols, float* out) {
+void gather(const Kernels& kernels, DType format, const std::byte* span, int lane, int cols,
+            float* out) {
+  const int width = kernels.panel_width;
   constexpr int kGroups = 64;
   const int group_cols = group_size(format);
-  const Group flip = format == DType::kInt8 ? static_cast<Group>(kInt8Offsets) : 0;
+  const auto flip = static_cast<Group>(offsets_of(kernels, format));
   const Group* values = reinterpret_cast<const Group*>(span) + lane;
   for (int first = 0; first < cols; first += kGroups * group_cols) {
     const int count = std::min(kGroups * group_cols, cols - first);
@@ -181,20 +191,21 @@ void gather(DType format, const std::byte* span, int lane, int width, int cols, 
 
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights) {
   std::vector<PackedMatrix> matrices;
-  std::vector<Strips> strips;
-  std::vector<int> first_tasks;
-  int tasks = 0;
+  matrices.reserve(weights.size());  // the strips point into it
+  const int nodes = context.pool.nodes();
+  std::vector<std::vector<Strip>> strips(nodes);
   for (const Weight& weight : weights) {
-    matrices.push_back(allocate(context, weight));
-    strips.emplace_back(context.kernels, weight, matrices.back());
-    first_tasks.push_back(tasks);
-    tasks += strips.back().count();
-    context.reserve_scratch(strips.back().scratch_bytes());
+    const PackedMatrix& matrix = matrices.emplace_back(allocate(context, weight));
+    for (int node = 0; node < nodes; ++node)
+      add_strips(context, weight, matrix, Span(matrix.panels, nodes, node), strips[node]);
   }
   // Threads take long runs of strips, so that they do not wait on each other's page faults.
-  context.for_each_row(tasks, [&](int task, int thread) {
-    const auto index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
-    strips[index].pack(task - first_tasks[index], context.scratch<float>(thread));
+  const int runs = ceil_div(context.balanced_tasks(), nodes);
+  context.pool.run_on_own_nodes(nodes * runs, [&](int task, int thread) {
+    const std::vector<Strip>& own = strips[task / runs];
+    const Span run(static_cast<int>(own.size()), runs, task % runs);
+    for (int index = run.begin; index < run.end; ++index)
+      pack_strip(context.kernels, own[index], context.scratch<float>(thread));
   });
   return matrices;
 }
@@ -204,7 +215,7 @@ void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, flo
   const int width = kernels.panel_width;
   const int lane = row % width;
   const int span = span_cols_of(matrix);
-  const std::byte* in = matrix.data + row / width * matrix.panel_bytes;
+  const std::byte* in = matrix.data[row / width];
   for (int first = 0; first < matrix.cols; first += span) {
     float factor = matrix.scales != nullptr ? matrix.scales[row] : 1;
     if (const int bytes = span_scale_bytes(matrix.scaling); bytes > 0) {
@@ -213,9 +224,9 @@ void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, flo
     }
     const int count = std::min(span, matrix.cols - first);
     if (unit_bytes(matrix.format) == sizeof(uint16_t)) {
-      gather<uint16_t>(matrix.format, in, lane, width, count, out + first);
+      gather<uint16_t>(kernels, matrix.format, in, lane, count, out + first);
     } else {
-      gather<uint32_t>(matrix.format, in, lane, width, count, out + first);
+      gather<uint32_t>(kernels, matrix.format, in, lane, count, out + first);
     }
     factor *= scale;
     for (int i = first; i < first + count; ++i) out[i] *= factor;

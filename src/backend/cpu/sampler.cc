@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/numbers.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -90,7 +92,7 @@ Candidate edge_of_nucleus(std::span<Candidate> candidates, double mass) {
 
 // Draws from `count` weights in order, those that rank after `edge` counting as zero.
 template <typename CandidateAt>
-Token draw_from(size_t count, CandidateAt candidate_at, Candidate edge, float draw) {
+Token draw_from(size_t count, CandidateAt candidate_at, Candidate edge, double draw) {
   const auto weight_at = [&](size_t i) {
     const Candidate candidate = candidate_at(i);
     return kRanksBefore(edge, candidate) ? 0 : candidate.value;
@@ -102,6 +104,58 @@ Token draw_from(size_t count, CandidateAt candidate_at, Candidate edge, float dr
   for (double covered = weight_at(0); covered <= target && chosen + 1 < count;)
     covered += weight_at(++chosen);
   return candidate_at(chosen).token;
+}
+
+// The same over a whole row, which the kernels narrow down to one block.
+Token draw_from_row(const Kernels& kernels, std::span<const float> weights, Candidate edge,
+                    float draw) {
+  constexpr int kBlocks = 256;
+  const auto size = static_cast<int>(weights.size());
+  const int block_size = round_up(ceil_div(size, kBlocks), 64);
+  const float above_edge = std::nextafter(edge.value, 2.0F);
+  const auto kept_between = [&](int first, int end) {
+    const int split = std::clamp(edge.token + 1, first, end);
+    return kernels.sum_from(weights.data() + first, split - first, edge.value) +
+           kernels.sum_from(weights.data() + split, end - split, above_edge);
+  };
+  std::array<double, kBlocks + 1> before = {};
+  const int blocks = ceil_div(size, block_size);
+  for (int block = 0; block < blocks; ++block) {
+    before[block + 1] =
+        before[block] + kept_between(block * block_size, std::min(size, (block + 1) * block_size));
+  }
+
+  const double target = before[blocks] * draw;
+  const auto after = std::upper_bound(before.begin(), before.begin() + blocks, target);
+  const int first = static_cast<int>(after - 1 - before.begin()) * block_size;
+  const auto candidate_at = [&](size_t i) {
+    return Candidate{weights[first + i], first + static_cast<Token>(i)};
+  };
+  const double share = (target - after[-1]) / (after[0] - after[-1]);
+  return draw_from(std::min(block_size, size - first), candidate_at, edge,
+                   std::min(share, 1 - 1e-9));
+}
+
+// The candidates among which the edge of the nucleus lies. Takes the better ones off `mass`.
+std::span<Candidate> near_edge(const Kernels& kernels, std::span<const float> weights, float low,
+                               double& mass, Candidate* buffer) {
+  constexpr int kHalvings = 7;
+  float high = 2;
+  double better = 0;
+  for (int round = 0; round < kHalvings; ++round) {
+    const float middle = std::sqrt(low * high);
+    const double sum = kernels.sum_from(weights.data(), static_cast<int>(weights.size()), middle);
+    (sum >= mass ? low : high) = middle;
+    if (sum < mass) better = sum;
+  }
+  size_t count = 0;
+  for (Token token = 0; token < std::ssize(weights); ++token) {
+    buffer[count] = {weights[token], token};
+    count +=
+        static_cast<size_t>(weights[token] >= low) & static_cast<size_t>(weights[token] < high);
+  }
+  mass -= better;
+  return {buffer, count};
 }
 
 }  // namespace
@@ -123,15 +177,16 @@ Token sample(const Kernels& kernels, const SampleRequest& request, std::span<flo
   const float sharpness = 1 / request.temperature;
   auto* buffer = reinterpret_cast<Candidate*>(scratch);
   Candidate edge = {request.min_p, vocab_size};
-  const auto cut_to_nucleus = [&](std::span<Candidate> candidates, double total) {
-    edge = std::min(edge, edge_of_nucleus(candidates, total * request.top_p), kRanksBefore);
+  const auto cut_to_nucleus = [&](std::span<Candidate> candidates, double mass) {
+    if (candidates.empty()) return;
+    edge = std::min(edge, edge_of_nucleus(candidates, mass), kRanksBefore);
   };
 
   if (request.top_k > 0 && request.top_k < vocab_size) {
     const std::span<Candidate> best = best_of(logits, request.top_k, buffer);
     for (Candidate& candidate : best)
       candidate.value = std::exp((candidate.value - peak) * sharpness);
-    if (request.top_p < 1) cut_to_nucleus(best, total_of(best));
+    if (request.top_p < 1) cut_to_nucleus(best, total_of(best) * request.top_p);
     std::ranges::sort(best, {}, &Candidate::token);
     return draw_from(
         best.size(), [&](size_t i) { return best[i]; }, edge, request.draw);
@@ -141,18 +196,11 @@ Token sample(const Kernels& kernels, const SampleRequest& request, std::span<flo
   if (request.top_p < 1) {
     // All the tokens under this bar together weigh less than what top-p leaves out.
     const float bar = std::min(1.0F, (1 - request.top_p) * total / static_cast<float>(vocab_size));
-    size_t count = 0;
-    for (Token token = 0; token < vocab_size; ++token) {
-      if (logits[token] >= bar) buffer[count++] = {logits[token], token};
-    }
-    cut_to_nucleus({buffer, count}, total);
+    double mass = double{total} * request.top_p;
+    const std::span<Candidate> candidates = near_edge(kernels, logits, bar, mass, buffer);
+    cut_to_nucleus(candidates, mass);
   }
-  return draw_from(
-      logits.size(),
-      [&](size_t i) {
-        return Candidate{logits[i], static_cast<Token>(i)};
-      },
-      edge, request.draw);
+  return draw_from_row(kernels, logits, edge, request.draw);
 }
 
 }  // namespace sluice::cpu

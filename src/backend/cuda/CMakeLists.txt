@@ -46,6 +46,7 @@ target_compile_options(sluice_cuda_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:$
 # The few parts of the core that the back end calls are built into it again.
 add_library(sluice_cuda MODULE
   plugin.cc
+  ../../base/affinity.cc
   ../../base/dtype.cc
   ../../base/hadamard.cc
   ../../base/host.cc

@@ -121,7 +121,9 @@ def compressed(form, bits, kind, strategy, *, int8_inputs=False, **weights):
     return {
         "quant_method": "compressed-tensors",
         "format": form,
-        "config_groups": {"group_0": group | ({"input_activations": inputs} if int8_inputs else {})},
+        "config_groups": {
+            "group_0": group | ({"input_activations": inputs} if int8_inputs else {})
+        },
         "ignore": ["lm_head", r"re:.*in_proj_[ab]$", r"re:.*mlp\.gate$"],
     }
 
@@ -151,7 +153,9 @@ _GPTQ = {
     "dynamic": {"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}},
 }
 FORMATS = {
-    "block fp8": Format(partial(fp8, block=(128, 128), suffix="weight_scale_inv"), "fp8", _BLOCK_FP8),
+    "block fp8": Format(
+        partial(fp8, block=(128, 128), suffix="weight_scale_inv"), "fp8", _BLOCK_FP8
+    ),
     "fp8 by channel": Format(fp8, "fp8", compressed("float-quantized", 8, "float", "channel")),
     "static fp8": Format(static_fp8, "fp8", compressed("float-quantized", 8, "float", "tensor")),
     "w4a16": Format(

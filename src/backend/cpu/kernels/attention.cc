@@ -15,18 +15,29 @@ static_assert(kPageTokens % kPanelWidth == 0);
 constexpr int kPageVectors = kPageTokens / kLanes;
 constexpr size_t kStepBytes = kPanelStepBytes<Bf16Format>;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
 
-// The scratch is one of these per row, each followed by its output sums and its encoded query.
+// A softmax over some of a row's keys. It is followed by the weighted sum of their values.
+struct alignas(64) Partial {
+  float* sums() { return reinterpret_cast<float*>(this + 1); }
+
+  float peak;
+  float total;
+};
+
+// The scratch has one of these per row. Then come a Partial for the present segment, a Partial for
+// those before it, and the encoded query.
 struct alignas(64) RowState {
   float scores[kPageTokens];
   std::byte probabilities[kPageTokens * sizeof(float)];  // encoded for Bf16Format
-  float totals[kLanes];                                  // lanes that add up to the denominator
-  float peak;
+  float totals[kLanes];                                  // lanes that add up to the segment's total
 };
 
-size_t row_bytes(int head_dim) {
-  return sizeof(RowState) + 2 * sizeof(float) * round_up(head_dim, kPanelWidth);
+size_t partial_bytes(int head_dim) {
+  return sizeof(Partial) + sizeof(float) * round_up(head_dim, kPanelWidth);
 }
+
+size_t row_bytes(int head_dim) { return sizeof(RowState) + 3 * partial_bytes(head_dim); }
 
 class TileAttention {
  public:
@@ -34,48 +45,104 @@ class TileAttention {
       : tile_(tile),
         dim_(tile.kv.head_dim),
         padded_dim_(round_up(dim_, kPanelWidth)),
+        last_position_(tile.positions[tile.rows - 1]),
+        partial_bytes_(partial_bytes(dim_)),
         row_bytes_(row_bytes(dim_)) {}
 
-  void run() {
-    for (int row = 0; row < tile_.rows; ++row) start(row);
-    const int last_page = tile_.positions[tile_.rows - 1] / kPageTokens;
-    int first_row = 0;
-    for (int page = 0; page <= last_page; ++page) {
-      while (tile_.positions[first_row] < page * kPageTokens) ++first_row;
-      const std::byte* keys = page_at(page);
-      const std::byte* next_keys = page_at(std::min(page + 1, last_page));
-      // Later tokens of the page would only add zeros.
-      const int tokens =
-          std::min(kPageTokens, tile_.positions[tile_.rows - 1] + 1 - page * kPageTokens);
-      score(keys, next_keys, tokens, first_row);
-      for (int row = first_row; row < tile_.rows; ++row) {
-        weigh(row, tile_.positions[row] + 1 - page * kPageTokens);
-      }
-      add_values(keys + tile_.kv.value_offset, next_keys + tile_.kv.value_offset, tokens,
-                 first_row);
+  void run_whole() {
+    encode_queries();
+    for (int row = 0; row < tile_.rows; ++row) clear(merged(row));
+    for (int segment = 0; segment * kSegmentTokens <= last_position_; ++segment) {
+      for (int row = run_segment(segment); row < tile_.rows; ++row)
+        merge(running(row), merged(row));
     }
     for (int row = 0; row < tile_.rows; ++row) finish(row);
   }
 
+  void run_segments(int first, int end) {
+    encode_queries();
+    for (int segment = first; segment < end; ++segment) {
+      for (int row = run_segment(segment); row < tile_.rows; ++row)
+        std::memcpy(&stored(segment, row), &running(row), partial_bytes_);
+    }
+  }
+
+  void merge_stored() const {
+    for (int row = 0; row < tile_.rows; ++row) {
+      clear(merged(row));
+      for (int segment = 0; segment * kSegmentTokens <= tile_.positions[row]; ++segment)
+        merge(stored(segment, row), merged(row));
+      finish(row);
+    }
+  }
+
  private:
+  std::byte* after_state(int row, int partials) const {
+    return tile_.scratch + row * row_bytes_ + sizeof(RowState) + partials * partial_bytes_;
+  }
   RowState& state(int row) const {
     return *reinterpret_cast<RowState*>(tile_.scratch + row * row_bytes_);
   }
-  float* sums(int row) const { return reinterpret_cast<float*>(&state(row) + 1); }
+  Partial& running(int row) const { return *reinterpret_cast<Partial*>(after_state(row, 0)); }
+  Partial& merged(int row) const { return *reinterpret_cast<Partial*>(after_state(row, 1)); }
+  Partial& stored(int segment, int row) const {
+    const size_t floats = (segment * tile_.rows + row) * partial_bytes_ / sizeof(float);
+    return *reinterpret_cast<Partial*>(tile_.partials + floats);
+  }
   const std::byte* page_at(int page) const {
     return tile_.kv.first_page + tile_.pages[page] * tile_.kv.page_stride;
   }
 
-  void start(int row) {
-    auto* query = reinterpret_cast<std::byte*>(sums(row) + padded_dim_);
-    for (int i = 0; i < dim_; i += kLanes) {
-      Bf16Format::store_inputs(load(tile_.queries[row] + i, dim_ - i), query, i);
+  void encode_queries() {
+    for (int row = 0; row < tile_.rows; ++row) {
+      std::byte* query = after_state(row, 2);
+      for (int i = 0; i < dim_; i += kLanes)
+        Bf16Format::store_inputs(load(tile_.queries[row] + i, dim_ - i), query, i);
+      queries_[row] = query;
+      probabilities_[row] = state(row).probabilities;
     }
-    queries_[row] = query;
-    probabilities_[row] = state(row).probabilities;
-    state(row).peak = kLowest;
-    store(Floats{}, state(row).totals);
-    std::memset(sums(row), 0, padded_dim_ * sizeof(float));
+  }
+
+  void clear(Partial& partial) const {
+    partial = {.peak = kLowest, .total = 0};
+    for (int i = 0; i < padded_dim_; i += kLanes) store(Floats{}, partial.sums() + i);
+  }
+
+  // Returns the first row that sees any of its keys.
+  int run_segment(int segment) const {
+    int first_row = 0;
+    while (tile_.positions[first_row] < segment * kSegmentTokens) ++first_row;
+    const int first_in_segment = first_row;
+    for (int row = first_row; row < tile_.rows; ++row) {
+      clear(running(row));
+      store(Floats{}, state(row).totals);
+    }
+    const int last_page = last_position_ / kPageTokens;
+    const int end_page = std::min(last_page + 1, (segment + 1) * kSegmentPages);
+    for (int page = segment * kSegmentPages; page < end_page; ++page) {
+      while (tile_.positions[first_row] < page * kPageTokens) ++first_row;
+      const std::byte* keys = page_at(page);
+      const std::byte* next_keys = page_at(std::min(page + 1, last_page));
+      // Later tokens of the page would only add zeros.
+      const int tokens = std::min(kPageTokens, last_position_ + 1 - page * kPageTokens);
+      score(keys, next_keys, tokens, first_row);
+      for (int row = first_row; row < tile_.rows; ++row)
+        weigh(row, tile_.positions[row] + 1 - page * kPageTokens);
+      add_values(keys + tile_.kv.value_offset, next_keys + tile_.kv.value_offset, tokens,
+                 first_row);
+    }
+    for (int row = first_in_segment; row < tile_.rows; ++row)
+      running(row).total = sum_lanes(load(state(row).totals));
+    return first_in_segment;
+  }
+
+  void merge(Partial& part, Partial& into) const {
+    const float peak = std::max(into.peak, part.peak);
+    const Floats kept = exp(splat(into.peak - peak));
+    const Floats added = exp(splat(part.peak - peak));
+    into = {.peak = peak, .total = into.total * kept[0] + part.total * added[0]};
+    for (int i = 0; i < padded_dim_; i += kLanes)
+      store(mul_add(load(part.sums() + i), added, load(into.sums() + i) * kept), into.sums() + i);
   }
 
   void score(const std::byte* keys, const std::byte* next_keys, int tokens, int first_row) const {
@@ -94,33 +161,34 @@ class TileAttention {
 
   // Turns a row's scores for its first `visible` keys into probabilities under the new peak.
   void weigh(int row, int visible) const {
-    RowState& running = state(row);
+    RowState& page = state(row);
+    Partial& segment = running(row);
     Floats scores[kPageVectors];
-    Floats peaks = splat(running.peak);
+    Floats peaks = splat(segment.peak);
     SLUICE_UNROLL
     for (int v = 0; v < kPageVectors; ++v) {
-      scores[v] = load(running.scores + v * kLanes) * tile_.score_scale;
+      scores[v] = load(page.scores + v * kLanes) * tile_.score_scale;
       if (visible < kPageTokens)
         scores[v] = first_lanes(visible - v * kLanes) ? scores[v] : splat(kLowest);
       peaks = max(peaks, scores[v]);
     }
     const float peak = max_lane(peaks);
 
-    Floats totals = load(running.totals);
-    if (peak > running.peak) {
-      const Floats shrink = exp(splat(running.peak - peak));
+    Floats totals = load(page.totals);
+    if (peak > segment.peak) {
+      const Floats shrink = exp(splat(segment.peak - peak));
       totals *= shrink;
-      float* out = sums(row);
+      float* out = segment.sums();
       for (int i = 0; i < padded_dim_; i += kLanes) store(load(out + i) * shrink, out + i);
-      running.peak = peak;
+      segment.peak = peak;
     }
     SLUICE_UNROLL
     for (int v = 0; v < kPageVectors; ++v) {
       const Floats probabilities = exp(scores[v] - peak);
       totals += probabilities;
-      Bf16Format::store_inputs(probabilities, running.probabilities, v * kLanes);
+      Bf16Format::store_inputs(probabilities, page.probabilities, v * kLanes);
     }
-    store(totals, running.totals);
+    store(totals, page.totals);
   }
 
   void add_values(const std::byte* values, const std::byte* next_values, int tokens,
@@ -131,7 +199,7 @@ class TileAttention {
                                   .steps = ceil_div(tokens, Bf16Format::kGroup),
                                   .inputs = probabilities_ + first_row,
                                   .rows = tile_.rows - first_row,
-                                  .sums = sums(first_row) + panel * kPanelWidth,
+                                  .sums = running(first_row).sums() + panel * kPanelWidth,
                                   .sum_stride = row_bytes_ / sizeof(float),
                                   .accumulate = true,
                                   .upcoming = next_values + offset});
@@ -139,10 +207,10 @@ class TileAttention {
   }
 
   void finish(int row) const {
-    const float inverse = 1 / sum_lanes(load(state(row).totals));
+    const float inverse = 1 / merged(row).total;
     const float* gate = tile_.queries[row] + dim_;
     for (int i = 0; i < dim_; i += kLanes) {
-      Floats out = load(sums(row) + i) * inverse;
+      Floats out = load(merged(row).sums() + i) * inverse;
       if (tile_.gated) out *= sigmoid(load(gate + i, dim_ - i));
       store(out, tile_.outputs[row] + i, dim_ - i);
     }
@@ -151,6 +219,8 @@ class TileAttention {
   const AttentionTile& tile_;
   int dim_;
   int padded_dim_;
+  int last_position_;
+  size_t partial_bytes_;
   size_t row_bytes_;
   const std::byte* queries_[kMaxAttentionRows] = {};
   const std::byte* probabilities_[kMaxAttentionRows] = {};
@@ -160,6 +230,14 @@ class TileAttention {
 
 size_t attention_scratch_bytes(int head_dim) { return kMaxAttentionRows * row_bytes(head_dim); }
 
-void attend(const AttentionTile& tile) { TileAttention(tile).run(); }
+void attend(const AttentionTile& tile) { TileAttention(tile).run_whole(); }
+
+size_t attention_partial_floats(int head_dim) { return partial_bytes(head_dim) / sizeof(float); }
+
+void attend_segments(const AttentionTile& tile, int first, int end) {
+  TileAttention(tile).run_segments(first, end);
+}
+
+void merge_segments(const AttentionTile& tile) { TileAttention(tile).merge_stored(); }
 
 }  // namespace sluice::cpu::SLUICE_ISA

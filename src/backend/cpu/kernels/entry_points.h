@@ -22,13 +22,21 @@ void combine(const uint16_t* rows, const float* weights, int slots, int cols, fl
              float* residual);
 float finite_max(const float* row, int cols);
 float exponentiate(float* row, int cols, float peak, float scale);
+double sum_from(const float* row, int cols, float bar);
 
 size_t attention_scratch_bytes(int head_dim);
 void attend(const AttentionTile& tile);
+size_t attention_partial_floats(int head_dim);
+void attend_segments(const AttentionTile& tile, int first, int end);
+void merge_segments(const AttentionTile& tile);
 
 size_t delta_state_floats(const DeltaSpec& spec);
-size_t delta_scratch_floats(const DeltaSpec& spec);
+int delta_channels(const DeltaSpec& spec);
 void gated_delta(const DeltaRun& run);
+int delta_tiles(const DeltaSpec& spec);
+void delta_mix(const DeltaRun& run, int block);
+void delta_recur(const DeltaRun& run, int tile);
+void delta_finish(const DeltaRun& run, int block);
 
 int32_t read_memory(const std::byte* data, size_t bytes);
 double spin_arithmetic(DType format, int rounds);

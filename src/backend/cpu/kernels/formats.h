@@ -8,9 +8,14 @@
 //   kWeightBytes   bytes of one vector of weights per step
 //   kMaxRows       the tallest tile whose sums stay in registers
 //   kWideRows      the tallest tile that can span a whole panel; taller ones span half
+//   Rounds         optionally, a faster way through four steps
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
+
+#if defined(__ARM_FEATURE_DOTPROD)
+#include "backend/cpu/kernels/neon_int8.h"
+#endif
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -18,8 +23,8 @@ inline constexpr int kPanelVectors = 4;
 inline constexpr int kPanelWidth = kPanelVectors * kLanes;
 static_assert(kPanelWidth <= kMaxPanelWidth);
 
-inline constexpr int kFloatTileRows = kLanes >= 8 ? 6 : 4;
-inline constexpr int kFloatWideRows = kLanes == 16 ? 6 : 2;
+inline constexpr int kFloatTileRows = kLanes >= 8 || kHas32Registers ? 6 : 4;
+inline constexpr int kFloatWideRows = kHas32Registers ? 6 : 2;
 
 // An encoded row is this, then its values, padded with zeros to a multiple of kScaleBlock.
 struct alignas(64) RowHeader {
@@ -74,9 +79,25 @@ using F32Format = PlainFloatFormat<DType::kF32>;
 using F16Format = PlainFloatFormat<DType::kF16>;
 
 // With a BF16 dot-product instruction, inputs are rounded to BF16; without, they stay FP32.
+#if defined(__AVX512F__) && !defined(__AVX512BF16__)
+inline constexpr bool kHasBf16Dot = false;
+#else
 inline constexpr bool kHasBf16Dot = kLanes == 16;
+#endif
 
-// The two AVX-512 dot products. Without the instructions, they are spelled out lane by lane, which
+// x86 multiplies unsigned bytes by signed ones, so its INT8 weights are stored with an offset.
+#if defined(__ARM_FEATURE_DOTPROD)
+inline constexpr bool kHasByteDot = true;
+inline constexpr int kInt8Offset = 0;
+#elif defined(__AVXVNNI__)
+inline constexpr bool kHasByteDot = true;
+inline constexpr int kInt8Offset = 128;
+#else
+inline constexpr bool kHasByteDot = kLanes == 16;
+inline constexpr int kInt8Offset = 128;
+#endif
+
+// The two dot products. Without the instructions, they are spelled out lane by lane, which
 // lets any machine test the 16-lane kernels.
 SLUICE_INLINE Floats dot_bf16_pairs(Floats sums, Words a, Words b) {
 #if defined(__AVX512BF16__)
@@ -90,13 +111,19 @@ SLUICE_INLINE Floats dot_bf16_pairs(Floats sums, Words a, Words b) {
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 
-SLUICE_INLINE Words dot_byte_quads(Words sums, Words unsigned_bytes, Words signed_bytes) {
+SLUICE_INLINE Words dot_byte_quads(Words sums, Words weights, Words inputs) {
 #if defined(__AVX512VNNI__)
-  return bits_as<Words>(_mm512_dpbusd_epi32(
-      bits_as<__m512i>(sums), bits_as<__m512i>(unsigned_bytes), bits_as<__m512i>(signed_bytes)));
+  return bits_as<Words>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(weights),
+                                            bits_as<__m512i>(inputs)));
+#elif defined(__AVXVNNI__) && SLUICE_LANES == 8
+  return bits_as<Words>(_mm256_dpbusd_avx_epi32(bits_as<__m256i>(sums), bits_as<__m256i>(weights),
+                                                bits_as<__m256i>(inputs)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return bits_as<Words>(
+      vdotq_s32(bits_as<int32x4_t>(sums), bits_as<int8x16_t>(weights), bits_as<int8x16_t>(inputs)));
 #else
-  const auto a = bits_as<UnsignedShorts>(unsigned_bytes);
-  const auto b = bits_as<UnsignedShorts>(signed_bytes);
+  const auto a = bits_as<UnsignedShorts>(weights);
+  const auto b = bits_as<UnsignedShorts>(inputs);
   const Shorts even = bits_as<Shorts>(a & 0xFF) * (bits_as<Shorts>(b << 8) >> 8);
   const Shorts odd = bits_as<Shorts>(a >> 8) * (bits_as<Shorts>(b) >> 8);
   const auto add_halves = [](Shorts products) {
@@ -166,7 +193,7 @@ struct Bf16Format {
 
 // INT8 sums wrap round in 32 bits. They include terms that depend on the row alone or on the output
 // alone; taking those off leaves the exact dot product.
-#if defined(__AVX2__) && SLUICE_LANES == 8
+#if defined(SLUICE_PLAIN_AVX2)
 
 // AVX2's byte product saturates, so this works in 16 bits, with Winograd's identity
 //   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
@@ -220,13 +247,16 @@ struct Int8Format {
   static constexpr int kGroup = 4;
   static constexpr int kInputBytes = 4;
   static constexpr int kWeightBytes = kVectorBytes;
-  static constexpr int kMaxRows = kLanes == 16 ? 6 : 4;
-  static constexpr int kWideRows = kLanes == 16 ? 6 : 1;
+  static constexpr int kMaxRows = kHasByteDot ? 6 : 4;
+  static constexpr int kWideRows = !kHasByteDot ? 1 : kFloatWideRows;
+#if defined(__ARM_FEATURE_DOTPROD)
+  using Rounds = NeonRounds;
+#endif
 
   // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
   static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
     store(__builtin_convertvector(codes, Bytes), out);
-    return codes * 128;
+    return codes * kInt8Offset;
   }
 
   template <int R, int V>

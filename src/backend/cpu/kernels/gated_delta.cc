@@ -10,8 +10,7 @@
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-constexpr int kBlockTokens = 32;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 constexpr int kTileWidth = kTileVectors * kLanes;
 constexpr int kPrefetchTokens = 4;
 constexpr float kL2NormEps = 1e-6F;
@@ -105,19 +104,36 @@ class KeyHead {
         stride_(spec_.projected_width()) {}
 
   void run() const {
-    for (int first = 0; first < run_.tokens; first += kBlockTokens) {
-      const int tokens = std::min(kBlockTokens, run_.tokens - first);
-      for (int token = 0; token < tokens; ++token) mix(first + token, mixed_row(token));
-      for (int head = 0; head < layout_.value_heads; ++head) run_value_head(head, first, tokens);
+    for (int first = 0; first < run_.tokens; first += kDeltaBlockTokens) {
+      mix_block(first, run_.mixed);
+      for (int head = 0; head < layout_.value_heads; ++head) {
+        recur_block(first, run_.mixed, head, 0, layout_.value_stride);
+        finish_block(first, run_.mixed, head);
+      }
     }
-    for_each_segment(
-        [&](int source, int local, int count, int) { save_history(source, local, count); });
+    save_history();
+  }
+
+  void mix_stage(int first) const { mix_block(first, mixed_row(run_.mixed, first)); }
+
+  void recur_stage(int tile) const {
+    const int head = tile * kTileWidth / layout_.value_stride;
+    const int column = tile * kTileWidth % layout_.value_stride;
+    for (int first = 0; first < run_.tokens; first += kDeltaBlockTokens)
+      recur_block(first, mixed_row(run_.mixed, first), head, column, column + kTileWidth);
+  }
+
+  void finish_stage(int first) const {
+    for (int head = 0; head < layout_.value_heads; ++head)
+      finish_block(first, mixed_row(run_.mixed, first), head);
+    if (first == 0) save_history();
   }
 
  private:
-  float* mixed_row(int token) const {
-    return run_.scratch + static_cast<size_t>(token) * layout_.channels;
+  float* mixed_row(float* mixed, int token) const {
+    return mixed + static_cast<size_t>(token) * layout_.channels;
   }
+  int block_tokens(int first) const { return std::min(kDeltaBlockTokens, run_.tokens - first); }
   int value_head(int head) const { return run_.key_head * layout_.value_heads + head; }
 
   // Calls use(first channel of the layer, first channel of this head, count, padded count).
@@ -163,38 +179,50 @@ class KeyHead {
     l2_normalize(mixed + layout_.key_stride, spec_.key_dim, 1);
   }
 
-  void save_history(int source, int local, int count) const {
-    const int kept = spec_.conv_width - 1;
-    for (int age = 0; age < kept; ++age) {
-      std::memcpy(run_.state + age * layout_.channels + local,
-                  conv_input(run_.tokens - kept + age, source, local), count * sizeof(float));
-    }
+  void mix_block(int first, float* mixed) const {
+    for (int token = 0; token < block_tokens(first); ++token)
+      mix(first + token, mixed_row(mixed, token));
   }
 
-  void run_value_head(int head, int first, int tokens) const {
+  void save_history() const {
+    const int kept = spec_.conv_width - 1;
+    for_each_segment([&](int source, int local, int count, int) {
+      for (int age = 0; age < kept; ++age) {
+        std::memcpy(run_.state + age * layout_.channels + local,
+                    conv_input(run_.tokens - kept + age, source, local), count * sizeof(float));
+      }
+    });
+  }
+
+  // Some columns of one value head.
+  void recur_block(int first, float* mixed, int head, int first_column, int end_column) const {
     const int index = value_head(head);
-    const int dim = spec_.value_dim;
-    const float* projected = run_.projected + first * stride_;
-    Gates gates[kBlockTokens];
+    const int tokens = block_tokens(first);
+    Gates gates[kDeltaBlockTokens];
     for (int token = 0; token < tokens; ++token) {
-      const float* row = projected + token * stride_;
+      const float* row = run_.projected + (first + token) * stride_;
       const float step = softplus(row[spec_.a_offset() + index] + layer_.dt_bias[index]);
       gates[token] = {.decay = std::exp(layer_.rates[index] * step),
                       .beta = 1 / (1 + std::exp(-row[spec_.b_offset() + index]))};
-      prefetch(row + spec_.z_offset() + index * dim, dim);
+      prefetch(row + spec_.z_offset() + index * spec_.value_dim, spec_.value_dim);
     }
-
-    for (int tile = 0; tile < layout_.value_stride; tile += kTileWidth) {
+    for (int tile = first_column; tile < end_column; tile += kTileWidth) {
       const size_t column = head * layout_.value_stride + tile;
       recur(run_.state + layout_.history_floats + column * spec_.key_dim, spec_.key_dim, layout_,
-            layout_.value_offset(head) + tile, run_.scratch, gates, tokens);
+            layout_.value_offset(head) + tile, mixed, gates, tokens);
     }
+  }
 
-    for (int token = 0; token < tokens; ++token) {
-      float* normed = mixed_row(token) + layout_.value_offset(head);
+  // The gated norm.
+  void finish_block(int first, float* mixed, int head) const {
+    const int dim = spec_.value_dim;
+    const int column = value_head(head) * dim;
+    for (int token = 0; token < block_tokens(first); ++token) {
+      const ptrdiff_t row = first + token;
+      float* normed = mixed_row(mixed, token) + layout_.value_offset(head);
       rms_norm(normed, layer_.norm, dim, spec_.norm_eps, normed);
-      swiglu(projected + token * stride_ + spec_.z_offset() + index * dim, normed, dim,
-             run_.out + static_cast<size_t>(first + token) * spec_.output_width() + index * dim);
+      swiglu(run_.projected + row * stride_ + spec_.z_offset() + column, normed, dim,
+             run_.out + row * spec_.output_width() + column);
     }
   }
 
@@ -213,10 +241,23 @@ size_t delta_state_floats(const DeltaSpec& spec) {
          static_cast<size_t>(layout.value_heads) * layout.value_stride * spec.key_dim;
 }
 
-size_t delta_scratch_floats(const DeltaSpec& spec) {
-  return size_t{kBlockTokens} * Layout(spec).channels;
-}
+int delta_channels(const DeltaSpec& spec) { return Layout(spec).channels; }
 
 void gated_delta(const DeltaRun& run) { KeyHead(run).run(); }
+
+int delta_tiles(const DeltaSpec& spec) {
+  const Layout layout(spec);
+  return layout.value_heads * layout.value_stride / kTileWidth;
+}
+
+void delta_mix(const DeltaRun& run, int block) {
+  KeyHead(run).mix_stage(block * kDeltaBlockTokens);
+}
+
+void delta_recur(const DeltaRun& run, int tile) { KeyHead(run).recur_stage(tile); }
+
+void delta_finish(const DeltaRun& run, int block) {
+  KeyHead(run).finish_stage(block * kDeltaBlockTokens);
+}
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -106,7 +106,7 @@ void multiply(const Gemm& gemm) {
   alignas(64) float sums[kMaxGemmRows * kPanelWidth];
 
   for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
-    const std::byte* weights = matrix.data + panel * matrix.panel_bytes;
+    const std::byte* weights = matrix.data[panel];
     for (int done = 0; done < steps; done += chunk_steps, weights += pace.chunk_bytes) {
       multiply_panel<Format>(
           {.weights = weights,
@@ -152,7 +152,7 @@ void find_output_terms(const PackedMatrix& matrix, int panel) {
   constexpr std::byte kZeros[Int8Format::kInputBytes] = {};
   const RowPointers<1> inputs = {kZeros};
   Words sums[1][kPanelVectors] = {};
-  const std::byte* weights = matrix.data + panel * matrix.panel_bytes;
+  const std::byte* weights = matrix.data[panel];
   for (size_t at = 0; at < matrix.panel_bytes; at += kPanelStepBytes<Int8Format>) {
     Int8Format::step(sums, weights + at, inputs, 0);
   }

@@ -37,7 +37,7 @@ constexpr int span_scale_bytes(Scaling scaling) {
 }
 
 // A matrix cut into panels of `Kernels::panel_width` outputs. A panel is [groups, outputs, group],
-// padded with zeros. INT8 weights have 128 added, which makes them unsigned.
+// padded with zeros. INT8 weights have `Kernels::int8_offset` added.
 struct PackedMatrix {
   DType format = DType::kBf16;
   Scaling scaling;
@@ -46,7 +46,7 @@ struct PackedMatrix {
   int cols = 0;      // inputs
   int panels = 0;
   size_t panel_bytes = 0;
-  std::byte* data = nullptr;
+  std::byte** data = nullptr;  // [panels]; those of one NUMA node are adjacent
   // Per output, padded to whole panels.
   float* scales = nullptr;           // only if quantised, with one scale for each row
   uint32_t* output_terms = nullptr;  // INT8 only; from `Kernels::find_output_terms`
@@ -76,6 +76,9 @@ struct Gemm {
 };
 
 inline constexpr int kMaxAttentionRows = 96;
+// Each segment of keys gets a softmax of its own, and they are merged in order. So any thread can
+// compute any of them, to the same bits.
+inline constexpr int kSegmentTokens = 256;
 
 // One KV head of one layer. A page's keys, then its values, are packed as BF16 matrices:
 // keys with a token per output, values with a token per input.
@@ -97,6 +100,7 @@ struct AttentionTile {
   float score_scale = 1;
   bool gated = false;
   std::byte* scratch = nullptr;  // `Kernels::attention_scratch_bytes`
+  float* partials = nullptr;     // [segments, rows, `Kernels::attention_partial_floats`]
 };
 
 struct DeltaLayer {
@@ -107,6 +111,8 @@ struct DeltaLayer {
   const float* norm = nullptr;
 };
 
+inline constexpr int kDeltaBlockTokens = 32;
+
 // Consecutive tokens of one sequence through one key head and its value heads.
 struct DeltaRun {
   const DeltaLayer* layer = nullptr;
@@ -115,11 +121,12 @@ struct DeltaRun {
   const float* projected = nullptr;  // [tokens, projected_width]
   float* out = nullptr;              // [tokens, output_width]
   float* state = nullptr;            // `Kernels::delta_state_floats`; all zero at the start
-  float* scratch = nullptr;          // `Kernels::delta_scratch_floats`
+  float* mixed = nullptr;            // [kDeltaBlockTokens, `Kernels::delta_channels`]
 };
 
 struct Kernels {
   int panel_width;
+  int int8_offset;  // 128 or 0
 
   // A row of activations, in the form that `gemm` takes for weights of `format`.
   size_t (*encoded_bytes)(DType format, int cols);
@@ -146,13 +153,24 @@ struct Kernels {
   float (*finite_max)(const float* row, int cols);
   // row = exp((row - peak) * scale); returns the sum.
   float (*exponentiate)(float* row, int cols, float peak, float scale);
+  // Of the values that are at least `bar`.
+  double (*sum_from)(const float* row, int cols, float bar);
 
   size_t (*attention_scratch_bytes)(int head_dim);
   void (*attend)(const AttentionTile& tile);
+  // The same in two stages, through `partials`.
+  size_t (*attention_partial_floats)(int head_dim);
+  void (*attend_segments)(const AttentionTile& tile, int first, int end);
+  void (*merge_segments)(const AttentionTile& tile);
 
   size_t (*delta_state_floats)(const DeltaSpec& spec);
-  size_t (*delta_scratch_floats)(const DeltaSpec& spec);
+  int (*delta_channels)(const DeltaSpec& spec);
   void (*gated_delta)(const DeltaRun& run);
+  // The same in three stages, of blocks of tokens or tiles of the state. `mixed` has every token.
+  int (*delta_tiles)(const DeltaSpec& spec);
+  void (*delta_mix)(const DeltaRun& run, int block);
+  void (*delta_recur)(const DeltaRun& run, int tile);
+  void (*delta_finish)(const DeltaRun& run, int block);  // block 0 completes the state
 
   // Probes of the machine's limits. The first returns a checksum; the second, the ops that it did.
   int32_t (*read_memory)(const std::byte* data, size_t bytes);

@@ -42,10 +42,15 @@ int32_t read_memory(const std::byte* data, size_t bytes) {
 
 double spin_arithmetic(DType format, int rounds) {
   if (format == DType::kInt8) {
-#if defined(__AVX2__) && SLUICE_LANES == 8
+#if defined(SLUICE_PLAIN_AVX2)
     // The 16-bit multiplier alone: the adds that must follow it are taken to be free.
     return spin<Words>(rounds, 2, [](Words, Words x) {
       return bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(x), bits_as<__m256i>(x)));
+    });
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+    return spin<Words>(rounds, 8, [](Words sum, Words x) {
+      NeonRounds::add_block(sum, bits_as<int8x16_t>(x), x);
+      return sum;
     });
 #else
     return spin<Words>(rounds, 4, [](Words sum, Words x) { return dot_byte_quads(sum, x, x); });

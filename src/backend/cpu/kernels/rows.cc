@@ -5,6 +5,11 @@
 #include "backend/cpu/kernels/simd.h"
 
 namespace sluice::cpu::SLUICE_ISA {
+namespace {
+
+constexpr int kBlock = 1024;  // float sums stay short; a double adds them up
+
+}  // namespace
 
 void rms_norm(const float* row, const float* weight, int cols, float eps, float* out) {
   const float factor = 1 / std::sqrt(sum_of_squares(row, cols) / static_cast<float>(cols) + eps);
@@ -50,8 +55,23 @@ float finite_max(const float* row, int cols) {
   return sum_lanes(poison) == 0 ? max_lane(peak) : std::numeric_limits<float>::quiet_NaN();
 }
 
+double sum_from(const float* row, int cols, float bar) {
+  double total = 0;
+  for (int block = 0; block < cols; block += kBlock) {
+    Floats sums[4] = {};
+    for (int i = block; i < cols && i < block + kBlock; i += 4 * kLanes) {
+      SLUICE_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const Floats values = load(row + i + v * kLanes, cols - i - v * kLanes);
+        sums[v] += values >= bar ? values : Floats{};
+      }
+    }
+    total += sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
+  return total;
+}
+
 float exponentiate(float* row, int cols, float peak, float scale) {
-  constexpr int kBlock = 1024;  // float sums stay short; a double adds them up
   double total = 0;
   for (int block = 0; block < cols; block += kBlock) {
     Floats sum{};

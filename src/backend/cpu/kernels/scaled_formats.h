@@ -8,6 +8,7 @@
 //   start          a row's sums before a block
 //   add_scaled     total + sum * scales
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/cpu/kernels/formats.h"
@@ -30,8 +31,8 @@ struct Fp8Format {
   static constexpr int kPairBytes = 2 * kLanes;
   static constexpr int kWeightBytes = kPairs * kPairBytes;
   static constexpr int kVectorStride = kPairBytes;
-  static constexpr int kMaxRows = kLanes >= 8 ? 5 : 4;
-  static constexpr int kWideRows = kLanes == 16 ? 5 : 2;
+  static constexpr int kMaxRows = std::min(kFloatTileRows, 5);
+  static constexpr int kWideRows = std::min(kFloatWideRows, 5);
   static constexpr bool kSumsBlocks = false;
   static constexpr float kFactor = kHasBf16Dot ? 1 : 256;
 
@@ -128,7 +129,7 @@ struct Fp4Codes {
   static constexpr float kFactor = 0.5F;
 
   static SLUICE_INLINE Words decode(Words nibbles) {
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
     static constexpr uint8_t kValues[] = {12, 13, 14, 15, 16, 18, 20, 24,
                                           12, 11, 10, 9,  8,  6,  4,  0};
 #endif
@@ -138,6 +139,8 @@ struct Fp4Codes {
 #elif defined(__AVX2__)
     const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kValues));
     return bits_as<Words>(_mm256_shuffle_epi8(table, bits_as<__m256i>(nibbles)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return bits_as<Words>(vqtbl1q_u8(load<uint8x16_t>(kValues), bits_as<uint8x16_t>(nibbles)));
 #else
     // Bytewise, in words: codes 0 to 4 are themselves, and 5, 6 and 7 gain 1, 2 and 5.
     constexpr uint32_t kOnes = 0x01010101;
@@ -159,7 +162,7 @@ struct NibbleInputs {
 };
 
 // A panel is [steps, outputs] of words. Nibbles are small enough for AVX2's byte product, and a
-// block's sums for 16 bits; so without VNNI, each output has two 16-bit sums.
+// block's sums for 16 bits; so without a dot product, each output has two 16-bit sums.
 template <typename Codes>
 struct NibbleFormat {
   using Sum = Words;
@@ -167,11 +170,11 @@ struct NibbleFormat {
   static constexpr int kInputBytes = sizeof(NibbleInputs) / kBlockSteps;
   static constexpr int kWeightBytes = kVectorBytes;
   static constexpr int kVectorStride = kVectorBytes;
-  static constexpr int kMaxRows = kLanes == 16 ? 6 : 4;
-  static constexpr int kWideRows = kLanes == 16 ? 6 : 1;
+  static constexpr int kMaxRows = kHas32Registers ? 6 : 4;
+  static constexpr int kWideRows = kHas32Registers ? 6 : 1;
   static constexpr bool kSumsBlocks = true;
   static constexpr float kFactor = Codes::kFactor;
-  static constexpr bool kShortSums = kLanes < 16;
+  static constexpr bool kShortSums = !kHasByteDot;
 
   static SLUICE_INLINE void store_inputs(const int8_t (&codes)[kScaleBlock], float scale,
                                          NibbleInputs& out) {
@@ -200,7 +203,7 @@ struct NibbleFormat {
 
   static SLUICE_INLINE Words dot(Words sums, Words weights, Words inputs) {
     if constexpr (!kShortSums) return dot_byte_quads(sums, weights, inputs);
-#if defined(__AVX2__) && SLUICE_LANES == 8
+#if defined(SLUICE_PLAIN_AVX2)
     const auto products = bits_as<UnsignedShorts>(
         _mm256_maddubs_epi16(bits_as<__m256i>(weights), bits_as<__m256i>(inputs)));
 #else
@@ -216,7 +219,7 @@ struct NibbleFormat {
   static SLUICE_INLINE Floats add_scaled(Floats total, Sum sum, Floats scales,
                                          const std::byte* block) {
     auto exact = bits_as<Ints>(sum);
-#if defined(__AVX2__) && SLUICE_LANES == 8
+#if defined(SLUICE_PLAIN_AVX2)
     exact = bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(sum), _mm256_set1_epi16(1)));
 #else
     if constexpr (kShortSums) exact = (bits_as<Ints>(sum << 16) >> 16) + (exact >> 16);

@@ -10,6 +10,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "base/numbers.h"
@@ -17,15 +19,25 @@
 #define SLUICE_INLINE inline __attribute__((always_inline))
 #define SLUICE_UNROLL _Pragma("GCC unroll 16")
 // Unrolls the outer loops of a tile only where it pays for the time to compile them.
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
 #define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 8")
 #else
 #define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 1")
 #endif
 
+// 256-bit vectors with no dot product of bytes, which INT8 and 4-bit tiles have to work round.
+#if defined(__AVX2__) && SLUICE_LANES == 8 && !defined(__AVXVNNI__)
+#define SLUICE_PLAIN_AVX2
+#endif
+
 namespace sluice::cpu::SLUICE_ISA {
 
 inline constexpr int kLanes = SLUICE_LANES;
+#if defined(__aarch64__)
+inline constexpr bool kHas32Registers = true;
+#else
+inline constexpr bool kHas32Registers = kLanes == 16;
+#endif
 inline constexpr int kVectorBytes = 4 * kLanes;
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
@@ -98,6 +110,8 @@ SLUICE_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && SLUICE_LANES == 4
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -182,6 +196,8 @@ SLUICE_INLINE Floats from_f16(Halves x) {
   return _mm512_maskz_cvtph_ps(0xFFFF, bits_as<__m256i>(x));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(bits_as<__m128i>(x));
+#elif defined(__aarch64__) && SLUICE_LANES == 4
+  return vcvt_f32_f16(bits_as<float16x4_t>(x));
 #else
   Floats floats{};
   for (int i = 0; i < kLanes; ++i) floats[i] = f16_to_float(x[i]);

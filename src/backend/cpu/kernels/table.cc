@@ -5,6 +5,7 @@ namespace sluice::cpu::SLUICE_ISA {
 
 const Kernels kKernels = {
     .panel_width = kPanelWidth,
+    .int8_offset = kInt8Offset,
     .encoded_bytes = encoded_bytes,
     .encode = encode,
     .gemm = gemm,
@@ -18,11 +19,19 @@ const Kernels kKernels = {
     .combine = combine,
     .finite_max = finite_max,
     .exponentiate = exponentiate,
+    .sum_from = sum_from,
     .attention_scratch_bytes = attention_scratch_bytes,
     .attend = attend,
+    .attention_partial_floats = attention_partial_floats,
+    .attend_segments = attend_segments,
+    .merge_segments = merge_segments,
     .delta_state_floats = delta_state_floats,
-    .delta_scratch_floats = delta_scratch_floats,
+    .delta_channels = delta_channels,
     .gated_delta = gated_delta,
+    .delta_tiles = delta_tiles,
+    .delta_mix = delta_mix,
+    .delta_recur = delta_recur,
+    .delta_finish = delta_finish,
     .read_memory = read_memory,
     .spin_arithmetic = spin_arithmetic,
 };

@@ -74,11 +74,20 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
     weights += kPanelStepBytes<Format>;
     at += Format::kInputBytes;
   };
+  constexpr bool kHasRounds = requires { typename Format::Rounds; };
+  if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
   for (int round = product.steps / kRoundSteps; round > 0; --round) {
     prefetch.advance<kRoundLines, R <= kStreamingRows<Format>>();
-    SLUICE_UNROLL
-    for (int step = 0; step < kRoundSteps; ++step) advance();
+    if constexpr (kHasRounds) {
+      Format::Rounds::round(sums, weights, inputs, at);
+      weights += kRoundSteps * kPanelStepBytes<Format>;
+      at += kRoundSteps * Format::kInputBytes;
+    } else {
+      SLUICE_UNROLL
+      for (int step = 0; step < kRoundSteps; ++step) advance();
+    }
   }
+  if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
 #pragma GCC unroll 1
   while (at < static_cast<size_t>(product.steps) * Format::kInputBytes) advance();
 

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <string_view>
+
+namespace sluice {
+
+// The ops of a back end, as a profile groups them.
+enum class Op { kLinear, kExperts, kHead, kAttention, kGatedDelta, kRoute, kSample, kRows };
+
+inline constexpr std::array<std::string_view, 8> kOpNames = {
+    "linear", "dispatch_ffn_combine", "head", "attention", "gated_delta", "route", "sample",
+    "rows"};
+
+template <typename T>
+struct ByOp : std::array<T, kOpNames.size()> {
+  T& of(Op op) { return (*this)[static_cast<size_t>(op)]; }
+};
+
+// Adds the length of its own life to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  double& seconds_;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace sluice
