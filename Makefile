@@ -1,6 +1,7 @@
 # make setup   build the engine into .venv/, which then has the `sluice` command
 # make run     answer PROMPT with MODEL; by default, a small real model
 # make test    the C++ and Python tests; after `make setup-reference`, against transformers too
+# make test-arm   the Arm kernels, cross-compiled and run under qemu
 # make lint    formatters, linters and type checks
 # make wheel   a manylinux wheel in dist/
 # make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
@@ -19,10 +20,11 @@ export SLUICE_CANN_STAND_IN := $(abspath $(BUILD))/cann
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
+PYTEST = pytest --numprocesses 2
 CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
 .PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
-	lint-python format wheel gpu-check cann-stand-in ascend-check ascend-abi clean
+	lint-python test-arm format wheel gpu-check cann-stand-in ascend-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -48,7 +50,7 @@ test-cpp: setup
 	$(CTEST) --test-dir $(BUILD)
 
 test-python: cann-stand-in .venv/installed-test
-	pytest
+	$(PYTEST)
 
 test-sanitized: .venv/installed
 	tools/require.sh googletest
@@ -56,6 +58,13 @@ test-sanitized: .venv/installed
 		-DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1" -DSLUICE_SANITIZE=address,undefined
 	cmake --build build/sanitized
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitized
+
+test-arm: .venv/installed
+	tools/require.sh aarch64-compiler qemu-aarch64 googletest
+	$(CONFIGURE) -B build/arm --toolchain tests/arm/toolchain.cmake -DSLUICE_BUILD_TESTS=ON \
+		-DSLUICE_CUDA=OFF --log-level=WARNING
+	cmake --build build/arm --target sluice_kernel_tests
+	$(CTEST) --test-dir build/arm
 
 lint: lint-python lint-cpp
 

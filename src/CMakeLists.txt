@@ -116,6 +116,7 @@ add_library(sluice_cold_objects OBJECT
   operator/moe_operator.cc
   operator/views.cc
   diagnostics/benchmark.cc
+  diagnostics/draft_logits.cc
   diagnostics/moe_benchmark.cc
   diagnostics/moe_workload.cc
   diagnostics/op_cases.cc

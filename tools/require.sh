@@ -17,6 +17,7 @@ is_present() {
     python-headers)
       test -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ;;
     python-venv) "$python" -c 'import ensurepip, venv' ;;
+    aarch64-compiler) command -v aarch64-linux-gnu-g++ ;;
     clang-tidy) command -v run-clang-tidy ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1
@@ -24,12 +25,14 @@ is_present() {
 
 packages_of() {
   case $manager:$1 in
+    apt-get:aarch64-compiler) echo g++-aarch64-linux-gnu ;;
     apt-get:compiler) echo g++ ;;
     apt-get:googletest) echo libgtest-dev libgmock-dev ;;
     apt-get:ip) echo iproute2 ;;
     apt-get:mpirun) echo openmpi-bin ;;
     apt-get:python-headers) echo python3-dev ;;
     apt-get:python-venv) echo python3-venv ;;
+    apt-get:qemu-aarch64) echo qemu-user ;;
     dnf:compiler) echo gcc-c++ ;;
     dnf:googletest) echo gtest-devel gmock-devel ;;
     dnf:ip) echo iproute ;;

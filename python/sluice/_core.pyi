@@ -161,6 +161,7 @@ class SelftestReport:
     facts: str
     checks: list[OpCheck]
 
+def draft_logits(model: Path, options: EngineOptions, tokens: list[int]) -> list[float]: ...
 def run_selftest(options: EngineOptions) -> SelftestReport: ...
 
 class MoeOptions:

@@ -103,6 +103,9 @@ class Backend {
   virtual void attention(Attention& layer, Buffer& projected, Buffer& out) = 0;
   // The convolution, the delta rule and the gated norm; reads and writes the step's state slots.
   virtual void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) = 0;
+  // Says, before the last layer, that only its caches and the step's output rows matter from here
+  // on. A device may then leave out the other rows, and not count their routes.
+  virtual void narrow_to_outputs() {}
   // Slots are in order of probability, ties to the lower expert. A row that is not finite gets -1.
   virtual void route(Router& router, const Buffer& in, Routing& routing) = 0;
   // residual += scale * the weighted sum of each token's experts. The input is rounded to BF16;

@@ -64,17 +64,15 @@ Device imagined_ascend(std::string_view soc_name, int gibibytes) {
 Device find_device(const std::string& name, int rank) {
   if (name == "auto") return best_device();
   if (name == "cpu") return cpu::find_device();
-  if (name == "cuda") return open_plugin(name).find_device();
+  const auto accelerator = [&] { return from_environment("OMPI_COMM_WORLD_LOCAL_RANK", 0, rank); };
+  if (name == "cuda") return open_plugin(name).find_device(accelerator());
   if (name == "cuda:sm90") return imagined_h100();
   if (name == "ascend:a2") return imagined_ascend("Ascend910B", 64);
   if (name == "ascend:a3") return imagined_ascend("Ascend910_93", 64);
   if (name == "ascend:a5") return imagined_ascend("Ascend950", 96);
   if (name == "ascend:310p") return imagined_ascend("Ascend310P", 44);
   if (name == "ascend:unknown") return imagined_ascend("", 32);
-  if (name == "ascend") {
-    return with_hccl_window(
-        ascend::find_device(from_environment("OMPI_COMM_WORLD_LOCAL_RANK", 0, rank)));
-  }
+  if (name == "ascend") return with_hccl_window(ascend::find_device(accelerator()));
   throw PlanError(
       concat("device is \"", name,
              "\"; it must be auto, cpu, cuda or ascend, or for a plan cuda:sm90, ascend:a2, "
@@ -90,17 +88,14 @@ void check_can_run(const Plan& plan) {
   if (plan.device.isa == "310p") {
     throw PlanError("the 310P lacks the operators that the ascend back end uses; use --device cpu");
   }
-  if (name == "cuda" && plan.ranks > 1) {
-    throw PlanError(concat("the engine runs only one rank on ", name,
-                           "; leave out ep_size, or use --device cpu"));
-  }
 }
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
   check_can_run(plan);
   const std::string& name = plan.device.capabilities.name;
   if (name == "ascend") return ascend::make_backend(plan, transport);
-  return name == "cpu" ? cpu::make_backend(plan, transport) : open_plugin(name).make_backend(plan);
+  return name == "cpu" ? cpu::make_backend(plan, transport)
+                       : open_plugin(name).make_backend(plan, transport);
 }
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/backend.h"
+#include "comm/transport.h"
 #include "plan/plan.h"
 #include "sluice/export.h"
 
@@ -13,8 +14,8 @@ namespace sluice {
 // install works on a machine without the device's runtime.
 struct Plugin {
   const char* version;
-  Device (*find_device)();
-  std::unique_ptr<Backend> (*make_backend)(const Plan& plan);
+  Device (*find_device)(int index);
+  std::unique_ptr<Backend> (*make_backend)(const Plan& plan, Transport* transport);
 };
 
 // Opens libsluice_<name>.so, which lies beside the engine, for good. Throws DeviceError if it

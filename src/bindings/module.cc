@@ -21,6 +21,7 @@
 #include "bindings/moe.h"
 #include "convert/quantize.h"
 #include "diagnostics/benchmark.h"
+#include "diagnostics/draft_logits.h"
 #include "diagnostics/selftest.h"
 #include "sluice/engine.h"
 #include "sluice/placement.h"
@@ -327,6 +328,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_prop_ro("facts", [](const SelftestReport& report) { return decode(report.facts); })
       .def_ro("checks", &SelftestReport::checks);
 
+  module.def("draft_logits", &draft_logits, "model"_a, "options"_a, "tokens"_a, WithoutGil());
   module.def("run_selftest", &run_selftest, "options"_a, WithoutGil());
 }
 

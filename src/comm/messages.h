@@ -82,4 +82,21 @@ class Message {
   size_t taken_ = 0;
 };
 
+// Every rank's value, in order of rank. All ranks call it together.
+template <typename T>
+std::vector<T> gather_from_all(Transport& transport, const T& own) {
+  std::vector<T> values(transport.size(), own);
+  Message message;
+  message.put(own);
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (peer != transport.rank()) message.send(transport, peer);
+  }
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (peer == transport.rank()) continue;
+    message.receive(transport, peer);
+    message.take(values[peer]);
+  }
+  return values;
+}
+
 }  // namespace sluice

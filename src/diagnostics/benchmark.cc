@@ -111,6 +111,7 @@ class Workload {
         work.outputs += share.outputs;
         work.keys_read += end;
         work.keys_attended += share.rows * (2 * end - share.rows + 1) / 2;
+        work.keys_of_outputs += share.outputs * (2 * end - share.outputs + 1) / 2;
       }
     }
     const auto load = loop_.expert_load();

@@ -22,6 +22,20 @@ Op op_that_reads(Role role) {
   }
 }
 
+// How much of a role's work in the whole model comes after the last layer's mixer.
+double share_after_last_mixer(Role role, const ModelSpec& spec, double parameters) {
+  const auto [mixer, feed_forward] = spec.layers.back();
+  if (role == Role::kAttention || role == Role::kDeltaNet) {
+    const bool attends = mixer == Mixer::kAttention;
+    if (attends != (role == Role::kAttention)) return 0;
+    const double width = attends ? spec.attention.output_width() : spec.delta.output_width();
+    return std::min(1.0, width * spec.hidden_size / parameters);
+  }
+  const bool is_dense = role == Role::kDenseFfn;
+  if (role == Role::kDeltaGates || is_dense != (feed_forward == FeedForward::kDense)) return 0;
+  return 1.0 / spec.count(feed_forward);
+}
+
 }  // namespace
 
 ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
@@ -34,7 +48,11 @@ ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan
   for (const ModulePlan& module : plan.modules) {
     if (module.role == Role::kVector || (module.role == Role::kEmbedding && has_head)) continue;
     const Op op = op_that_reads(module.role);
-    double uses = as_double(op == Op::kHead ? work.outputs : work.rows);  // of each weight
+    const double for_outputs =
+        op == Op::kHead ? 1
+                        : share_after_last_mixer(module.role, spec, as_double(module.parameters));
+    // Of each weight.
+    double uses = for_outputs * as_double(work.outputs) + (1 - for_outputs) * as_double(work.rows);
     double reads = std::min(as_double(work.steps), uses);
     if (module.role == Role::kExperts) {
       uses *= as_double(spec.moe.top_k) / spec.moe.experts;
@@ -48,8 +66,12 @@ ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan
 
   // Attention multiplies by a key and by a value; the delta rule reads, updates and reads again.
   const double keys_and_values = 2.0 * spec.count(Mixer::kAttention);
+  const bool ends_in_attention = spec.layers.back().mixer == Mixer::kAttention;
+  const double spared =
+      ends_in_attention ? as_double(work.keys_attended - work.keys_of_outputs) : 0;
   add(Op::kAttention,
-      keys_and_values * spec.attention.output_width() * as_double(work.keys_attended),
+      (keys_and_values * as_double(work.keys_attended) - 2 * spared) *
+          spec.attention.output_width(),
       rates.float_ops_per_second,
       keys_and_values * spec.attention.kv_width() * dtype_bytes(plan.state.kv_dtype) *
           as_double(work.keys_read));

@@ -15,9 +15,10 @@ struct Work {
   int64_t rows = 0;
   int64_t outputs = 0;
   int64_t sequences = 0;
-  int64_t keys_attended = 0;  // by every row
-  int64_t keys_read = 0;      // once per sequence
-  int64_t experts_hit = 0;    // over all MoE layers
+  int64_t keys_attended = 0;    // by every row
+  int64_t keys_of_outputs = 0;  // by the output rows alone
+  int64_t keys_read = 0;        // once per sequence
+  int64_t experts_hit = 0;      // over all MoE layers
 };
 
 // Seconds at a device's best rates. Arithmetic and reading could overlap entirely.
@@ -33,7 +34,7 @@ struct Cost {
 };
 
 // The work's arithmetic, and one read a step of the weights, keys and state that it used. Only
-// matrix products, the delta rule and attention are counted.
+// matrix products, the delta rule and attention are counted, and only for the rows that need them.
 ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
                        const DeviceRates& rates);
 

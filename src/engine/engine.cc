@@ -108,6 +108,7 @@ std::string plan_json(const std::filesystem::path& model, const EngineOptions& o
   if (launched_by_mpi()) {
     planned.ep_size = options.ep_size.value_or(mpi_world_size());
     device.sharing_ranks = mpi_ranks_on_this_host();
+    if (device.sharing_ranks < mpi_world_size()) device.shares_memory = false;
   }
   return make_plan(open_checkpoint(model, Weights::kMayBeAbsent), device, planned).json();
 }

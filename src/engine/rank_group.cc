@@ -57,7 +57,7 @@ struct Briefing {
               options.max_num_batched_tokens, options.enable_prefix_caching,
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,
-              host_cpus, available_bytes, sharing_ranks, model, plan);
+              host_cpus, available_bytes, sharing_ranks, shares_memory, model, plan);
   }
 
   CheckpointOrigin origin;
@@ -65,6 +65,7 @@ struct Briefing {
   int host_cpus = 0;
   int64_t available_bytes = 0;
   int sharing_ranks = 0;
+  bool shares_memory = true;
   uint64_t model = 0;
   std::string plan;
 };
@@ -95,6 +96,7 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   device.host_cpus = briefing.host_cpus;
   device.available_bytes = briefing.available_bytes;
   device.sharing_ranks = briefing.sharing_ranks;
+  device.shares_memory = briefing.shares_memory;
   const Plan plan = make_plan(*checkpoint, device, briefing.options);
   require_same_plan(plan_with_placements(plan), briefing.plan);
 
@@ -137,6 +139,9 @@ void RankGroup::join_mpi(const Checkpoint& checkpoint) {
   device_.host_cpus = std::clamp(share_of_host, 1, device_.host_cpus);
   if (device_.capabilities.name == "cpu") device_.available_bytes /= neighbours;
   device_.sharing_ranks = 1;
+  // A GPU that mpirun has hidden from the other ranks cannot be reached either.
+  if (neighbours < transport_->size() || device_.visible < neighbours)
+    device_.shares_memory = false;
 
   Message message;
   if (transport_->rank() > 0) {
@@ -185,10 +190,10 @@ std::unique_ptr<StepLoop> RankGroup::load(Checkpoint checkpoint, const EngineOpt
   }
   Message message;
   if (plan.ranks > 1) {
-    Briefing briefing = {checkpoint.origin,         options,
-                         device_.host_cpus,         device_.available_bytes,
-                         device_.sharing_ranks,     fingerprint(checkpoint),
-                         plan_with_placements(plan)};
+    Briefing briefing = {checkpoint.origin,       options,
+                         device_.host_cpus,       device_.available_bytes,
+                         device_.sharing_ranks,   device_.shares_memory,
+                         fingerprint(checkpoint), plan_with_placements(plan)};
     briefing.for_each_field([&](const auto& field) { message.put(field); });
     for (int rank = 1; rank < plan.ranks; ++rank) message.send(*transport_, rank);
   }

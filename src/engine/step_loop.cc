@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <utility>
 
 #include "engine/orders.h"
@@ -31,6 +32,7 @@ StepLoop::StepLoop(Checkpoint checkpoint, const Plan& plan, std::unique_ptr<Back
       readout_(plan.limits.max_outputs, vocab_size_),
       pacer_(plan.limits),
       draft_budget_(plan.speculation.tokens, plan.ranks * plan.limits.max_sequences) {
+  if (std::getenv("SLUICE_ALWAYS_DRAFT") != nullptr) speculation_.adapts = false;
   ranks_.reserve(plan.ranks);
   for (int rank = 0; rank < plan.ranks; ++rank) ranks_.emplace_back(plan.limits);
 }

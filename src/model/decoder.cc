@@ -99,6 +99,8 @@ Buffer& Decoder::forward(const Step& step) {
 void Decoder::run_model() {
   backend_.embed(*embedding_, spec_.embedding_scale, *residual_);
   for (Layer& layer : layers_) {
+    // The MTP head wants every row's hidden state.
+    if (&layer == &layers_.back() && !draft_) backend_.narrow_to_outputs();
     mix(layer, *residual_);
     backend_.add_linear(*layer.mixer_out, *mixed_, spec_.residual_scale, *residual_);
     feed_forward(layer, *residual_);

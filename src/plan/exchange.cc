@@ -49,6 +49,7 @@ class ExchangePlanner {
                   const EngineOptions& options, Reasons& reasons)
       : device_(device_label(device)),
         can_(device.capabilities.exchange),
+        shares_memory_(device.shares_memory),
         formats_(expert_formats),
         int8_experts_(std::ranges::all_of(expert_formats, takes_int8_rows)),
         ranks_(ranks),
@@ -89,7 +90,7 @@ class ExchangePlanner {
   bool can_fuse(WireFormat wire) const { return can_.fuses_any_wire || wire == expert_input(); }
 
   bool is_usable(WireFormat wire) const {
-    return (is_lossless(wire) || can_.decodes_rows) && (can_.has_unfused || can_fuse(wire));
+    return (is_lossless(wire) || can_.decodes_rows) && (can_.unfused_takes_bf16 || can_fuse(wire));
   }
 
   [[noreturn]] void refuse_wire() const {
@@ -128,6 +129,10 @@ class ExchangePlanner {
           concat(subject, " needs ", can_.min_fused_ranks, " ranks or more; one sends nothing"),
           concat("--ep-size ", can_.min_fused_ranks)};
     }
+    if (ranks_ > 1 && can_.fuses_through_memory && !shares_memory_) {
+      return Obstacle{concat(subject, " needs GPUs on one host that reach each other's memory"),
+                      "such GPUs"};
+    }
     if (formats_.size() > 1 && !can_.fuses_mixed_experts) {
       return Obstacle{concat(subject, " needs all experts in one format"), "--quantize w8a8"};
     }
@@ -146,9 +151,10 @@ class ExchangePlanner {
   bool choose_fused() {
     std::string& reason = reasons_["moe.path"];
     if (request_.fused == false) {
-      if (!can_.has_unfused) {
-        throw PlanError(concat("moe is unfused, but ", device_,
-                               " has only the fused operator; use --moe auto or --device cpu"));
+      if (ranks_ < can_.min_unfused_ranks) {
+        throw PlanError(
+            concat("moe is unfused, but ", device_,
+                   " has only the fused operator on one rank; use --moe auto or --device cpu"));
       }
       reason = "as requested";
       return false;
@@ -169,7 +175,7 @@ class ExchangePlanner {
 
   std::string explain_mode() const {
     if (!can_.sends_counts) {
-      return concat(device_, " uses fixed slots and no counts in either mode");
+      return concat(device_, " sends rows in one way, whatever the mode");
     }
     if (request_.mode) return "as requested";
     return concat("low_latency for steps of up to ", can_.low_latency_rows,
@@ -201,6 +207,7 @@ class ExchangePlanner {
 
   const std::string device_;
   const ExchangeCapabilities& can_;
+  const bool shares_memory_;
   const std::set<DType>& formats_;
   const bool int8_experts_;
   const int ranks_;
@@ -218,9 +225,11 @@ void check_ranks(const Device& device, int ranks) {
                            " it must be from 1 to ", most));
   }
   if (device.sharing_ranks == 0 && ranks > device.visible) {
-    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs an NPU and CANN sees ",
-                           device.visible,
-                           "; see ASCEND_RT_VISIBLE_DEVICES, or use mpirun for more hosts"));
+    const bool is_cuda = device.capabilities.name == "cuda";
+    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs ",
+                           is_cuda ? "a GPU and CUDA" : "an NPU and CANN", " sees ", device.visible,
+                           "; see ", is_cuda ? "CUDA" : "ASCEND_RT",
+                           "_VISIBLE_DEVICES, or use mpirun for more hosts"));
   }
 }
 

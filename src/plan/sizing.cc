@@ -53,6 +53,12 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
 
 int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
   if (plan.ranks == 1 || !plan.moe) return 0;
+  // A step's worth of guests and of results; NCCL also needs results on their way out and in.
+  if (plan.device.capabilities.exchange.fuses_through_memory) {
+    const int64_t result_copies = plan.moe->fused ? 1 : 3;
+    return int64_t{plan.limits.max_batched_tokens} * spec.hidden_size *
+           (3 + 2 * result_copies * spec.moe.slots());
+  }
   const int64_t guests =
       std::min<int64_t>(kMostGuestTokens, int64_t{plan.ranks - 1} * plan.limits.max_batched_tokens);
   // A guest's input, and at the worst skew a result for each of its slots.
@@ -115,8 +121,10 @@ class Sizer {
         checked("max_model_len", options_.max_model_len, spec_.max_positions, spec_.max_positions);
     limits_.max_sequences =
         checked("max_num_seqs", options_.max_num_seqs, device.default_sequences, kMaxSequences);
-    limits_.max_batched_tokens = checked("max_num_batched_tokens", options_.max_num_batched_tokens,
-                                         device.default_batched_tokens, kMaxBatchedTokens);
+    limits_.max_batched_tokens =
+        checked("max_num_batched_tokens", options_.max_num_batched_tokens,
+                device.default_batched_tokens, kMaxBatchedTokens,
+                /*lowest=*/device.exchange.fuses_through_memory ? plan_.ranks : 1);
     limits_.max_outputs =
         std::min(std::max(limits_.max_sequences, kScoringRows), limits_.max_batched_tokens);
 

@@ -15,7 +15,9 @@ inline constexpr int kAnySize = INT32_MAX;
 struct ExchangeCapabilities {
   int max_ranks = 1;
   int max_fused_ranks = 0;  // 0: it has no fused operator
-  bool has_unfused = true;
+  int min_unfused_ranks = 1;
+  bool unfused_takes_bf16 = true;     // if not, it too carries only what its experts take
+  bool fuses_through_memory = false;  // so only between ranks that reach each other's
   bool fuses_any_wire = false;  // if not, the fused operator carries only what its experts take
   bool fuses_mixed_experts = false;  // whether its experts may differ in format
   bool decodes_rows = false;         // whether every wire format can be decoded on arrival
@@ -98,6 +100,7 @@ struct Device {
   bool query_failed = false;   // so `capabilities` are the least that its kind has
   int index = 0;               // among the accelerators that the process sees
   int visible = kAnySize;      // how many it sees
+  bool shares_memory = true;   // with every other rank's accelerator
   std::string operators = {};  // the vendor's packages that were found
 };
 

@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 # The AVX-512 tiles with their two dot products spelled out, so that any CPU can run them.
-sluice_add_cpu_kernels(wide 16 -Wno-psabi)
+sluice_add_cpu_kernels(wide 16 -Wno-psabi -O1)
 
 add_library(sluice_test_options INTERFACE)
 target_include_directories(sluice_test_options INTERFACE .)
@@ -29,6 +29,7 @@ function(sluice_add_test name)
 endfunction()
 
 sluice_add_test(sluice_tests
+  big_machine_test.cc
   checkpoint_test.cc
   engine_test.cc
   exchange_plan_test.cc
@@ -44,6 +45,7 @@ sluice_add_test(sluice_tests
   same_bits_test.cc
   sampler_test.cc
   scheduler_test.cc
+  speculation_test.cc
   text_test.cc
   thread_pool_test.cc
   wire_test.cc

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/memory.h"
 #include "support/kernel_sets.h"
 #include "support/tiny_model.h"
@@ -47,10 +48,15 @@ SLUICE_ON_EACH_KERNEL_SET(StepLoopAllocations);
 
 TEST_P(StepLoopAllocations, AreNoneFromTheFirstStepToTheLast) {
   for (const char* quantize : {"none", "w8a8", "w4a8"}) {
-    Plan plan = test::TinyModel::plan(quantize);
+    EngineOptions options = test::TinyModel::options();
+    options.quantize = quantize;
+    if (options.quantize != "none") options.num_speculative_tokens = 2;
+    Plan plan = make_plan(random_checkpoint(test::tiny_config()), cpu::find_device(), options);
     plan.threads = 3;
     plan.limits.max_sequences = 4;
     plan.limits.state_slots = 6;
+    plan.limits.draft_slots = 2;
+    plan.speculation.adapts = false;
     plan.limits.kv_pages = 6;  // too few, so sequences wait and are preempted
     test::TinyModel model(plan, kernels());
     for (const int length : {1, 60, 250, 5, 120, 63, 120, 60}) {

@@ -178,8 +178,19 @@ TEST(ExchangePlan, CudaIsFusedAndCarriesWhatItsExpertsTake) {
   EXPECT_EQ(ExchangeCase{.device = "cuda:sm90"}.outcome(), "fused int8 int8");
   EXPECT_THAT((ExchangeCase{.device = "cuda:sm90", .dtype = "bf16"}.outcome()),
               HasSubstr("use one of auto, int8, or --device cpu"));
-  EXPECT_THAT((ExchangeCase{.device = "cuda:sm90", .path = "unfused"}.outcome()),
-              HasSubstr("cuda has only the fused operator"));
+  EXPECT_EQ((ExchangeCase{.device = "cuda:sm90", .path = "unfused"}.outcome()),
+            "unfused int8 int8");
+  EXPECT_THAT((ExchangeCase{.device = "cuda:sm90", .path = "unfused", .ranks = 1}.outcome()),
+              HasSubstr("cuda has only the fused operator on one rank"));
+}
+
+TEST(ExchangePlan, GpusThatCannotReachEachOtherAreUnfusedAndSayWhy) {
+  Device device = find_device("cuda:sm90");
+  device.shares_memory = false;
+  Reasons reasons;
+  EXPECT_TRUE(plan_exchange(device, {DType::kInt8}, 1, {}, reasons).fused);
+  EXPECT_FALSE(plan_exchange(device, {DType::kInt8}, 2, {}, reasons).fused);
+  EXPECT_THAT(reasons["moe.path"], HasSubstr("one host"));
 }
 
 TEST(ExchangePlan, AutoTakesLowLatencyForSmallSteps) {

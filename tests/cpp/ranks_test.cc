@@ -54,6 +54,7 @@ Outcome outcome_of(const EngineOptions& options) {
     outcome.tokens.push_back(sequence->tokens);
   }
   outcome.expert_load = loop->expert_load();
+  outcome.expert_load.pop_back();  // the last layer routes only the rows that end a chunk
   return outcome;
 }
 

@@ -4,6 +4,7 @@ add_library(sluice_cuda_checks STATIC
   checks/moe_layers.cc
   checks/op_checks.cc
   checks/scenario.cc
+  checks/serving_checks.cc
 )
 target_include_directories(sluice_cuda_checks PUBLIC .)
 target_link_libraries(sluice_cuda_checks PRIVATE sluice_headers sluice_warnings)
@@ -32,6 +33,7 @@ if(SLUICE_BUILD_TESTS AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_executable(sluice_cuda_tests
     checks/rank_checks.cc
     emulated_backend_test.cc
+    engine_ranks_test.cc
     scenario_test.cc
     shim_test.cc
     ${SLUICE_CUDA_HOST_SOURCES}

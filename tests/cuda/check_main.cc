@@ -75,6 +75,7 @@ bool check(const std::string& command, Arguments arguments) {
   } else if (command == "model") {
     const Size size = parse_size(arguments);
     for (const char* quantize : {"none", "w8a8"}) check_model(gpu(), size, quantize, report);
+    if (size == Size::kTiny) check_serving(gpu(), report);
   } else if (command == "moe") {
     const Size size = parse_size(arguments);
     for (const DType format : {DType::kBf16, DType::kInt8})

@@ -17,7 +17,7 @@ class EmulatedCuda : public testing::TestWithParam<const emulation::Architecture
  protected:
   void SetUp() override {
     emulation::emulate(*GetParam());
-    target_ = {cuda::find_device(), cuda::make_backend};
+    target_ = {cuda::find_device(), [](const Plan& plan) { return cuda::make_backend(plan); }};
   }
 
   void TearDown() override {
@@ -45,6 +45,8 @@ TEST_P(EmulatedCuda, Bf16ModelMatchesTheCpu) {
 TEST_P(EmulatedCuda, W8a8ModelMatchesTheCpu) {
   check_model(target_, Size::kTiny, "w8a8", expect_passed_);
 }
+
+TEST_P(EmulatedCuda, SpeculatesAndCachesPrefixes) { check_serving(target_, expect_passed_); }
 
 TEST_P(EmulatedCuda, ExpertsDoNotDependOnTheBatch) {
   for (const DType format : {DType::kBf16, DType::kInt8})

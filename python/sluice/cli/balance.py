@@ -52,7 +52,8 @@ def balance(
     with LLM(folder, **engine) as llm:
         length = max(1, min(PROMPT_TOKENS, llm.plan["limits"]["max_model_len"] - 1))
         prompts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
-        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1))
+        # Asking for their scores takes the tokens through the last layer too.
+        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0))
         load = llm.expert_load()
 
     before, after = write_placement(out, load, ep_size=ep_size, redundant=redundant)

@@ -29,7 +29,8 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
                  query_rows / kMaxAttentionRows + context.pool.size());
 }
 
-void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out) {
+void CpuAttention::apply(const Step& step, bool only_outputs, CpuBuffer& projected,
+                         CpuBuffer& out) {
   out.cols = spec_.output_width();
   clear_new_pages(step);
   context_.for_each_row(step.rows(), [&](int row, int thread) {
@@ -37,7 +38,7 @@ void CpuAttention::apply(const Step& step, CpuBuffer& projected, CpuBuffer& out)
     norm_and_rotate(projected.row(row), step.positions[row], context_.scratch<float>(thread));
     append(projected.row(row), *(after - 1), step.positions[row]);
   });
-  if (step.pass != Pass::kDraftKeys && step.rows() > 0) attend(step, projected, out);
+  if (step.pass != Pass::kDraftKeys) attend(step, only_outputs, projected, out);
 }
 
 void CpuAttention::copy_page(const PageCopy& copy) {
@@ -131,7 +132,7 @@ void CpuAttention::append(const float* row, const StepSequence& sequence, int po
   }
 }
 
-size_t CpuAttention::cut_into_tiles(const Step& step, size_t tallest) {
+size_t CpuAttention::cut_into_tiles(const Step& step, bool only_outputs, size_t tallest) {
   const auto height = static_cast<int>(std::min<size_t>(tallest, kMaxAttentionRows));
   const int group = spec_.heads / spec_.kv_heads;
   size_t partials = 0;
@@ -139,8 +140,11 @@ size_t CpuAttention::cut_into_tiles(const Step& step, size_t tallest) {
   for (const StepSequence& sequence : step.sequences) {
     const size_t most_segments =
         step.positions[sequence.first_row + sequence.rows - 1] / kSegmentTokens + 1;
+    const auto output = std::ranges::lower_bound(step.output_rows, sequence.first_row);
+    const int first_output = output == step.output_rows.end() ? step.rows() : *output;
+    const int skipped = only_outputs ? first_output - sequence.first_row : 0;
     for (int head = 0; head < spec_.kv_heads; ++head) {
-      for (int first = 0; first < sequence.rows * group; first += height) {
+      for (int first = skipped * group; first < sequence.rows * group; first += height) {
         const int rows = std::min(height, sequence.rows * group - first);
         const int last_position = step.positions[sequence.first_row + (first + rows - 1) / group];
         tiles_.push_back(
@@ -154,15 +158,18 @@ size_t CpuAttention::cut_into_tiles(const Step& step, size_t tallest) {
 
 // Tall tiles share the most keys. If they are too few to go round, threads split their keys, and
 // only then their rows.
-void CpuAttention::attend(const Step& step, const CpuBuffer& projected, CpuBuffer& out) {
+void CpuAttention::attend(const Step& step, bool only_outputs, const CpuBuffer& projected,
+                          CpuBuffer& out) {
   const Kernels& kernels = context_.kernels;
   ThreadPool& pool = context_.pool;
   const size_t threads = pool.size();
-  const size_t rows = static_cast<size_t>(step.rows()) * spec_.heads;
-  const size_t partials = cut_into_tiles(step, kMaxAttentionRows);
+  const size_t partials = cut_into_tiles(step, only_outputs, kMaxAttentionRows);
+  size_t rows = 0;
+  for (const Tile& tile : tiles_) rows += tile.rows;
+  if (rows == 0) return;
   const bool too_few = tiles_.size() < 2 * threads - 1;
   const bool splits_keys = too_few && partials > rows && partials <= most_partials_;
-  if (too_few) cut_into_tiles(step, ceil_div(splits_keys ? partials : rows, threads));
+  if (too_few) cut_into_tiles(step, only_outputs, ceil_div(splits_keys ? partials : rows, threads));
   const auto tiles = static_cast<int>(tiles_.size());
 
   if (splits_keys) {

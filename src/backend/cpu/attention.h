@@ -10,7 +10,7 @@ class CpuAttention : public Attention {
  public:
   CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
 
-  void apply(const Step& step, CpuBuffer& projected, CpuBuffer& out);
+  void apply(const Step& step, bool only_outputs, CpuBuffer& projected, CpuBuffer& out);
   void copy_page(const PageCopy& copy);
 
  private:
@@ -29,8 +29,8 @@ class CpuAttention : public Attention {
   void norm_and_rotate(float* row, int position, float* scratch) const;
   void append(const float* row, const StepSequence& sequence, int position);
   // Returns how many partial results the tiles would have if their keys were split.
-  size_t cut_into_tiles(const Step& step, size_t tallest);
-  void attend(const Step& step, const CpuBuffer& projected, CpuBuffer& out);
+  size_t cut_into_tiles(const Step& step, bool only_outputs, size_t tallest);
+  void attend(const Step& step, bool only_outputs, const CpuBuffer& projected, CpuBuffer& out);
   void with_tile(const Step& step, const Tile& tile, const CpuBuffer& projected, CpuBuffer& out,
                  int thread, FunctionRef<void(const AttentionTile&)> use) const;
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
+#include <utility>
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
@@ -30,7 +32,9 @@ class CpuBackend : public Backend {
  public:
   CpuBackend(const Plan& plan, const Kernels& kernels, Transport* transport, const NumaNodes& nodes)
       : context_(kernels, plan.threads, plan.limits, nodes),
-        moe_workspace_(plan.moe.value_or(MoePlan()), transport) {}
+        moe_workspace_(plan.moe.value_or(MoePlan()), transport) {
+    output_step_.reserve(plan.limits.max_outputs, 0);
+  }
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
     const Limits& limits = context_.limits;
@@ -77,6 +81,7 @@ class CpuBackend : public Backend {
 
   void run(const Step& step, const void* /*program*/, FunctionRef<void()> forward) override {
     step_ = &step;
+    narrows_ = false;
     forward();
   }
 
@@ -106,6 +111,7 @@ class CpuBackend : public Backend {
 
   void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
     const Stopwatch timing = time(Op::kLinear);
+    if (std::exchange(narrows_, false)) keep_output_rows({&own(in), &own(residual)});
     own(linear).apply(own(in), rows_of(in), Epilogue::kAdd, scale, own(residual).row(0));
   }
 
@@ -120,13 +126,15 @@ class CpuBackend : public Backend {
 
   void attention(Attention& layer, Buffer& projected, Buffer& out) override {
     const Stopwatch timing = time(Op::kAttention);
-    static_cast<CpuAttention&>(layer).apply(*step_, own(projected), own(out));
+    static_cast<CpuAttention&>(layer).apply(*step_, narrows_, own(projected), own(out));
   }
 
   void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
     const Stopwatch timing = time(Op::kGatedDelta);
     static_cast<CpuGatedDelta&>(layer).apply(*step_, own(projected), own(out));
   }
+
+  void narrow_to_outputs() override { narrows_ = step_->outputs() < step_->rows(); }
 
   void route(Router& router, const Buffer& in, Routing& routing) override {
     const Stopwatch timing = time(Op::kRoute);
@@ -189,6 +197,20 @@ class CpuBackend : public Backend {
     return has_row_per_output(own(buffer).kind) ? step_->outputs() : step_->rows();
   }
 
+  // Once no op needs the sequences, the output rows move to the front and become the whole step.
+  void keep_output_rows(std::initializer_list<const CpuBuffer*> buffers) {
+    output_step_.clear();
+    output_step_.most_rows = step_->most_rows;
+    for (const int32_t row : step_->output_rows) {
+      const int kept = output_step_.rows();
+      for (const CpuBuffer* buffer : buffers)
+        std::memmove(buffer->row(kept), buffer->row(row), buffer->cols * sizeof(float));
+      output_step_.output_rows.push_back(kept);
+      output_step_.tokens.push_back(step_->tokens[row]);
+    }
+    step_ = &output_step_;
+  }
+
   void norm_rows(const Norm& norm, const CpuBuffer& in, const int32_t* picks, CpuBuffer& out) {
     const Stopwatch timing = time(Op::kRows);
     const auto& layer = static_cast<const CpuNorm&>(norm);
@@ -203,6 +225,8 @@ class CpuBackend : public Backend {
   Block router_scores_;
   MoeWorkspace moe_workspace_;
   const Step* step_ = nullptr;
+  bool narrows_ = false;
+  Step output_step_;
   ByOp<double> seconds_ = {};
 };
 

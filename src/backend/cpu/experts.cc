@@ -1,6 +1,7 @@
 #include "backend/cpu/experts.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "backend/cpu/packing.h"
@@ -116,20 +117,35 @@ void CpuExperts::compute(std::span<ExpertBatch> batches) const {
   std::ranges::sort(batches, {}, [](const ExpertBatch& batch) {
     return std::pair(-std::ssize(batch.rows), batch.expert);
   });
+  std::ssize(batches) >= context_.balanced_tasks() ? compute_whole(batches)
+                                                   : compute_in_parts(batches);
+}
+
+// A thread takes a batch all the way, and its hidden rows never leave that core's cache. It claims
+// the next before it has finished, so that those weights can be on their way.
+void CpuExperts::compute_whole(std::span<const ExpertBatch> batches) const {
+  std::atomic<size_t> claimed = 0;
+  const auto claim = [&] {
+    const size_t index = claimed++;
+    return index < batches.size() ? &batches[index] : nullptr;
+  };
+  context_.pool.run(context_.pool.size(), [&](int, int thread) {
+    auto* hidden = context_.scratch<float>(thread);
+    auto* after_hidden = reinterpret_cast<std::byte*>(hidden + hidden_floats());
+    for (const ExpertBatch* next = claim(); next != nullptr;) {
+      const ExpertBatch& batch = *next;
+      gate_and_up(batch, 0, 1, hidden);
+      next = claim();
+      down(batch, 0, 1, hidden, after_hidden, next);
+    }
+  });
+}
+
+// With too few batches to go round, threads share each one's outputs: a node's threads those that
+// it holds.
+void CpuExperts::compute_in_parts(std::span<const ExpertBatch> batches) const {
   const auto count = static_cast<int>(batches.size());
-  const size_t hidden_floats = static_cast<size_t>(batch_rows_) * widest_;
   const int wanted = ceil_div(context_.balanced_tasks(), count);
-  if (wanted == 1) {
-    // A thread takes a batch all the way, and its hidden rows never leave that core's cache.
-    context_.pool.run(count, [&](int task, int thread) {
-      auto* hidden = context_.scratch<float>(thread);
-      gate_and_up(batches[task], 0, 1, hidden);
-      down(batches[task], 0, 1, hidden, reinterpret_cast<std::byte*>(hidden + hidden_floats));
-    });
-    return;
-  }
-  // Too few batches to go round, so threads share each one's outputs: a node's threads those
-  // that it holds.
   const auto for_each_part = [&](int outputs, auto work) {
     const int nodes = context_.pool.nodes();
     const int panels = ceil_div(outputs, context_.kernels.panel_width);
@@ -138,7 +154,7 @@ void CpuExperts::compute(std::span<ExpertBatch> batches) const {
       const int batch = task / per_node % count;
       const int part = task / per_node / count * per_node + task % per_node;
       work(batches[batch], part, nodes * per_node,
-           workspace_.hidden.data<float>() + batch * hidden_floats, thread);
+           workspace_.hidden.data<float>() + batch * hidden_floats(), thread);
     });
   };
   for_each_part(widest_, [&](const ExpertBatch& batch, int part, int parts, float* hidden, int) {
@@ -175,7 +191,7 @@ void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, floa
 }
 
 void CpuExperts::down(const ExpertBatch& batch, int part, int parts, const float* hidden,
-                      std::byte* scratch) const {
+                      std::byte* scratch, const ExpertBatch* next) const {
   const PackedMatrix& weights = matrix(batch.expert, kDown);
   const size_t encoded_row = context_.kernels.encoded_bytes(weights.format, weights.cols);
   auto* const rotated = reinterpret_cast<float*>(scratch + batch_rows_ * encoded_row);
@@ -198,7 +214,8 @@ void CpuExperts::down(const ExpertBatch& batch, int part, int parts, const float
                          .rows = rows,
                          .inputs = inputs,
                          .outputs = outputs,
-                         .epilogue = Epilogue::kStoreBf16});
+                         .epilogue = Epilogue::kStoreBf16,
+                         .next = next != nullptr ? matrix(next->expert, kGate).data[0] : nullptr});
 }
 
 }  // namespace sluice::cpu

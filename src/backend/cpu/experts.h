@@ -42,11 +42,14 @@ class CpuExperts final : public Experts, private ExpertWorker {
   void compute(std::span<ExpertBatch> batches) const override;
 
   void accept_row(const std::byte* wire, int input, int thread) const;
+  void compute_whole(std::span<const ExpertBatch> batches) const;
+  void compute_in_parts(std::span<const ExpertBatch> batches) const;
   // Each does part `part` of `parts` of the outputs. `hidden` is [the batch's rows, widest_].
   void gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const;
-  void down(const ExpertBatch& batch, int part, int parts, const float* hidden,
-            std::byte* scratch) const;
+  void down(const ExpertBatch& batch, int part, int parts, const float* hidden, std::byte* scratch,
+            const ExpertBatch* next = nullptr) const;
 
+  size_t hidden_floats() const { return static_cast<size_t>(batch_rows_) * widest_; }
   const PackedMatrix& matrix(int expert, int index) const {
     return matrices_[first_matrix_[expert] + index];
   }

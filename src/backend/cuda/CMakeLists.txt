@@ -7,6 +7,7 @@ set(host_sources
   experts.cc
   linear.cc
   mixers.cc
+  nccl_exchange.cc
   packing.cc
   rates.cc
   router.cc
@@ -37,7 +38,7 @@ if(NOT SLUICE_CUDA)
 endif()
 
 sluice_kernel_units(kernel_units cu ${kernel_sources})
-add_library(sluice_cuda_objects OBJECT ${kernel_units} ${host_sources})
+add_library(sluice_cuda_objects OBJECT ${kernel_units} ${host_sources} nccl.cc)
 target_link_libraries(sluice_cuda_objects
   PUBLIC sluice_headers CUDA::cudart_static PRIVATE sluice_warnings)
 sluice_compile_together(sluice_cuda_objects)
@@ -54,10 +55,12 @@ add_library(sluice_cuda MODULE
   ../../base/text.cc
   ../../base/thread_pool.cc
   ../../checkpoint/weight.cc
+  ../../comm/messages.cc
   ../../spec/device.cc
   ../../spec/dispatch.cc
 )
-target_link_libraries(sluice_cuda PRIVATE sluice_cuda_objects sluice_warnings Threads::Threads)
+target_link_libraries(sluice_cuda PRIVATE sluice_cuda_objects sluice_warnings Threads::Threads
+  ${CMAKE_DL_LIBS})
 target_link_options(sluice_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(sluice_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
   UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)

@@ -1,5 +1,7 @@
 #include "backend/cuda/context.h"
 
+#include <thread>
+
 namespace sluice::cuda {
 namespace {
 
@@ -13,7 +15,7 @@ int attribute(cudaDeviceAttr name) {
 
 }  // namespace
 
-Context::Context(const Plan& plan) : limits_(plan.limits) {
+Context::Context(const Plan& plan, Transport* peers) : limits_(plan.limits), peers_(peers) {
   constexpr int kStaticSharedBytes = 1024;
   gpu_ = {.stream = stream_.get(),
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
@@ -36,11 +38,18 @@ DeviceMemory Context::zeroed(size_t bytes) const {
 
 void Context::copy(void* target, const void* source, size_t bytes) const {
   if (bytes == 0) return;
+  if (peers_ != nullptr) synchronize();  // the copy itself would wait blindly
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, gpu_.stream), "copying");
   synchronize();
 }
 
-void Context::synchronize() const { check(cudaStreamSynchronize(gpu_.stream), "running kernels"); }
+void Context::synchronize() const {
+  while (peers_ != nullptr && cudaStreamQuery(gpu_.stream) == cudaErrorNotReady) {
+    peers_->wait_until([] { return true; });
+    std::this_thread::yield();
+  }
+  check(cudaStreamSynchronize(gpu_.stream), "running kernels");
+}
 
 std::vector<float> padded_floats(const Weight& weight, size_t size) {
   std::vector<float> values = weight.read_floats();

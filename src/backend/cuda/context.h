@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/cuda/kernels/views.h"
 #include "backend/cuda/runtime.h"
+#include "comm/transport.h"
 #include "plan/plan.h"
 
 namespace sluice::cuda {
@@ -12,8 +13,8 @@ namespace sluice::cuda {
 // What all the layers of one back end share.
 class Context {
  public:
-  // Runs on the calling thread's current CUDA device.
-  explicit Context(const Plan& plan);
+  // The plan's device must be the calling thread's. Waits end if one of `peers` fails.
+  explicit Context(const Plan& plan, Transport* peers = nullptr);
 
   const Gpu& gpu() const { return gpu_; }
   const Limits& limits() const { return limits_; }
@@ -38,6 +39,7 @@ class Context {
   Stream stream_ = make_stream();
   Gpu gpu_;
   Limits limits_;
+  Transport* peers_;
   DeviceMemory scratch_;
 };
 

@@ -1,10 +1,13 @@
 #include "backend/cuda/cuda_backend.h"
 
+#include <optional>
 #include <utility>
 
+#include "backend/cuda/exchange.h"
 #include "backend/cuda/experts.h"
 #include "backend/cuda/kernels/probes.h"
 #include "backend/cuda/mixers.h"
+#include "backend/cuda/nccl_exchange.h"
 #include "backend/cuda/rates.h"
 #include "backend/cuda/router.h"
 #include "backend/cuda/sampler.h"
@@ -27,7 +30,11 @@ const CudaLinear& own(const Linear& linear) { return static_cast<const CudaLinea
 
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(const Plan& plan) : context_(plan), packer_(context_, plan.threads) {}
+  CudaBackend(const Plan& plan, Transport* transport)
+      : transport_(plan.ranks > 1 ? transport : nullptr),
+        fuses_(!plan.moe || plan.moe->fused),
+        context_(plan, transport_),
+        packer_(context_, plan.threads) {}
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
     if (kind == BufferKind::kLogits) sampler_.reserve(max_cols);
@@ -66,13 +73,16 @@ class CudaBackend : public Backend {
 
   Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights,
                               const Placement& placement) override {
-    return std::make_unique<CudaExperts>(context_, packer_, spec, weights, placement, 0);
+    if (transport_ != nullptr && !windows_ && !nccl_) join_ranks(spec, weights.router.cols);
+    return std::make_unique<CudaExperts>(context_, packer_, spec, weights, placement,
+                                         transport_ != nullptr ? transport_->rank() : 0);
   }
 
   void run(const Step& step, const void* program, FunctionRef<void()> forward) override {
     step_ = uploader_.upload(step);
+    check_ranks();
     owed_to_ = nullptr;
-    graphs_.run(program, step_, [&] {
+    graphs_.run(nccl_ ? nullptr : program, step_, [&] {
       forward();
       settle();
     });
@@ -81,7 +91,8 @@ class CudaBackend : public Backend {
   void embed(const Linear& table, float scale, Buffer& residual) override {
     settle();
     own(residual).set_cols(own(table).inputs());
-    cuda::embed(gpu(), step_, own(table).first_part(), scale, own(residual).floats());
+    if (!is_idle())
+      cuda::embed(gpu(), step_, own(table).first_part(), scale, own(residual).floats());
   }
 
   void norm(const Norm& norm, const Buffer& residual, Buffer& out) override {
@@ -104,11 +115,13 @@ class CudaBackend : public Backend {
   }
 
   void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
+    if (is_idle()) return;
     settle();
     own(linear).apply(own(in).encoded(), rows_of(in), scale, own(out));
   }
 
   void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
+    if (is_idle()) return;
     settle();
     owed_ = own(linear).apply_split(own(in).encoded(), step_.rows, scale,
                                     own(linear).splits_to_fill_device(step_.rows));
@@ -116,22 +129,26 @@ class CudaBackend : public Backend {
   }
 
   void swiglu(Buffer& projected, Buffer& out) override {
+    if (is_idle()) return;
     settle();
     own(out).set_cols(own(projected).bf16().cols / 2);
     cuda::swiglu(gpu(), step_.rows, own(projected).bf16(), own(out).encoded());
   }
 
   void attention(Attention& layer, Buffer& projected, Buffer& out) override {
+    if (is_idle()) return;
     settle();
     static_cast<CudaAttention&>(layer).apply(step_, own(projected), own(out));
   }
 
   void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
+    if (is_idle()) return;
     settle();
     static_cast<CudaGatedDelta&>(layer).apply(step_, own(projected), own(out));
   }
 
   void route(Router& router, const Buffer& in, Routing& routing) override {
+    if (is_idle()) return;
     settle();
     static_cast<CudaRouter&>(router).route(own(in).encoded(), step_.rows,
                                            static_cast<CudaRouting&>(routing));
@@ -140,8 +157,16 @@ class CudaBackend : public Backend {
   void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
                             float scale, Buffer& residual) override {
     settle();
-    owed_ = static_cast<const CudaExperts&>(experts).dispatch_ffn(
-        own(in).encoded(), step_.rows, static_cast<const CudaRouting&>(routing).choices(), scale);
+    const auto& layer = static_cast<const CudaExperts&>(experts);
+    const EncodedRows rows = own(in).encoded();
+    const Choices choices = static_cast<const CudaRouting&>(routing).choices();
+    if (windows_) {
+      owed_ = windows_->dispatch_ffn(layer, rows, step_.rows, step_.most_rows, choices, scale);
+    } else if (nccl_) {
+      owed_ = nccl_->dispatch_ffn(layer, rows, step_.rows, step_.most_rows, choices, scale);
+    } else {
+      owed_ = layer.dispatch_ffn(rows, step_.rows, choices, scale);
+    }
     owed_to_ = &own(residual);
   }
 
@@ -152,6 +177,7 @@ class CudaBackend : public Backend {
   void sample(Buffer& logits, std::span<const SampleRequest> requests,
               std::span<Token> tokens) override {
     sampler_.sample(own(logits).floats(), requests, tokens);
+    check_ranks();
   }
 
   void read(const Buffer& buffer, int first_row, std::span<float> values) override {
@@ -185,12 +211,33 @@ class CudaBackend : public Backend {
     return own(buffer).has_row_per_output() ? step_.outputs : step_.rows;
   }
 
+  void join_ranks(const MoeSpec& spec, int hidden_size) {
+    // The host notices a dead rank sooner. This is for a GPU that hangs under a live process.
+    constexpr std::chrono::minutes kPatience(1);
+    if (fuses_) {
+      windows_.emplace(context_, transport_->rank(), transport_->size(), spec, hidden_size,
+                       kPatience);
+      windows_->connect(*transport_);
+    } else {
+      nccl_.emplace(context_, *transport_, spec, hidden_size);
+    }
+  }
+
+  void check_ranks() const {
+    if (windows_) windows_->check_ranks();
+  }
+
+  // A rank with no rows only serves the others' tokens.
+  bool is_idle() const { return step_.rows == 0; }
+
   // Adds the branch that no norm has taken, before its scratch memory is used again.
   void settle() {
     if (const CudaBuffer* residual = std::exchange(owed_to_, nullptr))
       add_branch(gpu(), step_.rows, owed_, residual->floats());
   }
 
+  Transport* transport_;  // null for one rank
+  bool fuses_;
   Context context_;
   Packer packer_;
   Sampler sampler_{context_};
@@ -199,17 +246,36 @@ class CudaBackend : public Backend {
   StepView step_;
   Branch owed_;
   const CudaBuffer* owed_to_ = nullptr;
+  std::optional<Exchange> windows_;
+  std::optional<NcclExchange> nccl_;
 };
+
+bool all_reach_each_other(int gpus) {
+  for (int gpu = 0; gpu < gpus; ++gpu) {
+    for (int peer = 0; peer < gpus; ++peer) {
+      int reaches = 1;
+      if (peer != gpu) check(cudaDeviceCanAccessPeer(&reaches, gpu, peer), "querying the GPUs");
+      if (reaches == 0) return false;
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
-Device find_device() {
+Device find_device(int index) {
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     throw DeviceError(concat("no usable NVIDIA GPU and driver: ", cudaGetErrorString(status)));
   }
+  if (count == 1) index = 0;  // a launcher may show each rank only its own
+  if (index >= count) {
+    throw DeviceError(
+        concat("GPU ", index, " is needed, and CUDA sees ", count, "; see CUDA_VISIBLE_DEVICES"));
+  }
+  check(cudaSetDevice(index), "choosing the GPU");
   cudaDeviceProp properties = {};
-  check(cudaGetDeviceProperties(&properties, 0), "querying the GPU");
+  check(cudaGetDeviceProperties(&properties, index), "querying the GPU");
   const std::string name = static_cast<const char*>(properties.name);
   if (properties.major < 8) {
     throw DeviceError(concat(name, " has compute capability ", properties.major, '.',
@@ -223,11 +289,14 @@ Device find_device() {
           .isa = hopper ? "sm90" : "sm80",
           .reason = concat(name, hopper ? " has wgmma and bulk copies" : " runs the mma kernels"),
           .host_cpus = usable_cpus(),
-          .available_bytes = static_cast<int64_t>(free_bytes)};
+          .available_bytes = static_cast<int64_t>(free_bytes),
+          .index = index,
+          .visible = count,
+          .shares_memory = all_reach_each_other(count)};
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan) {
-  return std::make_unique<CudaBackend>(plan);
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
+  return std::make_unique<CudaBackend>(plan, transport);
 }
 
 }  // namespace sluice::cuda

@@ -3,13 +3,15 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "comm/transport.h"
 #include "plan/plan.h"
 
 namespace sluice::cuda {
 
-// The first visible GPU. Throws DeviceError, with the cause, if there is none that can be used.
-Device find_device();
+// One of the visible GPUs, which becomes the calling thread's. Throws DeviceError, with the cause,
+// if there is none that can be used.
+Device find_device(int index = 0);
 
-std::unique_ptr<Backend> make_backend(const Plan& plan);
+std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
 
 }  // namespace sluice::cuda

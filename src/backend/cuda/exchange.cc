@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "comm/messages.h"
 #include "sluice/error.h"
 
 namespace sluice::cuda {
@@ -13,10 +14,6 @@ Exchange::Exchange(const Context& context, int rank, int ranks, const MoeSpec& s
       spec_(spec),
       hidden_size_(hidden_size),
       rows_per_round_(context.limits().max_batched_tokens / ranks) {
-  if (ranks > kMaxRanks || rows_per_round_ == 0) {
-    throw PlanError(concat("there are ", ranks, " ranks; CUDA takes at most ", kMaxRanks,
-                           ", and no more than max_num_batched_tokens"));
-  }
   ranks_.rank = rank;
   ranks_.count = ranks;
   ranks_.patience_ns = std::chrono::nanoseconds(patience).count();
@@ -41,6 +38,22 @@ void Exchange::connect(std::span<char* const> windows) {
     Carver carver(windows[rank]);
     ranks_.windows[rank] = carve_window(carver);
   }
+}
+
+void Exchange::connect(Transport& transport) {
+  cudaIpcMemHandle_t own = {};
+  check(cudaIpcGetMemHandle(&own, window()), "sharing the window");
+  std::vector<char*> windows;
+  for (const cudaIpcMemHandle_t& handle : gather_from_all(transport, own)) {
+    void* memory = window();
+    if (std::ssize(windows) != ranks_.rank) {
+      check(cudaIpcOpenMemHandle(&memory, handle, cudaIpcMemLazyEnablePeerAccess),
+            "opening another rank's window, which --moe unfused does without");
+      others_windows_.emplace_back(memory);
+    }
+    windows.push_back(static_cast<char*>(memory));
+  }
+  connect(windows);
 }
 
 // A rank sends again only after every other has signalled its results, and so has read its window.

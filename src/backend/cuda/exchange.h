@@ -4,6 +4,7 @@
 
 #include "backend/cuda/experts.h"
 #include "backend/cuda/kernels/exchange.h"
+#include "comm/transport.h"
 
 namespace sluice::cuda {
 
@@ -12,10 +13,16 @@ class Exchange {
  public:
   Exchange(const Context& context, int rank, int ranks, const MoeSpec& spec, int hidden_size,
            std::chrono::milliseconds patience);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  // Ends any wait that is still running.
+  ~Exchange() { *ranks_.silent_rank = ranks_.rank; }
 
   // Every rank's `window`, as this rank's device can address it. All must have the same limits.
   char* window() const { return window_.data(); }
   void connect(std::span<char* const> windows);
+  // The same between the processes of one host, which all call it together.
+  void connect(Transport& transport);
 
   // `CudaExperts::dispatch_ffn` over all ranks, with the same bits. Each rank calls it, even with
   // no rows, and gives the same `most_rows`: the most that any of them has.
@@ -33,6 +40,7 @@ class Exchange {
   int hidden_size_;
   int rows_per_round_;  // all ranks' together fill one step's scratch memory
   DeviceMemory window_;
+  std::vector<Resource<void*, cudaIpcCloseMemHandle>> others_windows_;
   PinnedMemory silent_rank_{sizeof(int)};
   Ranks ranks_;
 };

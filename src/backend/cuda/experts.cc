@@ -12,8 +12,11 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
       spec_(spec),
       hidden_size_(weights.experts.front().down.rows),
       expert_count_(spec.experts + (spec.shared_width > 0 ? 1 : 0)) {
-  std::vector<int> owners = placement.owners_seen_from(rank, spec.experts);
-  owners.resize(expert_count_, rank);
+  for (int viewer = 0; viewer < placement.ranks(); ++viewer) {
+    owners_by_rank_.push_back(placement.owners_seen_from(viewer, spec.experts));
+    owners_by_rank_.back().resize(expert_count_, viewer);
+  }
+  const std::vector<int>& owners = owners_by_rank_[rank];
   std::vector<MatrixSource> sources;
   for (int index = 0; index < expert_count_; ++index) {
     const FfnWeights& expert = index < spec.experts ? weights.experts[index] : weights.shared;

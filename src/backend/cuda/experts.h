@@ -23,6 +23,7 @@ class CudaExperts : public Experts {
               const Placement& placement, int rank);
 
   const int* owners() const { return owners_.data<int>(); }
+  int owner_seen_from(int rank, int expert) const { return owners_by_rank_[rank][expert]; }
   // Which forms of a token the routed experts of any rank take.
   bool takes_values() const { return takes_values_; }
   bool takes_codes() const { return takes_codes_; }
@@ -57,6 +58,7 @@ class CudaExperts : public Experts {
   bool has_int8_down_ = false;
   PackedMatrices matrices_;
   DeviceMemory views_;
+  std::vector<std::vector<int>> owners_by_rank_;
   DeviceMemory owners_;
 };
 

@@ -61,7 +61,10 @@ StepView StepUploader::upload(const Step& step) {
   Carver host(staged_.data());
   const StepArrays arrays(host, step.rows(), step.outputs(), sequences);
   std::ranges::copy(step.output_rows, arrays.output_rows);
-  StepView view = {.rows = step.rows(), .outputs = step.outputs(), .sequences = sequences};
+  StepView view = {.rows = step.rows(),
+                   .most_rows = step.most_rows,
+                   .outputs = step.outputs(),
+                   .sequences = sequences};
   int32_t listed = 0;
   for (int index = 0; index < sequences; ++index) {
     const StepSequence& sequence = step.sequences[index];
@@ -107,10 +110,11 @@ StepView StepUploader::upload(const Step& step) {
 }
 
 void GraphCache::run(const void* program, const StepView& step, FunctionRef<void()> launch_all) {
-  const bool recurs =
-      step.rows <= kMaxRecordedRows && step.outputs == step.rows && step.chunks == 0;
+  const bool recurs = std::max(step.rows, step.most_rows) <= kMaxRecordedRows &&
+                      step.outputs == step.rows && step.chunks == 0;
   if (program == nullptr || !recurs) return launch_all();
-  const std::tuple key(program, context_.scratch_bytes(), step.rows, step.sequences);
+  const std::tuple key(program, context_.scratch_bytes(), step.rows, step.most_rows,
+                       step.sequences);
   auto found = graphs_.find(key);
   if (found == graphs_.end()) {
     if (graphs_.size() == kMaxGraphs) return launch_all();

@@ -33,7 +33,7 @@ class GraphCache {
 
   const Context& context_;
   // The scratch memory's size is in the key because it moves when it grows.
-  std::map<std::tuple<const void*, size_t, int, int>, Graph> graphs_;
+  std::map<std::tuple<const void*, size_t, int, int, int>, Graph> graphs_;
 };
 
 }  // namespace sluice::cuda

@@ -11,7 +11,9 @@ namespace sluice::test {
 
 std::vector<cpu::Isa> kernel_sets() {
   std::vector<cpu::Isa> sets = cpu::known_isas();
+#if defined(__x86_64__)
   sets.push_back({"avx512_emulated", &cpu::wide::kKernels, true, "nothing"});
+#endif
   return sets;
 }
 

@@ -11,7 +11,7 @@ namespace sluice::test {
 std::string tiny_config(int context) {
   return concat(R"({
     "model_type": "qwen3_5_moe", "hidden_size": 70,
-    "num_hidden_layers": 3, "full_attention_interval": 2,
+    "num_hidden_layers": 3, "mtp_num_hidden_layers": 1, "full_attention_interval": 2,
     "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 26,
     "linear_num_key_heads": 3, "linear_num_value_heads": 6,
     "linear_key_head_dim": 19, "linear_value_head_dim": 13,
@@ -37,14 +37,19 @@ Request sampled_request(std::vector<Token> prompt, int max_tokens) {
   return request;
 }
 
-Plan TinyModel::plan(const std::string& quantize) {
+EngineOptions TinyModel::options() {
   EngineOptions options;
   options.threads = 1;
-  options.quantize = quantize;
   options.max_num_seqs = 256;  // so that a step can score a whole prompt
   options.max_num_batched_tokens = 256;
   options.cache_memory = "16MiB";
-  return make_plan(random_checkpoint(tiny_config()), cpu::find_device(), options);
+  return options;
+}
+
+Plan TinyModel::plan(const std::string& quantize) {
+  EngineOptions chosen = options();
+  chosen.quantize = quantize;
+  return make_plan(random_checkpoint(tiny_config()), cpu::find_device(), chosen);
 }
 
 TinyModel::TinyModel(const Plan& plan, const cpu::Kernels& kernels)

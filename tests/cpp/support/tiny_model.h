@@ -23,6 +23,7 @@ Request sampled_request(std::vector<Token> prompt, int max_tokens);
 // The tiny model in a step loop that the test drives.
 class TinyModel {
  public:
+  static EngineOptions options();
   // The plan for the CPU, which a test may adjust.
   static Plan plan(const std::string& quantize = "none");
 
@@ -37,6 +38,7 @@ class TinyModel {
   // Steps until every sequence has finished.
   void finish();
   std::vector<float> logits(std::vector<Token> tokens);
+  EngineStats stats() const { return loop_.stats(); }
 
  private:
   const Sequence& enqueue(std::unique_ptr<Sequence> sequence);

@@ -40,6 +40,9 @@ void check_ops(const Target& target, const std::string& filter, const Report& re
 void check_model(const Target& target, Size size, const std::string& quantize,
                  const Report& report);
 
+// The step loop with drafts and the prefix cache, against the CPU.
+void check_serving(const Target& target, const Report& report);
+
 // Routing and experts give a token the same bits alone and in batches of every size.
 void check_moe_batches(const Target& target, Size size, DType format, const Report& report);
 

@@ -42,7 +42,7 @@ Limits limits_of(Size size) {
 constexpr const char* kTinyConfig = R"({
   "model_type": "qwen3_5_moe", "vocab_size": 500, "hidden_size": 192, "num_hidden_layers": 3,
   "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-  "max_position_embeddings": 1024, "rope_theta": 1e4,
+  "mtp_num_hidden_layers": 1, "max_position_embeddings": 1024, "rope_theta": 1e4,
   "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
   "linear_num_key_heads": 1, "linear_num_value_heads": 2,
   "linear_key_head_dim": 64, "linear_value_head_dim": 48,
@@ -88,10 +88,8 @@ Scenario::Scenario(const Target& target, Checkpoint checkpoint, Size size,
   options.max_model_len = limits.max_model_len;
   Plan plan = make_plan(checkpoint, target.device, options);
   plan.limits = limits;
-  plan.assign_formats(checkpoint.weights);
   backend_ = target.make_backend(plan);
-  decoder_ = std::make_unique<Decoder>(*backend_, checkpoint.spec, checkpoint.weights,
-                                       plan.placements(), nullptr);
+  decoder_ = std::make_unique<Decoder>(*backend_, checkpoint, plan);
 
   pages_.resize(limits.max_sequences);
   for (int page = limits.kv_pages; page-- > 0;) pages_[page % pages_.size()].push_back(page);

@@ -8,6 +8,7 @@ add_library(sluice_cuda_shim STATIC
   emulation/launch.cc
   emulation/memory.cc
   emulation/memory_api.cc
+  emulation/peers.cc
   emulation/stream.cc
   emulation/tensor_core.cc
   emulation/wgmma.cc

@@ -34,12 +34,26 @@ def tensor_shapes(config):
 
 def random_tensors(config):
     """Float32 arrays that BF16 holds exactly. A tensor's values depend on its name and shape."""
-    tensors = {}
-    for name, shape in tensor_shapes(config).items():
-        values = _draw(name, shape, config, np.random.default_rng(zlib.crc32(name.encode())))
-        tensors[name] = values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    tensors = _draw_each(tensor_shapes(config), config)
     head = "model.embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"
     tensors[head][EOS - 1 :] *= 0.25  # keeps special tokens out of greedy output
+    return tensors
+
+
+def draft_head_tensors(config):
+    """An MTP head, for a model whose last layer has attention."""
+    hidden = config["hidden_size"]
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    shapes = {f"{name}.weight": (hidden,) for name in norms} | _linear("fc", hidden, 2 * hidden)
+    shapes |= _prefixed("layers.0.", _layer(config, config["num_hidden_layers"] - 1))
+    return _draw_each(_prefixed("mtp.", shapes), config)
+
+
+def _draw_each(shapes, config):
+    tensors = {}
+    for name, shape in shapes.items():
+        values = _draw(name, shape, config, np.random.default_rng(zlib.crc32(name.encode())))
+        tensors[name] = values.astype(ml_dtypes.bfloat16).astype(np.float32)
     return tensors
 
 

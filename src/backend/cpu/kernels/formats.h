@@ -168,7 +168,7 @@ struct Bf16Format {
   // Writes a vector of inputs, the first of which is number `index` of its row.
   static SLUICE_INLINE void store_inputs(Floats inputs, std::byte* row, int index) {
     if constexpr (kHasBf16Dot) {
-      store(to_bf16(inputs), row + index * sizeof(uint16_t));
+      store(to_bf16_quickly(inputs), row + index * sizeof(uint16_t));
     } else {
       store(inputs, row + index * sizeof(float));
     }

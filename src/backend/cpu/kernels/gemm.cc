@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <type_traits>
 
 #include "backend/cpu/kernels/entry_points.h"
 #include "backend/cpu/kernels/tiles.h"
@@ -14,61 +15,64 @@ struct Pace {
 
 template <typename Format>
 Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kStreamingRows<Format>) return {round_up(panel_bytes, span_bytes), 1 << 10};
-  // AVX-512 tiles need the chunk in L1. Narrower ones are fed well enough by L2, and once
-  // arithmetic is the limit they gain from longer loops.
-  const bool from_l2 = kLanes < 16 && rows > 2 * Format::kMaxRows;
-  const size_t wanted = std::min<size_t>(from_l2 ? 64 << 10 : 16 << 10, panel_bytes);
+  if (rows <= kStreamingRows<Format>)
+    return {round_up(panel_bytes, span_bytes), Scaled<Format> ? 4 << 10 : 2 << 10};
+  // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
+  const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
+  const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;
+  const size_t wanted = std::min(rows > 2 * Format::kMaxRows ? longest : shortest, panel_bytes);
   const size_t chunk_bytes = round_up(wanted, span_bytes);
   return {chunk_bytes, chunk_bytes};
 }
 
-// Turns a panel's wrapped INT8 sums into floats, in place.
-void dequantize(const Gemm& gemm, int panel, float* sums) {
-  const uint32_t* output_terms = gemm.matrix->output_terms + panel * kPanelWidth;
-  const float* scales = gemm.matrix->scales + panel * kPanelWidth;
-  for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
-    const auto* header = reinterpret_cast<const RowHeader*>(gemm.inputs[row]);
-    const uint32_t row_term = header->row_term;
-    const float row_scale = header->scale;
-    SLUICE_UNROLL
-    for (int i = 0; i < kPanelWidth; i += kLanes) {
-      const Words exact = load<Words>(sums + i) - load<Words>(output_terms + i) - row_term;
-      store(__builtin_convertvector(bits_as<Ints>(exact), Floats) * load(scales + i) * row_scale,
-            sums + i);
-    }
-  }
-}
-
-// Applies what the tiles of a Scaled format leave out: its factor, and the scales of whole rows.
+// Applies what the tiles of a Scaled format leave out: its factor, and the scales of whole rows of
+// weights or of inputs.
 void rescale(const Gemm& gemm, int panel, float factor, float* sums) {
   const float* scales = gemm.matrix->scales;
-  if (scales == nullptr && factor == 1) return;
-  for (int i = 0; i < kPanelWidth; i += kLanes) {
-    const Floats scale =
-        (scales != nullptr ? load(scales + panel * kPanelWidth + i) : splat(1)) * factor;
-    for (int row = 0; row < gemm.rows; ++row) {
-      float* const sum = sums + row * kPanelWidth + i;
-      store(load(sum) * scale, sum);
+  const bool scales_inputs = gemm.matrix->format == DType::kW4a8;
+  if (scales == nullptr && factor == 1 && !scales_inputs) return;
+  for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
+    const auto* block = reinterpret_cast<const NibbleInputs*>(gemm.inputs[row] + sizeof(RowHeader));
+    const float row_factor = scales_inputs ? factor * block->scale : factor;
+    SLUICE_UNROLL
+    for (int i = 0; i < kPanelWidth; i += kLanes) {
+      const Floats scale = scales != nullptr ? load(scales + panel * kPanelWidth + i) : splat(1);
+      store(load(sums + i) * (scale * row_factor), sums + i);
     }
   }
 }
 
-template <Epilogue kEpilogue>
+// `sums` are floats or, with `kIsInt8`, wrapped integers.
+template <bool kIsInt8, Epilogue kEpilogue>
 void write_panel(const Gemm& gemm, int panel, const float* sums) {
+  const PackedMatrix& matrix = *gemm.matrix;
   const int first = panel * kPanelWidth;
-  const int width = gemm.matrix->rows - first;
-  const float* bias = gemm.matrix->bias;
+  const int width = matrix.rows - first;
+  const float* const bias = matrix.bias;
   const float scale = gemm.scale;
+  Words output_terms[kPanelVectors] = {};
+  Floats output_scales[kPanelVectors] = {};
+  if constexpr (kIsInt8) {
+    std::memcpy(output_terms, matrix.output_terms + first, sizeof(output_terms));
+    std::memcpy(output_scales, matrix.scales + first, sizeof(output_scales));
+  }
   for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
     void* const output = gemm.outputs[row];
+    const auto* header = reinterpret_cast<const RowHeader*>(gemm.inputs[row]);
+    const uint32_t row_term = kIsInt8 ? header->row_term : 0;
+    const float row_scale = kIsInt8 ? header->scale : 0;
     SLUICE_UNROLL
-    for (int i = 0; i < kPanelWidth; i += kLanes) {
-      const int count = width - i;
-      const Floats sum = load(sums + i);
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const int i = v * kLanes;
+      Floats sum = load(sums + i);
+      if constexpr (kIsInt8) {
+        const auto exact = bits_as<Ints>(bits_as<Words>(sum) - output_terms[v] - row_term);
+        sum = __builtin_convertvector(exact, Floats) * output_scales[v] * row_scale;
+      }
       const Floats y = (bias != nullptr ? sum + load(bias + first + i) : sum) * scale;
+      const int count = width - i;
       if constexpr (kEpilogue == Epilogue::kStoreBf16) {
-        store(to_bf16(y), static_cast<uint16_t*>(output) + first + i, count);
+        store(to_bf16_quickly(y), static_cast<uint16_t*>(output) + first + i, count);
       } else {
         float* out = static_cast<float*>(output) + first + i;
         if constexpr (kEpilogue == Epilogue::kStore) store(y, out, count);
@@ -79,16 +83,17 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
   }
 }
 
+template <bool kIsInt8>
 void write_panel(const Gemm& gemm, int panel, const float* sums) {
   switch (gemm.epilogue) {
     case Epilogue::kStore:
-      return write_panel<Epilogue::kStore>(gemm, panel, sums);
+      return write_panel<kIsInt8, Epilogue::kStore>(gemm, panel, sums);
     case Epilogue::kAdd:
-      return write_panel<Epilogue::kAdd>(gemm, panel, sums);
+      return write_panel<kIsInt8, Epilogue::kAdd>(gemm, panel, sums);
     case Epilogue::kSwiglu:
-      return write_panel<Epilogue::kSwiglu>(gemm, panel, sums);
+      return write_panel<kIsInt8, Epilogue::kSwiglu>(gemm, panel, sums);
     case Epilogue::kStoreBf16:
-      return write_panel<Epilogue::kStoreBf16>(gemm, panel, sums);
+      return write_panel<kIsInt8, Epilogue::kStoreBf16>(gemm, panel, sums);
   }
 }
 
@@ -108,6 +113,8 @@ void multiply(const Gemm& gemm) {
   for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
     const std::byte* weights = matrix.data[panel];
     for (int done = 0; done < steps; done += chunk_steps, weights += pace.chunk_bytes) {
+      const bool leads_on = gemm.next != nullptr && gemm.rows > kStreamingRows<Format> &&
+                            panel + 1 == gemm.end_panel && done + chunk_steps >= steps;
       multiply_panel<Format>(
           {.weights = weights,
            .steps = std::min(chunk_steps, steps - done),
@@ -117,12 +124,12 @@ void multiply(const Gemm& gemm) {
            .sums = sums,
            .sum_stride = kPanelWidth,
            .accumulate = done > 0,
-           .upcoming = weights + pace.prefetch_distance,
+           .upcoming = leads_on ? static_cast<const std::byte*>(gemm.next)
+                                : weights + pace.prefetch_distance,
            .scaling = matrix.scaling});
     }
-    if (matrix.format == DType::kInt8) dequantize(gemm, panel, sums);
     if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
-    write_panel(gemm, panel, sums);
+    write_panel<std::is_same_v<Format, Int8Format>>(gemm, panel, sums);
   }
 }
 
@@ -141,8 +148,9 @@ void gemm(const Gemm& gemm) {
     case DType::kFp8:
       return multiply<Fp8Format>(gemm);
     case DType::kInt4:
-    case DType::kW4a8:
       return multiply<Int4Format>(gemm);
+    case DType::kW4a8:
+      return multiply<W4a8Format>(gemm);
     case DType::kFp4:
       return multiply<Fp4Format>(gemm);
   }

@@ -73,6 +73,7 @@ struct Gemm {
   void* const* outputs = nullptr;            // [rows], each the place of the matrix's output 0
   Epilogue epilogue = Epilogue::kStore;
   float scale = 1;
+  const void* next = nullptr;  // what the caller will read next, if not what follows in memory
 };
 
 inline constexpr int kMaxAttentionRows = 96;

@@ -163,7 +163,8 @@ struct NibbleInputs {
 
 // A panel is [steps, outputs] of words. Nibbles are small enough for AVX2's byte product, and a
 // block's sums for 16 bits; so without a dot product, each output has two 16-bit sums.
-template <typename Codes>
+// With `kScalesRows`, every block of a row has the same scale, which is left for the end.
+template <typename Codes, bool kScalesRows = false>
 struct NibbleFormat {
   using Sum = Words;
   static constexpr int kGroup = 8;
@@ -171,7 +172,7 @@ struct NibbleFormat {
   static constexpr int kWeightBytes = kVectorBytes;
   static constexpr int kVectorStride = kVectorBytes;
   static constexpr int kMaxRows = kHas32Registers ? 6 : 4;
-  static constexpr int kWideRows = kHas32Registers ? 6 : 1;
+  static constexpr int kWideRows = kHas32Registers ? 2 : 1;  // the totals need registers too
   static constexpr bool kSumsBlocks = true;
   static constexpr float kFactor = Codes::kFactor;
   static constexpr bool kShortSums = !kHasByteDot;
@@ -224,6 +225,8 @@ struct NibbleFormat {
 #else
     if constexpr (kShortSums) exact = (bits_as<Ints>(sum << 16) >> 16) + (exact >> 16);
 #endif
+    if constexpr (kScalesRows)
+      return mul_add(__builtin_convertvector(exact, Floats), scales, total);
     const auto input_scale = load<float>(block + offsetof(NibbleInputs, scale));
     return mul_add(__builtin_convertvector(exact, Floats) * scales, splat(input_scale), total);
   }
@@ -246,6 +249,7 @@ struct NibbleFormat {
 };
 
 using Int4Format = NibbleFormat<Int4Codes>;
+using W4a8Format = NibbleFormat<Int4Codes, true>;
 using Fp4Format = NibbleFormat<Fp4Codes>;
 
 }  // namespace sluice::cpu::SLUICE_ISA

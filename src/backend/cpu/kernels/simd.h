@@ -180,6 +180,15 @@ SLUICE_INLINE Halves to_bf16(Floats x) {
   return __builtin_convertvector(bits_as<Words>(rounded_to_bf16(x)) >> 16, Halves);
 }
 
+// The same, except that a subnormal may become zero.
+SLUICE_INLINE Halves to_bf16_quickly(Floats x) {
+#if defined(__AVX512BF16__)
+  return bits_as<Halves>(_mm512_cvtneps_pbh(x));
+#else
+  return to_bf16(x);
+#endif
+}
+
 SLUICE_INLINE Floats from_bf16(Halves x) {
 #if defined(__AVX512F__)
   return bits_as<Floats>(bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(x)))

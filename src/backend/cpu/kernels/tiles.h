@@ -31,11 +31,16 @@ struct Prefetch {
   const std::byte* next;
   size_t bytes_per_round;
 
-  template <int kLines, bool kIntoL1>
+  // A tile that has the panel to itself knows its lines. Of several tiles, each has only a few.
+  template <int kLines, bool kIsStreaming>
   SLUICE_INLINE void advance() {
-    SLUICE_UNROLL
-    for (int line = 0; line < kLines; ++line)
-      __builtin_prefetch(next + line * 64, 0, kIntoL1 ? 3 : 2);
+    if constexpr (kIsStreaming) {
+#pragma GCC unroll 32
+      for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * 64, 0, 3);
+    } else {
+#pragma GCC unroll 1
+      for (size_t at = 0; at < bytes_per_round; at += 64) __builtin_prefetch(next + at, 0, 2);
+    }
     next += bytes_per_round;
   }
 };
@@ -120,7 +125,7 @@ SLUICE_INLINE void load_scales(Scaling scaling, const std::byte* from, Floats (&
   }
 }
 
-// Registers hold the sums of a block or a span. They are scaled into the float sums, in L1.
+// Registers hold the sums of a block or a span. They are then scaled into the totals.
 template <Scaled Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
                                              int first_vector, Prefetch prefetch) {
@@ -132,47 +137,49 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   const size_t span_inputs = span_cols(scaling) / Format::kGroup * Format::kInputBytes;
   const size_t all_inputs = static_cast<size_t>(product.steps) * Format::kInputBytes;
 
+  Floats totals[R][V];
   RowPointers<R> inputs;
   SLUICE_UNROLL
   for (int r = 0; r < R; ++r) {
     inputs[r] = product.inputs[first_row + r] + product.input_offset;
     SLUICE_UNROLL
-    for (int v = 0; v < V; ++v) {
-      if (!product.accumulate) store(Floats{}, place + r * kPanelWidth + v * kLanes);
-    }
+    for (int v = 0; v < V; ++v)
+      totals[r][v] = product.accumulate ? load(place + r * kPanelWidth + v * kLanes) : Floats{};
   }
 
+  typename Format::Sum sums[R][V];
+  Floats scales[V] = {};
   const std::byte* weights = product.weights;
-  for (size_t at = 0; at < all_inputs;) {
-    const std::byte* const span_scales = weights + first_vector * vector_scale_bytes;
-    const size_t span_end = std::min(at + span_inputs, all_inputs);
-    weights += kPanelVectors * vector_scale_bytes;
+  for (size_t at = 0, span_end = 0; at < all_inputs;) {
+    if (at == span_end) {
+      load_scales(scaling, weights + first_vector * vector_scale_bytes, scales);
+      weights += kPanelVectors * vector_scale_bytes;
+      span_end += span_inputs;
+    }
+    const size_t start = at;
+    const size_t end = Format::kSumsBlocks ? at : std::min(span_end, all_inputs);
+    SLUICE_UNROLL
+    for (int r = 0; r < R; ++r) {
+      SLUICE_UNROLL
+      for (int v = 0; v < V; ++v) sums[r][v] = Format::start(inputs[r] + start);
+    }
     do {
-      const size_t start = at;
-      typename Format::Sum sums[R][V];
+      Format::add_block(sums, weights + first_vector * Format::kVectorStride, inputs, at);
+      prefetch.advance<kBlockLines, R <= kStreamingRows<Format>>();
+      weights += kBlockSteps * kPanelStepBytes<Format>;
+      at += kBlockSteps * Format::kInputBytes;
+    } while (!Format::kSumsBlocks && at < end);
+    SLUICE_UNROLL
+    for (int r = 0; r < R; ++r) {
       SLUICE_UNROLL
-      for (int r = 0; r < R; ++r) {
-        SLUICE_UNROLL
-        for (int v = 0; v < V; ++v) sums[r][v] = Format::start(inputs[r] + start);
-      }
-      do {
-        prefetch.advance<kBlockLines, R <= kStreamingRows<Format>>();
-        Format::add_block(sums, weights + first_vector * Format::kVectorStride, inputs, at);
-        weights += kBlockSteps * kPanelStepBytes<Format>;
-        at += kBlockSteps * Format::kInputBytes;
-      } while (!Format::kSumsBlocks && at < span_end);
-
-      Floats scales[V];
-      load_scales(scaling, span_scales, scales);
-      SLUICE_UNROLL
-      for (int r = 0; r < R; ++r) {
-        SLUICE_UNROLL
-        for (int v = 0; v < V; ++v) {
-          float* const total = place + r * kPanelWidth + v * kLanes;
-          store(Format::add_scaled(load(total), sums[r][v], scales[v], inputs[r] + start), total);
-        }
-      }
-    } while (at < span_end);
+      for (int v = 0; v < V; ++v)
+        totals[r][v] = Format::add_scaled(totals[r][v], sums[r][v], scales[v], inputs[r] + start);
+    }
+  }
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) {
+    SLUICE_UNROLL
+    for (int v = 0; v < V; ++v) store(totals[r][v], place + r * kPanelWidth + v * kLanes);
   }
 }
 

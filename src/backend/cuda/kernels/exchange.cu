@@ -40,6 +40,17 @@ __global__ void __launch_bounds__(kSendThreads)
   if (thread_index() == 0) window.rows.scales[place] = in.scales[row];
 }
 
+__global__ void __launch_bounds__(kSendThreads) move_kernel(RowMove move) {
+  await_inputs();
+  const auto row = static_cast<int>(blockIdx.x);
+  const int words = move.row_bytes / 4;
+  const int64_t from = move.from_rows != nullptr ? move.from_rows[row] : row;
+  const int64_t to = move.to_rows != nullptr ? move.to_rows[row] : row;
+  for (int i = thread_index(); i < words; i += kSendThreads)
+    static_cast<int*>(move.to)[to * words + i] =
+        static_cast<const int*>(move.from)[from * words + i];
+}
+
 __device__ uint32_t* count_of(const Window& window, Signal signal, int giver) {
   return window.signals + static_cast<int>(signal) * kMaxRanks + giver;
 }
@@ -76,6 +87,11 @@ __global__ void await_kernel(const __grid_constant__ Ranks ranks, Signal signal)
 void send_rows(const Gpu& gpu, const Ranks& ranks, const Dispatch& dispatch) {
   const Grid grid = {.blocks = dim3(dispatch.round_rows, ranks.count), .threads = kSendThreads};
   launch(gpu, send_kernel, grid, ranks, dispatch);
+}
+
+void move_rows(const Gpu& gpu, const RowMove& move) {
+  if (move.count == 0) return;
+  launch(gpu, move_kernel, {.blocks = dim3(move.count), .threads = kSendThreads}, move);
 }
 
 void give_signal(const Gpu& gpu, const Ranks& ranks, Signal signal) {

@@ -39,6 +39,18 @@ struct Dispatch {
 // A token crosses once to each other rank that owns any of its experts.
 void send_rows(const Gpu& gpu, const Ranks& ranks, const Dispatch& dispatch);
 
+// Copies `count` rows. A null list stands for 0, 1, 2 and so on.
+struct RowMove {
+  int count = 0;
+  int row_bytes = 0;  // a multiple of 4
+  const void* from = nullptr;
+  const int* from_rows = nullptr;
+  void* to = nullptr;
+  const int* to_rows = nullptr;
+};
+
+void move_rows(const Gpu& gpu, const RowMove& move);
+
 // Tells every rank that all the work queued before it is done.
 void give_signal(const Gpu& gpu, const Ranks& ranks, Signal signal);
 // Holds the stream until every rank has given the signal as often as this one, or has fallen

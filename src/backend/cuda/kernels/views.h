@@ -105,6 +105,7 @@ constexpr int most_chunks(int rows) { return 2 * (rows / kChunkTokens); }
 // A Step on the device. It is complete before the step's first kernel starts.
 struct StepView {
   int rows = 0;
+  int most_rows = 0;  // of any rank
   int outputs = 0;
   int sequences = 0;
   int chunked_sequences = 0;

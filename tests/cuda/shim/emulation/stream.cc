@@ -103,6 +103,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
+  return emulation::require_no_capture(__func__);
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (const cudaError_t error = emulation::require_no_capture(__func__)) return error;
   emulation::Stream& queue = emulation::stream_of(stream);
