@@ -100,7 +100,7 @@ cann-stand-in: setup
 	cmake --build $(BUILD) --target sluice_cann
 
 ascend-check: cann-stand-in .venv/installed-test
-	SLUICE_ASCEND_CHECK=1 pytest tests/python/test_ascend_device.py tests/python/test_ascend_models.py
+	SLUICE_ASCEND_CHECK=1 $(PYTEST) -k ascend
 
 ascend-abi: .venv/installed
 	tests/ascend/abi/check.sh

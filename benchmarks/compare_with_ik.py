@@ -35,11 +35,10 @@ class Workload:
     repeat: int = 1
 
 
-# The longest goes first, and warms the peer's buffers up.
 WORKLOADS = [
-    Workload("Decode at depth 4096", "decode", 4096),
-    Workload("Prefill 2048", "prefill", 2048),
     Workload("Prefill 512", "prefill", 512, repeat=3),
+    Workload("Prefill 2048", "prefill", 2048),
+    Workload("Decode at depth 4096", "decode", 4096),
     Workload("Decode", "decode", 1),
     Workload("16 sequences", "decode", 1, batch=16),
 ]
@@ -56,7 +55,8 @@ Results = dict[tuple[str, str], list[Pair]]  # by format and workload
 
 def time_peer(program: str, gguf: str, threads: int, workloads: list[Workload]) -> list[float]:
     """It tries every prompt with every batch, but skips those that overflow its context."""
-    prompts = [str(w.prompt) for w in workloads if w.batch == 1 for _ in range(w.repeat)]
+    lengths = [w.prompt for w in workloads if w.batch == 1 for _ in range(w.repeat)] or [1]
+    prompts = map(str, sorted(lengths, reverse=True))  # the longest warms its buffers up
     batches = sorted({str(w.batch) for w in workloads})
     command = [program, "-m", gguf, "-t", str(threads), *PEER_SETTINGS.split(), "-c", "4224"]
     command += ["-npp", ",".join(prompts), "-ntg", str(STEPS), "-npl", ",".join(batches)]

@@ -35,6 +35,7 @@ add_library(sluice_objects OBJECT
   backend/cpu/packing.cc
   backend/cpu/rates.cc
   backend/cpu/router.cc
+  backend/cpu/row_table.cc
   backend/cpu/sampler.cc
   model/decoder.cc
   cache/page_tree.cc

@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub, kept in the cache that its other clients share."""
 
 import fnmatch
+import json
 import os
 import shutil
 import tempfile
@@ -69,7 +70,13 @@ class HubModel:
 
     def download(self, options: _core.EngineOptions) -> Path:
         """Fetches what running the model needs, once memory and disk are known to suffice."""
-        return self._download(lambda: self._estimate(options), _TEXT_FILES)
+
+        def check_fits() -> None:
+            plan = json.loads(self._estimate(options))
+            if not plan["fits"]:
+                raise PlanError(plan["warnings"][-1])
+
+        return self._download(check_fits, _TEXT_FILES)
 
     def download_to_convert(self) -> Path:
         """The same with no regard to memory, and with the small files that other engines need."""

@@ -67,6 +67,8 @@ class Backend {
   virtual Owned<Norm> load_norm(const Weight& weight, float eps) = 0;
   // The outputs of the parts stand side by side. Their formats may differ.
   virtual Owned<Linear> load_linear(std::span<const Weight> parts) = 0;
+  // For `embed` alone.
+  virtual Owned<Linear> load_table(const Weight& weight) { return load_linear({&weight, 1}); }
   virtual Owned<Attention> load_attention(const AttentionSpec& spec,
                                           const AttentionWeights& weights) = 0;
   virtual Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec,

@@ -110,7 +110,9 @@ std::string plan_json(const std::filesystem::path& model, const EngineOptions& o
     device.sharing_ranks = mpi_ranks_on_this_host();
     if (device.sharing_ranks < mpi_world_size()) device.shares_memory = false;
   }
-  return make_plan(open_checkpoint(model, Weights::kMayBeAbsent), device, planned).json();
+  const Checkpoint checkpoint = open_checkpoint(model, Weights::kMayBeAbsent);
+  return checkpoint.estimate ? make_estimate(checkpoint, device, planned).json()
+                             : make_plan(checkpoint, device, planned).json();
 }
 
 }  // namespace sluice

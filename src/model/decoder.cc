@@ -16,7 +16,8 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
   };
 
   report(0);
-  embedding_ = load_linear({weights.embedding});
+  embedding_ = weights.head.present() ? backend.load_table(weights.embedding)
+                                      : load_linear({weights.embedding});
   count(weights.embedding);
   std::span<const Placement> placements = plan.placements();
   for (size_t index = 0; index < spec_.layers.size(); ++index) {

@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -152,6 +153,19 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   return plan;
 }
 
+Plan make_estimate(const Checkpoint& checkpoint, Device device, const EngineOptions& options) {
+  try {
+    return make_plan(checkpoint, device, options);
+  } catch (const MemoryShortfall& shortfall) {
+    const int64_t available = std::exchange(device.available_bytes, int64_t{1} << 62);
+    Plan plan = make_plan(checkpoint, device, options);
+    plan.device.available_bytes = available;
+    plan.fits = false;
+    plan.warnings.emplace_back(shortfall.what());
+    return plan;
+  }
+}
+
 MoePlan plan_moe_operator(const Device& device, const std::set<DType>& expert_formats, int experts,
                           int ranks, const EngineOptions& options) {
   check_ranks(device, ranks);
@@ -189,6 +203,7 @@ std::string Plan::json() const {
   OrderedJson json;
   json["model"] = {{"type", model_type}, {"layers", layers}, {"parameters", parameters}};
   json["estimate"] = estimate;
+  json["fits"] = fits;
   json["device"] = {{"name", device.capabilities.name},
                     {"isa", device.isa},
                     {"ep_size", ranks},

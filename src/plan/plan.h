@@ -104,6 +104,7 @@ struct Plan {
   std::string model_type;
   int layers = 0;
   bool estimate = false;
+  bool fits = true;  // only an estimate can be of a model that does not; a warning then says why
   Device device;
   int ranks = 1;
   int threads = 1;                  // per rank
@@ -130,6 +131,9 @@ struct Plan {
 // A pure function, but for reading `expert_placement`. Throws PlanError, with what would work, if
 // the request is impossible.
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options);
+
+// The same, except that a model too large for the device is planned as if memory had no limit.
+Plan make_estimate(const Checkpoint& checkpoint, Device device, const EngineOptions& options);
 
 // Enough of a plan to make a back end and run single ops on it.
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits);

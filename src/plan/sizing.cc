@@ -232,7 +232,7 @@ class Sizer {
       advice += ". --device cpu uses the host's memory";
     }
     const std::string each = sharing > 1 ? concat("on each of ", sharing, " ranks, ") : "";
-    throw PlanError(concat(
+    throw MemoryShortfall(concat(
         "not enough memory: the model needs ", format_bytes(available + shortfall), " (", each,
         "weights ", format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches),
         ", working memory ", format_bytes(working_bytes()), ") and ", format_bytes(available),

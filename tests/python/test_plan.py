@@ -78,9 +78,22 @@ def test_published_config(test_data, tmp_path):
 def test_too_big_for_memory(tmp_path):
     config = tiny_config(hidden_size=65536, moe_intermediate_size=65536, num_experts=1024)
     write_json(tmp_path / "config.json", config)
-    with pytest.raises(PlanError) as refusal:
-        plan_of(tmp_path)
-    assert re.search(r"not enough memory.*[\d.]+ TiB short.*would fit", str(refusal.value))
+    plan = plan_of(tmp_path)
+    assert not plan["fits"]
+    assert plan["memory"]["total_bytes"] > 1 << 40
+    assert re.search(r"not enough memory.*[\d.]+ TiB short.*would fit", plan["warnings"][-1])
+
+
+@pytest.mark.parametrize("name", ["35B-A3B", "122B-A10B", "397B-A17B"])
+def test_large_published_configs_on_any_number_of_ranks(test_data, tmp_path, name):
+    shutil.copy(test_data / f"published/configs/Qwen3.5-{name}.json", tmp_path / "config.json")
+    one, several = (plan_of(tmp_path, ep_size=ranks) for ranks in (1, 7))
+    named = float(name.partition("B")[0]) * 1e9
+    assert one["memory"]["weight_bytes"] == pytest.approx(2 * named, rel=0.02)
+    [experts] = (module["bytes"] for module in one["modules"] if module["role"] == "experts")
+    share = several["moe"]["experts_per_rank"] / one["moe"]["experts_per_rank"]
+    saved = one["memory"]["weight_bytes"] - several["memory"]["weight_bytes"]
+    assert saved == pytest.approx(experts * (1 - share))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@
 #include "backend/cpu/packing.h"
 #include "backend/cpu/rates.h"
 #include "backend/cpu/router.h"
+#include "backend/cpu/row_table.h"
 #include "backend/cpu/sampler.h"
 #include "base/host.h"
 
@@ -61,6 +62,11 @@ class CpuBackend : public Backend {
     return std::make_unique<CpuLinear>(context_, parts);
   }
 
+  Owned<Linear> load_table(const Weight& weight) override {
+    if (!RowTable::can_hold(weight)) return Backend::load_table(weight);
+    return std::make_unique<RowTable>(context_, weight);
+  }
+
   Owned<Attention> load_attention(const AttentionSpec& spec,
                                   const AttentionWeights& weights) override {
     return std::make_unique<CpuAttention>(context_, spec, weights);
@@ -87,10 +93,13 @@ class CpuBackend : public Backend {
 
   void embed(const Linear& table, float scale, Buffer& residual) override {
     const Stopwatch timing = time(Op::kRows);
-    const PackedMatrix& matrix = own(table).first_part();
-    own(residual).cols = matrix.cols;
+    const auto* by_rows = dynamic_cast<const RowTable*>(&table);
+    own(residual).cols = by_rows != nullptr ? by_rows->cols() : own(table).first_part().cols;
     context_.for_each_row(step_->rows(), [&](int row, int) {
-      unpack_row(context_.kernels, matrix, step_->tokens[row], scale, own(residual).row(row));
+      const Token token = step_->tokens[row];
+      float* out = own(residual).row(row);
+      if (by_rows != nullptr) return by_rows->read(token, scale, out);
+      unpack_row(context_.kernels, own(table).first_part(), token, scale, out);
     });
   }
 

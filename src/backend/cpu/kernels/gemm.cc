@@ -15,8 +15,7 @@ struct Pace {
 
 template <typename Format>
 Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kStreamingRows<Format>)
-    return {round_up(panel_bytes, span_bytes), Scaled<Format> ? 4 << 10 : 2 << 10};
+  if (rows <= kStreamingRows<Format>) return {round_up(panel_bytes, span_bytes), 4 << 10};
   // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
   const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
   const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;

@@ -23,15 +23,12 @@ double spin(int rounds, int products_per_lane, Multiply multiply) {
 
 }  // namespace
 
-int32_t read_memory(const std::byte* data, size_t bytes) {
-  // Several streams with a prefetch ahead of each keep the most misses in flight.
-  constexpr int kStreams = 4;
-  constexpr size_t kAhead = 2048;
-  const size_t stream_bytes = bytes / kStreams;
+int32_t read_memory(const std::byte* data, size_t bytes, int streams) {
+  constexpr size_t kAhead = 4096;
+  const size_t stream_bytes = bytes / streams;
   Ints checksum{};
   for (size_t at = 0; at < stream_bytes; at += 64) {
-    SLUICE_UNROLL
-    for (int stream = 0; stream < kStreams; ++stream) {
+    for (int stream = 0; stream < streams; ++stream) {
       const std::byte* line = data + stream * stream_bytes + at;
       __builtin_prefetch(line + kAhead, 0, 2);
       checksum ^= load<Ints>(line);
