@@ -148,7 +148,12 @@ void RankGroup::join_mpi(const Checkpoint& checkpoint) {
     message.put(device_.host_cpus);
     message.put(device_.available_bytes);
     message.send(*transport_, 0);
-    serve_rank(*transport_, checkpoint);
+    try {
+      serve_rank(*transport_, checkpoint);
+    } catch (const std::exception& error) {
+      // mpirun may kill rank 0 before it can report this.
+      throw DeviceError(concat("rank ", transport_->rank(), " failed: ", error.what()));
+    }
     transport_.reset();
     std::exit(EXIT_SUCCESS);
   }

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,9 @@ from synthetic.weights import random_tensors
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300)
 hypothesis.settings.load_profile("seeded")
+
+# A background job ignores SIGINT, and so would every program that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def instruction_sets():

@@ -4,7 +4,6 @@ import fcntl
 import os
 import pty
 import select
-import signal
 import subprocess
 import sys
 import termios
@@ -61,6 +60,5 @@ class Terminal:
 
 
 def _attach():
-    """Makes Ctrl-C reach the program, even if the tests run as a background job that ignores it."""
+    """Makes Ctrl-C reach the program."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)

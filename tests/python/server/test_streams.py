@@ -88,7 +88,7 @@ def test_a_slow_reader_holds_up_neither_its_request_nor_others(model):
         assert server.post(COMPLETIONS, body).events[0]["choices"][0]["text"] == "hello"
         stream.feed(server.outputs("y"))
         eventually(lambda: not server.service.dispatcher.jobs)
-        assert server.service.exchanges == 1  # it is still being written
+        eventually(lambda: server.service.exchanges == 1)  # it is still being written
         texts = [event["choices"][0]["text"] for event in read_answer(slow).events]
         assert "".join(texts) == "x" * count + "y"
 
