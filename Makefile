@@ -68,7 +68,7 @@ test-arm: .venv/installed
 
 lint: lint-python lint-cpp
 
-lint-python: .venv/installed-lint
+lint-python: .venv/installed-lint .venv/installed-reference
 	ruff format --check
 	ruff check
 	mypy

@@ -8,7 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc moe.cc)
 sluice_compile_together(_core)
-set_target_properties(nanobind-static PROPERTIES
+# nanobind's own sources are not for clang-tidy.
+set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF
   UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
 add_dependencies(_core sluice_worker)
