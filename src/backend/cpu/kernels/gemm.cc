@@ -19,7 +19,9 @@ Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
   // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
   const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
   const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;
-  const size_t wanted = std::min(rows > 2 * Format::kMaxRows ? longest : shortest, panel_bytes);
+  // A core of the Xeons that lack BF16 reads memory slowly, so stays bound by it for more tiles.
+  const int waiting_rows = (kLanes == 16 && !kHasBf16Dot ? 4 : 2) * Format::kMaxRows;
+  const size_t wanted = std::min(rows > waiting_rows ? longest : shortest, panel_bytes);
   const size_t chunk_bytes = round_up(wanted, span_bytes);
   return {chunk_bytes, chunk_bytes};
 }
