@@ -58,7 +58,11 @@ add_library(cann_stock OBJECT
   stock/rows.cc
 )
 add_library(cann_vendor OBJECT vendor/fused_moe.cc vendor/sequence.cc)
-set(operator_flags $<IF:$<BOOL:${SLUICE_SANITIZE}>,-O0,-O1>)
+if(SLUICE_SANITIZE)
+  set(operator_flags -O0)
+else()
+  set(operator_flags -O1)
+endif()
 cann_compile(cann_runtime -O0)
 cann_compile(cann_stock ${operator_flags} -DSTAND_IN_PACKAGE="")
 cann_compile(cann_vendor ${operator_flags} -DSTAND_IN_PACKAGE="vendor.")
