@@ -44,7 +44,9 @@ SLUICE_INLINE void store_int8_row(int cols, float scale, std::byte* encoded, Cod
   Words row_term{};
   for (int i = 0; i < cols; i += kLanes)
     row_term += bits_as<Words>(Int8Format::store_inputs(codes_at(i), codes + i));
-  *reinterpret_cast<RowHeader*>(encoded) = {.scale = scale, .row_term = sum_lanes(row_term)};
+  auto* header = reinterpret_cast<RowHeader*>(encoded);
+  header->scale = scale;
+  header->row_term = sum_lanes(row_term);
 }
 
 NibbleInputs& block_of(std::byte* encoded, int first) {
