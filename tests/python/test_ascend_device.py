@@ -60,7 +60,7 @@ def test_the_selftest_goes_on_past_a_failing_operator(machine, cli):
     machine.set(CANN_STAND_IN_FAIL="aclnnSoftplus")
     result = cli("selftest", "--device", "ascend")
     assert result.returncode == 1
-    assert "2 of 30 checks failed" in result.stderr
+    assert re.search(r"error: 2 of \d+ checks failed", result.stderr)
     assert re.search(r"gated_delta, .*: aclnnSoftplus\(f32\[76, 4\].*CANN says", result.stdout)
 
 
