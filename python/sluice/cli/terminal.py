@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+_UNLIMITED_WIDTH = 10_000
+
 # Control characters, but for tab and newline, would let text drive the terminal.
 _ESCAPES = {
     code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\t\n"
@@ -39,7 +41,8 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
         table.add_column(title, overflow="fold")
     for row in cells:
         table.add_row(*row)
-    Console().print(table)
+    # In a pipe or a file, a row stays on one line.
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 
 def die_on_interrupt() -> None:
