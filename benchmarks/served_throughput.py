@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
 from statistics import median
 
 from serving import running_server
@@ -19,20 +18,17 @@ from serving import running_server
 from sluice import LLM, SamplingParams
 
 
-def stream(port: int, tokens: int, prompt: list[int]) -> tuple[str, float]:
-    """The text, and the longest wait between its pieces."""
+def stream(port: int, tokens: int, prompt: list[int]) -> str:
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
     body |= {"temperature": 1, "seed": prompt[0]}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         headers = {"content-type": "application/json"}
         connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        events = [
-            (time.perf_counter(), json.loads(line[6:])["choices"][0]["text"])
+        return "".join(
+            json.loads(line[6:])["choices"][0]["text"]
             for line in connection.getresponse()
             if line.startswith(b"data: {")
-        ]
-    gaps = [later - earlier for (earlier, _), (later, _) in pairwise(events)]
-    return "".join(text for _, text in events), max(gaps, default=0)
+        )
 
 
 def main() -> None:
@@ -54,7 +50,7 @@ def main() -> None:
         ThreadPoolExecutor(arguments.streams) as clients,
     ):
         llm.generate([0], SamplingParams(max_tokens=2))
-        print(f"{'engine tok/s':>14}{'served tok/s':>14}{'share':>8}{'longest gap':>14}")
+        print(f"{'engine tok/s':>14}{'served tok/s':>14}{'share':>8}")
         for turn in range(arguments.repeat):
             draw = random.Random(turn)
             prompts = [
@@ -71,11 +67,10 @@ def main() -> None:
             middle = time.perf_counter()
             served = list(clients.map(partial(stream, port, arguments.tokens), prompts))
             own_speed, speed = total / (middle - start), total / (time.perf_counter() - middle)
-            if llm.plan["device"]["name"] == "cpu" and own != [text for text, _ in served]:
+            if llm.plan["device"]["name"] == "cpu" and own != served:
                 raise SystemExit("the server's replies differ from the engine's")
             shares.append(speed / own_speed)
-            longest = max(gap for _, gap in served)
-            print(f"{own_speed:14.1f}{speed:14.1f}{shares[-1]:8.0%}{longest:13.2f}s", flush=True)
+            print(f"{own_speed:14.1f}{speed:14.1f}{shares[-1]:8.0%}", flush=True)
     print(f"median share: {median(shares):.0%}")
 
 

@@ -12,7 +12,8 @@ from sluice import LLM, SamplingParams
 
 SOURCE = (Path(__file__).parent / "serving.py").read_text()
 PROMPTS = {
-    "Editing code": f"Rename `port` to `tcp_port` in this file, and print all of it.\n\n{SOURCE}",
+    "Editing code": f"```python\n{SOURCE}```\n\nRewrite this file with `port` renamed to `tcp_port`."
+    " Change nothing else.",
     "Writing prose": "Write a story about a lock keeper on the night of a flood.",
 }
 
