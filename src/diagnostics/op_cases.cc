@@ -164,7 +164,7 @@ OpResult linear_case(Backend& backend, const std::vector<MatrixKind>& formats, i
   const auto linear = backend.load_linear(parts);
 
   OpResult result = {.cols = outputs * static_cast<int>(parts.size()), .values = {}};
-  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 197}) {
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 23, 197}) {
     std::vector<float> inputs = random_rows(concat("x", rows), rows, cols);
     if (rows == 7) {
       std::fill_n(inputs.begin(), cols, 0);

@@ -140,7 +140,7 @@ TEST_P(Formats, EveryCodeIsMultipliedExactly) {
 TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
   constexpr int kCols = 4500;
   constexpr int kOutputs = 5;
-  const std::vector<float> inputs = uniform_values("inputs", 14 * kCols);
+  const std::vector<float> inputs = uniform_values("inputs", 70 * kCols);
   for (const DType dtype : {DType::kFp8, DType::kInt4, DType::kW4a8, DType::kFp4}) {
     for (const Scaling scaling : {Scaling(), kInt4Scaling, Scaling{128, ScaleType::kF32}}) {
       const auto device = backend();
@@ -150,7 +150,7 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
       const auto out = device->make_buffer(BufferKind::kProjection, kOutputs);
       device->write(*in, kCols, inputs);
       std::vector<float> all;
-      for (const int rows : {14, 6, 5, 4, 3, 2, 1}) {
+      for (const int rows : {70, 33, 32, 17, 16, 6, 5, 4, 3, 2, 1}) {
         Step step;
         step.tokens.resize(rows);
         device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });

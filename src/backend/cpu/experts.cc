@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <utility>
 
 #include "backend/cpu/packing.h"
@@ -49,14 +50,17 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
     matrices_ = pack(context, held);
     batch_rows_ = gemm_block_rows(context.kernels, matrices_.front());
   }
+  size_t encoded_row = 0;
   for (size_t index = 0; index < matrices_.size(); ++index) {
+    const PackedMatrix& reader = matrices_[index];
+    if (index % 3 == kDown || context.kernels.needs_even_rows)
+      encoded_row =
+          std::max(encoded_row, context.kernels.encoded_bytes(reader.format, reader.cols));
     const bool is_shared = spec.shared_width > 0 && index + 3 >= matrices_.size();
-    if (index % 3 != kDown)
-      (is_shared ? shared_inputs_ : routed_inputs_).add_reader(matrices_[index]);
+    if (index % 3 != kDown) (is_shared ? shared_inputs_ : routed_inputs_).add_reader(reader);
   }
 
   const size_t hidden_row = widest_ * sizeof(float);
-  const size_t encoded_row = context.kernels.encoded_bytes(DType::kF32, widest_);
   context.reserve_scratch(std::max(batch_rows_ * (hidden_row + encoded_row) + hidden_row,
                                    2 * sizeof(float) * shape_.hidden_size));
   context.encoded_inputs.reserve(shared_inputs_.bytes());
@@ -134,7 +138,7 @@ void CpuExperts::compute_whole(std::span<const ExpertBatch> batches) const {
     auto* after_hidden = reinterpret_cast<std::byte*>(hidden + hidden_floats());
     for (const ExpertBatch* next = claim(); next != nullptr;) {
       const ExpertBatch& batch = *next;
-      gate_and_up(batch, 0, 1, hidden);
+      gate_and_up(batch, 0, 1, hidden, after_hidden);
       next = claim();
       down(batch, 0, 1, hidden, after_hidden, next);
     }
@@ -157,28 +161,43 @@ void CpuExperts::compute_in_parts(std::span<const ExpertBatch> batches) const {
            workspace_.hidden.data<float>() + batch * hidden_floats(), thread);
     });
   };
-  for_each_part(widest_, [&](const ExpertBatch& batch, int part, int parts, float* hidden, int) {
-    gate_and_up(batch, part, parts, hidden);
-  });
+  for_each_part(widest_,
+                [&](const ExpertBatch& batch, int part, int parts, float* hidden, int thread) {
+                  gate_and_up(batch, part, parts, hidden, context_.scratch(thread));
+                });
   for_each_part(shape_.hidden_size,
                 [&](const ExpertBatch& batch, int part, int parts, float* hidden, int thread) {
                   down(batch, part, parts, hidden, context_.scratch(thread));
                 });
 }
 
-void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const {
+// Where the kernels cannot take scattered rows, copies them together into `scratch`.
+void CpuExperts::find_inputs(const ExpertBatch& batch, const PackedMatrix& reader,
+                             std::byte* scratch, const std::byte** inputs) const {
+  const bool gathers = context_.kernels.needs_even_rows && batch.rows.size() > 1;
+  const size_t bytes = context_.kernels.encoded_bytes(reader.format, reader.cols);
+  for (size_t row = 0; row < batch.rows.size(); ++row) {
+    const int input = batch.rows[row].input;
+    const std::byte* encoded =
+        batch.expert == shape_.moe.experts
+            ? shared_inputs_.row(context_.encoded_inputs.data(), reader, input)
+            : routed_inputs_.row(workspace_.routed_inputs.data(), reader, input);
+    if (gathers) std::memcpy(scratch + row * bytes, encoded, bytes);
+    inputs[row] = gathers ? scratch + row * bytes : encoded;
+  }
+}
+
+void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden,
+                             std::byte* scratch) const {
   const std::byte* inputs[kMaxGemmRows];
   void* outputs[kMaxGemmRows];
   const auto rows = static_cast<int>(batch.rows.size());
+  for (int row = 0; row < rows; ++row) outputs[row] = hidden + static_cast<size_t>(row) * widest_;
+  const PackedMatrix& gate = matrix(batch.expert, kGate);
   for (const MatrixIndex index : {kGate, kUp}) {
     const PackedMatrix& weights = matrix(batch.expert, index);
-    for (int row = 0; row < rows; ++row) {
-      const int input = batch.rows[row].input;
-      inputs[row] = batch.expert == shape_.moe.experts
-                        ? shared_inputs_.row(context_.encoded_inputs.data(), weights, input)
-                        : routed_inputs_.row(workspace_.routed_inputs.data(), weights, input);
-      outputs[row] = hidden + static_cast<size_t>(row) * widest_;
-    }
+    if (index == kGate || weights.format != gate.format || weights.rotation != gate.rotation)
+      find_inputs(batch, weights, scratch, inputs);
     const Span panels(weights.panels, parts, part);
     context_.kernels.gemm({.matrix = &weights,
                            .first_panel = panels.begin,

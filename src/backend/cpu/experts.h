@@ -44,8 +44,11 @@ class CpuExperts final : public Experts, private ExpertWorker {
   void accept_row(const std::byte* wire, int input, int thread) const;
   void compute_whole(std::span<const ExpertBatch> batches) const;
   void compute_in_parts(std::span<const ExpertBatch> batches) const;
+  void find_inputs(const ExpertBatch& batch, const PackedMatrix& reader, std::byte* scratch,
+                   const std::byte** inputs) const;
   // Each does part `part` of `parts` of the outputs. `hidden` is [the batch's rows, widest_].
-  void gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden) const;
+  void gate_and_up(const ExpertBatch& batch, int part, int parts, float* hidden,
+                   std::byte* scratch) const;
   void down(const ExpertBatch& batch, int part, int parts, const float* hidden, std::byte* scratch,
             const ExpertBatch* next = nullptr) const;
 

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -16,6 +18,7 @@
 
 namespace sluice::cpu {
 
+SLUICE_DECLARE_KERNELS(avx512_amx)
 SLUICE_DECLARE_KERNELS(avx512)
 SLUICE_DECLARE_KERNELS(avx512_vnni)
 SLUICE_DECLARE_KERNELS(avx_vnni)
@@ -24,6 +27,24 @@ SLUICE_DECLARE_KERNELS(neon_i8mm)
 SLUICE_DECLARE_KERNELS(neon_dot)
 SLUICE_DECLARE_KERNELS(portable)
 
+#if defined(__x86_64__)
+namespace {
+
+// Linux lets a process use the tile registers only once it has asked. Older headers lack the names.
+bool enable_amx() {
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  unsigned features = 0;
+  unsigned unused = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+}  // namespace
+#endif
+
 std::vector<Isa> known_isas() {
 #if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -31,12 +52,14 @@ std::vector<Isa> known_isas() {
       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
   unsigned features = 0;
   unsigned unused = 0;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   std::vector<Isa> isas = {
-      {"avx512", &avx512::kKernels, has_avx512 && __builtin_cpu_supports("avx512bf16"),
-       "AVX-512 with VNNI and BF16"},
+      {"avx512_amx", &avx512_amx::kKernels, has_bf16 && enable_amx(),
+       "Intel's AMX, and Linux 5.16 or later"},
+      {"avx512", &avx512::kKernels, has_bf16, "AVX-512 with VNNI and BF16"},
       {"avx512_vnni", &avx512_vnni::kKernels, has_avx512, "AVX-512 with VNNI"},
       {"avx_vnni", &avx_vnni::kKernels, has_avx2 && (features & bit_AVXVNNI) != 0, "AVX-VNNI"},
       {"avx2", &avx2::kKernels, has_avx2, "AVX2 and FMA"}};

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels/entry_points.h"
-#include "backend/cpu/kernels/tiles.h"
+#include "backend/cpu/kernels/panels.h"
 #include "spec/step.h"
 
 namespace sluice::cpu::SLUICE_ISA {

@@ -2,7 +2,7 @@
 #include <type_traits>
 
 #include "backend/cpu/kernels/entry_points.h"
-#include "backend/cpu/kernels/tiles.h"
+#include "backend/cpu/kernels/panels.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {

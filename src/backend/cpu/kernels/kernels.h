@@ -127,7 +127,8 @@ struct DeltaRun {
 
 struct Kernels {
   int panel_width;
-  int int8_offset;  // 128 or 0
+  int int8_offset;       // 128 or 0
+  bool needs_even_rows;  // whether a Gemm's inputs must be equally far apart
 
   // A row of activations, in the form that `gemm` takes for weights of `format`.
   size_t (*encoded_bytes)(DType format, int cols);

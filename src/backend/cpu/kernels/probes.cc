@@ -1,6 +1,10 @@
 #include "backend/cpu/kernels/entry_points.h"
 #include "backend/cpu/kernels/formats.h"
 
+#if defined(__AMX_TILE__)
+#include "backend/cpu/kernels/amx.h"
+#endif
+
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
@@ -21,6 +25,22 @@ double spin(int rounds, int products_per_lane, Multiply multiply) {
   return 2.0 * rounds * kChains * kLanes * products_per_lane;
 }
 
+#if defined(__AMX_TILE__)
+template <amx::Weights kKind>
+double spin_tiles(int rounds, int products_per_step) {
+  using namespace amx;
+  Registers registers;
+  registers.shape(2 * kTileRows, kTileSteps);
+  for (int round = 0; round < rounds; round += 4) {
+    add_product<kKind, 0, kInputs, kWeights>();
+    add_product<kKind, 1, kInputs, kWeights + 1>();
+    add_product<kKind, 2, kInputs + 1, kWeights>();
+    add_product<kKind, 3, kInputs + 1, kWeights + 1>();
+  }
+  return 2.0 * rounds * kTileRows * kLanes * kTileSteps * products_per_step;
+}
+#endif
+
 }  // namespace
 
 int32_t read_memory(const std::byte* data, size_t bytes, int streams) {
@@ -38,6 +58,10 @@ int32_t read_memory(const std::byte* data, size_t bytes, int streams) {
 }
 
 double spin_arithmetic(DType format, int rounds) {
+#if defined(__AMX_TILE__)
+  return format == DType::kInt8 ? spin_tiles<amx::Weights::kUnsignedBytes>(rounds, 4)
+                                : spin_tiles<amx::Weights::kBf16>(rounds, 2);
+#endif
   if (format == DType::kInt8) {
 #if defined(SLUICE_PLAIN_AVX2)
     // The 16-bit multiplier alone: the adds that must follow it are taken to be free.

@@ -38,6 +38,11 @@ inline constexpr bool kHas32Registers = true;
 #else
 inline constexpr bool kHas32Registers = kLanes == 16;
 #endif
+#if defined(__AMX_TILE__)
+inline constexpr bool kHasAmx = true;
+#else
+inline constexpr bool kHasAmx = false;
+#endif
 inline constexpr int kVectorBytes = 4 * kLanes;
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));

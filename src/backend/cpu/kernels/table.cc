@@ -6,6 +6,7 @@ namespace sluice::cpu::SLUICE_ISA {
 const Kernels kKernels = {
     .panel_width = kPanelWidth,
     .int8_offset = kInt8Offset,
+    .needs_even_rows = kHasAmx,
     .encoded_bytes = encoded_bytes,
     .encode = encode,
     .gemm = gemm,

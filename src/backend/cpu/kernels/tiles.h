@@ -204,7 +204,7 @@ SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int
 // Rows are shared evenly between the tiles: a last, short tile would run at a fraction of the
 // speed.
 template <typename Format>
-void multiply_panel(const PanelProduct& product) {
+void multiply_in_vectors(const PanelProduct& product) {
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;

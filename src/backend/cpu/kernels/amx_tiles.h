@@ -1,0 +1,133 @@
+#pragma once
+
+// INT8 and BF16 panels on AMX. Sixteen steps of one vector of a panel are a tile of weights as they
+// stand.
+
+#include <type_traits>
+
+#include "backend/cpu/kernels/amx.h"
+#include "backend/cpu/kernels/tiles.h"
+
+namespace sluice::cpu::SLUICE_ISA::amx {
+
+inline constexpr size_t kWeightStride = size_t{kPanelVectors} * kVectorBytes;
+
+// Some rows times some steps of a panel.
+struct Block {
+  const std::byte* weights;
+  const std::byte* inputs;
+  size_t input_stride;
+  float* sums;
+  size_t sum_stride;  // in floats
+  int rounds;         // of kTileSteps, or one shorter
+  bool accumulate;
+
+  template <int kTile>
+  SLUICE_INLINE void start_sums(int row, int vector) const {
+    if (!accumulate) return zero_tile<kTile>();
+    load_tile<kTile>(sums + row * sum_stride + vector * kLanes, sum_stride * sizeof(float));
+  }
+  template <int kTile>
+  SLUICE_INLINE void store_sums(int row, int vector) const {
+    store_tile<kTile>(sums + row * sum_stride + vector * kLanes, sum_stride * sizeof(float));
+  }
+  const std::byte* weights_at(int round, int vector) const {
+    return weights + round * kTileSteps * kWeightStride + vector * kVectorBytes;
+  }
+  const std::byte* inputs_at(int round, int row) const {
+    return inputs + row * input_stride + round * kTileSteps * kStepBytes;
+  }
+};
+
+// One tile of rows across the whole panel.
+template <Weights kKind>
+SLUICE_INLINE void multiply_short(const Block block, Prefetch& prefetch) {
+  block.start_sums<0>(0, 0);
+  block.start_sums<1>(0, 1);
+  block.start_sums<2>(0, 2);
+  block.start_sums<3>(0, 3);
+  for (int round = 0; round < block.rounds; ++round) {
+    load_tile<kInputs>(block.inputs_at(round, 0), block.input_stride);
+    stream_tile<kWeights>(block.weights_at(round, 0), kWeightStride);
+    add_product<kKind, 0, kInputs, kWeights>();
+    stream_tile<kWeights + 1>(block.weights_at(round, 1), kWeightStride);
+    add_product<kKind, 1, kInputs, kWeights + 1>();
+    prefetch.advance<0, false>();
+    stream_tile<kWeights>(block.weights_at(round, 2), kWeightStride);
+    add_product<kKind, 2, kInputs, kWeights>();
+    stream_tile<kWeights + 1>(block.weights_at(round, 3), kWeightStride);
+    add_product<kKind, 3, kInputs, kWeights + 1>();
+    prefetch.advance<0, false>();
+  }
+  block.store_sums<0>(0, 0);
+  block.store_sums<1>(0, 1);
+  block.store_sums<2>(0, 2);
+  block.store_sums<3>(0, 3);
+}
+
+// Two tiles of rows across two vectors of the panel, from `vector` on.
+template <Weights kKind>
+SLUICE_INLINE void multiply_tall(const Block block, int vector, Prefetch& prefetch) {
+  block.start_sums<0>(0, vector);
+  block.start_sums<1>(0, vector + 1);
+  block.start_sums<2>(kTileRows, vector);
+  block.start_sums<3>(kTileRows, vector + 1);
+  for (int round = 0; round < block.rounds; ++round) {
+    load_tile<kInputs>(block.inputs_at(round, 0), block.input_stride);
+    stream_tile<kWeights>(block.weights_at(round, vector), kWeightStride);
+    add_product<kKind, 0, kInputs, kWeights>();
+    stream_tile<kWeights + 1>(block.weights_at(round, vector + 1), kWeightStride);
+    add_product<kKind, 1, kInputs, kWeights + 1>();
+    prefetch.advance<0, false>();
+    load_tile<kInputs + 1>(block.inputs_at(round, kTileRows), block.input_stride);
+    add_product<kKind, 2, kInputs + 1, kWeights>();
+    add_product<kKind, 3, kInputs + 1, kWeights + 1>();
+    prefetch.advance<0, false>();
+  }
+  block.store_sums<0>(0, vector);
+  block.store_sums<1>(0, vector + 1);
+  block.store_sums<2>(kTileRows, vector);
+  block.store_sums<3>(kTileRows, vector + 1);
+}
+
+inline size_t input_stride(const PanelProduct& product) {
+  return product.rows > 1 ? product.inputs[1] - product.inputs[0] : 0;
+}
+
+// `steps` of the product's from `first_step` on: whole tiles, or less than one.
+template <Weights kKind>
+void multiply_steps(const PanelProduct& product, int first_step, int steps, Registers& registers) {
+  const int passes = ceil_div(product.rows, kTileRows);
+  const size_t round_bytes = std::min(steps, kTileSteps) * kWeightStride;
+  Prefetch prefetch = {product.upcoming + first_step * kWeightStride, round_bytes / 2 / passes};
+  for (int row = 0; row < product.rows; row += 2 * kTileRows) {
+    const int rows = std::min(2 * kTileRows, product.rows - row);
+    registers.shape(rows, std::min(steps, kTileSteps));
+    const Block block = {
+        .weights = product.weights + first_step * kWeightStride,
+        .inputs = product.inputs[row] + product.input_offset + first_step * kStepBytes,
+        .input_stride = input_stride(product),
+        .sums = product.sums + row * product.sum_stride,
+        .sum_stride = product.sum_stride,
+        .rounds = ceil_div(steps, kTileSteps),
+        .accumulate = product.accumulate || first_step > 0};
+    if (rows <= kTileRows) {
+      multiply_short<kKind>(block, prefetch);
+    } else {
+      for (int vector = 0; vector < kPanelVectors; vector += 2)
+        multiply_tall<kKind>(block, vector, prefetch);
+    }
+  }
+}
+
+template <typename Format>
+void multiply_panel(const PanelProduct& product) {
+  constexpr bool kIsInt8 = std::is_same_v<Format, Int8Format>;
+  constexpr Weights kKind = kIsInt8 ? Weights::kUnsignedBytes : Weights::kBf16;
+  const int rest = product.steps % kTileSteps;
+  Registers registers;
+  if (product.steps > rest) multiply_steps<kKind>(product, 0, product.steps - rest, registers);
+  if (rest > 0) multiply_steps<kKind>(product, product.steps - rest, rest, registers);
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA::amx
