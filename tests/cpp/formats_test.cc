@@ -141,25 +141,33 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
   constexpr int kCols = 4500;
   constexpr int kOutputs = 5;
   const std::vector<float> inputs = uniform_values("inputs", 70 * kCols);
+  std::vector<Weight> weights;
   for (const DType dtype : {DType::kFp8, DType::kInt4, DType::kW4a8, DType::kFp4}) {
-    for (const Scaling scaling : {Scaling(), kInt4Scaling, Scaling{128, ScaleType::kF32}}) {
-      const auto device = backend();
-      const auto linear = device->load_linear(
-          std::array{random_codes("weight", Role::kExperts, kOutputs, kCols, dtype, scaling, 1)});
-      const auto in = device->make_buffer(BufferKind::kMatrixInput, kCols);
-      const auto out = device->make_buffer(BufferKind::kProjection, kOutputs);
-      device->write(*in, kCols, inputs);
-      std::vector<float> all;
-      for (const int rows : {70, 33, 32, 17, 16, 6, 5, 4, 3, 2, 1}) {
-        Step step;
-        step.tokens.resize(rows);
-        device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });
-        std::vector<float> some(size_t{kOutputs} * rows);
-        device->read(*out, 0, some);
-        if (all.empty()) all = some;
-        EXPECT_TRUE(test::same_bits(some, std::span(all).first(some.size())))
-            << dtype_name(dtype) << ", groups of " << scaling.group << ", " << rows << " rows";
-      }
+    for (const Scaling scaling :
+         {Scaling(), kInt4Scaling, Scaling{96, ScaleType::kF16}, Scaling{128, ScaleType::kF32}})
+      weights.push_back(random_codes("weight", Role::kExperts, kOutputs, kCols, dtype, scaling, 1));
+  }
+  for (const DType dtype : {DType::kBf16, DType::kInt8}) {
+    weights.push_back(random_weight("weight", Role::kExperts, kOutputs, kCols, DType::kBf16, 1));
+    weights.back().format = dtype;
+  }
+  for (const Weight& weight : weights) {
+    const auto device = backend();
+    const auto linear = device->load_linear(std::array{weight});
+    const auto in = device->make_buffer(BufferKind::kMatrixInput, kCols);
+    const auto out = device->make_buffer(BufferKind::kProjection, kOutputs);
+    device->write(*in, kCols, inputs);
+    std::vector<float> all;
+    for (const int rows : {70, 33, 32, 17, 16, 6, 5, 4, 3, 2, 1}) {
+      Step step;
+      step.tokens.resize(rows);
+      device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });
+      std::vector<float> some(size_t{kOutputs} * rows);
+      device->read(*out, 0, some);
+      if (all.empty()) all = some;
+      EXPECT_TRUE(test::same_bits(some, std::span(all).first(some.size())))
+          << dtype_name(weight.format) << ", groups of " << weight.scaling().group << ", " << rows
+          << " rows";
     }
   }
 }

@@ -39,6 +39,20 @@ struct Block {
   }
 };
 
+template <Weights kKind>
+SLUICE_INLINE void add_across_panel(const std::byte* inputs, size_t input_stride,
+                                    const std::byte* weights) {
+  load_tile<kInputs>(inputs, input_stride);
+  load_tile<kWeights>(weights, kWeightStride);
+  add_product<kKind, 0, kInputs, kWeights>();
+  load_tile<kWeights + 1>(weights + kVectorBytes, kWeightStride);
+  add_product<kKind, 1, kInputs, kWeights + 1>();
+  load_tile<kWeights>(weights + 2 * kVectorBytes, kWeightStride);
+  add_product<kKind, 2, kInputs, kWeights>();
+  load_tile<kWeights + 1>(weights + 3 * kVectorBytes, kWeightStride);
+  add_product<kKind, 3, kInputs, kWeights + 1>();
+}
+
 // One tile of rows across the whole panel.
 template <Weights kKind>
 SLUICE_INLINE void multiply_short(const Block block, Prefetch& prefetch) {
@@ -47,16 +61,8 @@ SLUICE_INLINE void multiply_short(const Block block, Prefetch& prefetch) {
   block.start_sums<2>(0, 2);
   block.start_sums<3>(0, 3);
   for (int round = 0; round < block.rounds; ++round) {
-    load_tile<kInputs>(block.inputs_at(round, 0), block.input_stride);
-    stream_tile<kWeights>(block.weights_at(round, 0), kWeightStride);
-    add_product<kKind, 0, kInputs, kWeights>();
-    stream_tile<kWeights + 1>(block.weights_at(round, 1), kWeightStride);
-    add_product<kKind, 1, kInputs, kWeights + 1>();
-    prefetch.advance<0, false>();
-    stream_tile<kWeights>(block.weights_at(round, 2), kWeightStride);
-    add_product<kKind, 2, kInputs, kWeights>();
-    stream_tile<kWeights + 1>(block.weights_at(round, 3), kWeightStride);
-    add_product<kKind, 3, kInputs, kWeights + 1>();
+    add_across_panel<kKind>(block.inputs_at(round, 0), block.input_stride,
+                            block.weights_at(round, 0));
     prefetch.advance<0, false>();
   }
   block.store_sums<0>(0, 0);
@@ -78,7 +84,6 @@ SLUICE_INLINE void multiply_tall(const Block block, int vector, Prefetch& prefet
     add_product<kKind, 0, kInputs, kWeights>();
     stream_tile<kWeights + 1>(block.weights_at(round, vector + 1), kWeightStride);
     add_product<kKind, 1, kInputs, kWeights + 1>();
-    prefetch.advance<0, false>();
     load_tile<kInputs + 1>(block.inputs_at(round, kTileRows), block.input_stride);
     add_product<kKind, 2, kInputs + 1, kWeights>();
     add_product<kKind, 3, kInputs + 1, kWeights + 1>();
@@ -99,7 +104,7 @@ template <Weights kKind>
 void multiply_steps(const PanelProduct& product, int first_step, int steps, Registers& registers) {
   const int passes = ceil_div(product.rows, kTileRows);
   const size_t round_bytes = std::min(steps, kTileSteps) * kWeightStride;
-  Prefetch prefetch = {product.upcoming + first_step * kWeightStride, round_bytes / 2 / passes};
+  Prefetch prefetch = {product.upcoming + first_step * kWeightStride, round_bytes / passes};
   for (int row = 0; row < product.rows; row += 2 * kTileRows) {
     const int rows = std::min(2 * kTileRows, product.rows - row);
     registers.shape(rows, std::min(steps, kTileSteps));

@@ -15,7 +15,10 @@ struct Pace {
 
 template <typename Format>
 Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kStreamingRows<Format>) return {round_up(panel_bytes, span_bytes), 4 << 10};
+  const size_t whole_panel = round_up(panel_bytes, span_bytes);
+  // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
+  if (runs_on_amx<Format>(rows) && rows <= 16) return {whole_panel, 16 << 10};
+  if (rows <= kStreamingRows<Format>) return {whole_panel, 4 << 10};
   // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
   const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
   const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;
@@ -57,8 +60,14 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
     std::memcpy(output_terms, matrix.output_terms + first, sizeof(output_terms));
     std::memcpy(output_scales, matrix.scales + first, sizeof(output_scales));
   }
+  const bool has_next = panel + 1 < gemm.end_panel;
   for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
     void* const output = gemm.outputs[row];
+    // A wide matrix's rows of output are too many and too far apart for the core to foresee.
+    if (kEpilogue != Epilogue::kStoreBf16 && has_next) {
+      for (int i = 0; i < kPanelWidth; i += 16)
+        __builtin_prefetch(static_cast<float*>(output) + first + kPanelWidth + i, 1, 2);
+    }
     const auto* header = reinterpret_cast<const RowHeader*>(gemm.inputs[row]);
     const uint32_t row_term = kIsInt8 ? header->row_term : 0;
     const float row_scale = kIsInt8 ? header->scale : 0;

@@ -7,6 +7,7 @@
 //   kVectorStride  bytes from one vector of outputs to the next
 //   start          a row's sums before a block
 //   add_scaled     total + sum * scales
+//   expand_block   a block of a whole panel as AMX takes it: BF16, or signed bytes
 
 #include <algorithm>
 #include <utility>
@@ -69,6 +70,12 @@ struct Fp8Format {
     const Shorts bits = (small & is_small) | (normal & ~is_small);
 #endif
     return bits_as<Words>(bits | (wide & int16_t{-0x8000}));
+  }
+
+  static SLUICE_INLINE void expand_block(const std::byte* weights, Words* out) {
+    SLUICE_UNROLL
+    for (int i = 0; i < kBlockSteps * kPairs * kPanelVectors; ++i)
+      out[i] = to_bf16_pairs(weights + i * kPairBytes);
   }
 
   template <int kFirst, size_t... kLane>
@@ -198,8 +205,24 @@ struct NibbleFormat {
     out.scale = scale;
   }
 
+  // Each step has two halves: its low nibbles, then its high ones.
+  static SLUICE_INLINE Words decode(const std::byte* block, int half, int vector) {
+    const auto nibbles = load<Words>(block + (half / 2 * kPanelVectors + vector) * kWeightBytes);
+    return Codes::decode(nibbles >> half % 2 * 4 & 0x0F0F0F0F);
+  }
+
   static SLUICE_INLINE Sum start(const std::byte* block) {
     return splat_word(block + offsetof(NibbleInputs, start));
+  }
+
+  static SLUICE_INLINE void expand_block(const std::byte* weights, Words* out) {
+    using Signed = int8_t __attribute__((vector_size(kVectorBytes)));
+    SLUICE_UNROLL
+    for (int half = 0; half < 2 * kBlockSteps; ++half) {
+      SLUICE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v)
+        *out++ = bits_as<Words>(bits_as<Signed>(decode(weights, half, v)) - Codes::kOffset);
+    }
   }
 
   static SLUICE_INLINE Words dot(Words sums, Words weights, Words inputs) {
@@ -236,13 +259,10 @@ struct NibbleFormat {
                                       const RowPointers<R>& inputs, size_t at) {
     SLUICE_UNROLL_IF_TUNED
     for (int half = 0; half < 2 * kBlockSteps; ++half) {
-      const std::byte* step = opaque(weights) + half / 2 * kPanelVectors * kWeightBytes;
+      const std::byte* block = opaque(weights);
       Words vectors[V];
       SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) {
-        vectors[v] =
-            Codes::decode(load<Words>(step + v * kWeightBytes) >> half % 2 * 4 & 0x0F0F0F0F);
-      }
+      for (int v = 0; v < V; ++v) vectors[v] = decode(block, half, v);
       add_dot_products(sums, vectors, inputs, at + 4 * half, dot);
     }
   }

@@ -48,6 +48,14 @@ struct Prefetch {
 // Steps per round of a tile's loop.
 inline constexpr int kRoundSteps = kBlockSteps;
 
+// What a round reads of a panel, with its share of the scales.
+template <typename Format>
+size_t block_bytes(Scaling scaling) {
+  const size_t weights = kRoundSteps * kPanelStepBytes<Format>;
+  if constexpr (!Scaled<Format>) return weights;
+  return weights + kPanelWidth * span_scale_bytes(scaling) * kScaleBlock / span_cols(scaling);
+}
+
 // So few rows are bound by memory. They take one pass over a panel, prefetching just ahead into L1;
 // more rows take several passes over a chunk while the next chunk comes into L2.
 template <typename Format>
@@ -208,12 +216,7 @@ void multiply_in_vectors(const PanelProduct& product) {
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;
-  size_t round_bytes = kRoundSteps * kPanelStepBytes<Format>;
-  if constexpr (Scaled<Format>) {
-    round_bytes +=
-        kPanelWidth * span_scale_bytes(product.scaling) * kScaleBlock / span_cols(product.scaling);
-  }
-  Prefetch prefetch = {product.upcoming, round_bytes / tiles};
+  Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling) / tiles};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
     multiply_rows<Format>(product, row, rows, prefetch);
