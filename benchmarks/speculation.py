@@ -12,8 +12,8 @@ from sluice import LLM, SamplingParams
 
 SOURCE = (Path(__file__).parent / "serving.py").read_text()
 PROMPTS = {
-    "Editing code": f"```python\n{SOURCE}```\n\nRewrite this file with `port` renamed to `tcp_port`."
-    " Change nothing else.",
+    "Editing code": f"```python\n{SOURCE}```\n\nRewrite this file with `port` renamed to"
+    " `tcp_port`. Change nothing else.",
     "Writing prose": "Write a story about a lock keeper on the night of a flood.",
 }
 
