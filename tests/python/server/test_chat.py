@@ -19,6 +19,9 @@ from server.samples import (
 )
 from server.scripted import Finish, serve_scripted
 from sluice import SamplingParams
+from sluice.server.events import Delta, Reply, Usage
+from sluice.server.protocols.chat import ChatBody
+from sluice.text.reply import Text
 from synthetic.text import CALL_START, END_OF_TURN, THINK_END
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -214,6 +217,21 @@ def test_nothing_is_injected_once_thinking_has_ended(server):
     [choice] = server.post(CHAT, body).json["choices"]
     assert (choice["token_ids"][0], choice["token_ids"].count(THINK_END)) == (THINK_END, 1)
     jsonschema.validate(json.loads(choice["message"]["content"]), FLAG_SCHEMA)
+
+
+def test_choices_that_start_out_of_order_reach_the_client_as_their_own():
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+    from openai.types.chat import ChatCompletionChunk
+
+    body = ChatBody(messages=HELLO, n=4, stream=True)
+    writer = body.writer(Reply("id", MODEL, 0, [[]] * 4, [], Usage(), None))
+    stream = "".join(writer.write(Delta(index, [Text(str(index))])) for index in (2, 3, 0, 1, 2))
+    state = ChatCompletionStreamState()
+    for event in stream.split("data: ")[1:]:
+        state.handle_chunk(ChatCompletionChunk.model_validate_json(event))
+    messages = [choice.message for choice in state.current_completion_snapshot.choices]
+    assert [message.content for message in messages] == ["0", "1", "22", "3"]
+    assert {message.role for message in messages} == {"assistant"}
 
 
 @pytest.mark.parametrize("thinking", [False, True])

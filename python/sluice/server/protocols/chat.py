@@ -216,6 +216,11 @@ class _ChatWriter(ChoicesWriter):
         self._with_logprobs = body.logprobs
         self._calls: Counter[int] = Counter()  # begun so far, by choice
 
+    def write(self, delta: Delta) -> str:
+        """OpenAI's client files choices in order of arrival, so earlier ones are opened first."""
+        openings = [Delta(choice) for choice in range(len(self._begun), delta.choice)]
+        return "".join(map(super().write, [*openings, delta]))
+
     def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
         calls: list[Json] = []
