@@ -158,7 +158,7 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
     const auto out = device->make_buffer(BufferKind::kProjection, kOutputs);
     device->write(*in, kCols, inputs);
     std::vector<float> all;
-    for (const int rows : {70, 33, 32, 17, 16, 6, 5, 4, 3, 2, 1}) {
+    for (const int rows : {70, 33, 32, 17, 16, 14, 6, 5, 4, 3, 2, 1}) {
       Step step;
       step.tokens.resize(rows);
       device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });

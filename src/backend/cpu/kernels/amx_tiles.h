@@ -10,7 +10,8 @@
 
 namespace sluice::cpu::SLUICE_ISA::amx {
 
-inline constexpr size_t kWeightStride = size_t{kPanelVectors} * kVectorBytes;
+inline constexpr size_t kWeightStride = kPanelStepBytes<Int8Format>;
+static_assert(kWeightStride == kPanelStepBytes<Bf16Format>);
 
 // Some rows times some steps of a panel.
 struct Block {

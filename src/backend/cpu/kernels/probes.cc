@@ -61,7 +61,7 @@ double spin_arithmetic(DType format, int rounds) {
 #if defined(__AMX_TILE__)
   return format == DType::kInt8 ? spin_tiles<amx::Weights::kUnsignedBytes>(rounds, 4)
                                 : spin_tiles<amx::Weights::kBf16>(rounds, 2);
-#endif
+#else
   if (format == DType::kInt8) {
 #if defined(SLUICE_PLAIN_AVX2)
     // The 16-bit multiplier alone: the adds that must follow it are taken to be free.
@@ -83,6 +83,7 @@ double spin_arithmetic(DType format, int rounds) {
   return spin<Floats>(rounds, 1, [](Floats sum, Words x) {
     return mul_add(bits_as<Floats>(x), bits_as<Floats>(x), sum);
   });
+#endif
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA
