@@ -12,10 +12,9 @@
 #include <thread>
 
 #include "base/function_ref.h"
+#include "spec/device.h"
 
 namespace sluice {
-
-inline constexpr int kMaxHostRanks = 64;
 
 class Board {
  public:
@@ -41,7 +40,7 @@ class Board {
   };
 
   int ranks_;
-  std::array<Seat, kMaxHostRanks> seats_;
+  std::array<Seat, kMaxCpuRanks> seats_;
   std::atomic<bool> failure_claimed_;
   std::atomic<bool> failed_;
   std::array<char, 2048> failure_;
@@ -61,8 +60,8 @@ class Watchdog {
 
   Board& board_;
   int rank_;
-  std::array<uint32_t, kMaxHostRanks> last_beats_ = {};
-  std::array<int, kMaxHostRanks> missed_beats_ = {};
+  std::array<uint32_t, kMaxCpuRanks> last_beats_ = {};
+  std::array<int, kMaxCpuRanks> missed_beats_ = {};
   std::mutex mutex_;
   std::condition_variable closed_;
   bool closing_ = false;

@@ -105,8 +105,8 @@ FileDescriptor make_group_file(int size) {
 }
 
 void check_place(int rank, int size) {
-  if (size < 1 || size > kMaxHostRanks)
-    throw PlanError(concat("size is ", size, "; it must be from 1 to ", kMaxHostRanks));
+  if (size < 1 || size > kMaxCpuRanks)
+    throw PlanError(concat("size is ", size, "; it must be from 1 to ", kMaxCpuRanks));
   if (rank < 0 || rank >= size)
     throw PlanError(concat("rank is ", rank, "; it must be from 0 to ", size - 1));
 }

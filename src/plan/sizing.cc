@@ -86,9 +86,11 @@ class Sizer {
                   spec_.attention.kv_heads * device.stored_head_dim(spec_.attention.head_dim) *
                   dtype_bytes(plan.state.kv_dtype);
     const int64_t conv = int64_t{delta.conv_channels()} * (delta.conv_width - 1);
-    const int64_t recurrent = int64_t{std::max(delta.key_dim, device.least_delta_key_dim)} *
-                              delta.value_heads *
-                              round_up(delta.value_dim, device.delta_value_granule);
+    const int64_t matrices = int64_t{std::max(delta.key_dim, device.least_delta_key_dim)} *
+                             delta.value_heads *
+                             round_up(delta.value_dim, device.delta_value_granule);
+    const int64_t recurrent =
+        matrices + int64_t{device.delta_window} * (delta.key_width() + delta.output_width());
     slot_bytes_ =
         spec_.count(Mixer::kGatedDelta) * (conv * dtype_bytes(plan.state.conv_dtype) +
                                            recurrent * dtype_bytes(plan.state.recurrent_dtype));

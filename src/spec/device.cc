@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/numbers.h"
+#include "spec/step.h"
 
 namespace sluice {
 namespace {
@@ -99,8 +100,9 @@ Capabilities cpu_capabilities() {
           .activation_bytes = 4,
           .default_batched_tokens = 1024,
           .default_sequences = 16,
-          .exchange = {.max_ranks = 64,
-                       .max_fused_ranks = 64,
+          .delta_window = kDeltaWindowTokens,
+          .exchange = {.max_ranks = kMaxCpuRanks,
+                       .max_fused_ranks = kMaxCpuRanks,
                        .fuses_any_wire = true,
                        .fuses_mixed_experts = true,
                        .decodes_rows = true,
@@ -130,8 +132,8 @@ Capabilities cuda_capabilities() {
           .delta_value_granule = 64,
           .expert_value_bytes = 7,
           .runtime_bytes = 1LL << 30,
-          .exchange = {.max_ranks = 16,
-                       .max_fused_ranks = 16,
+          .exchange = {.max_ranks = kMaxCudaRanks,
+                       .max_fused_ranks = kMaxCudaRanks,
                        .min_unfused_ranks = 2,
                        .unfused_takes_bf16 = false,
                        .fuses_through_memory = true,

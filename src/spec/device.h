@@ -10,6 +10,8 @@
 namespace sluice {
 
 inline constexpr int kAnySize = INT32_MAX;
+inline constexpr int kMaxCpuRanks = 64;
+inline constexpr int kMaxCudaRanks = 16;
 
 // How a kind of device moves tokens between ranks. Every device carries BF16 rows in both modes.
 struct ExchangeCapabilities {
@@ -74,6 +76,7 @@ struct Capabilities {
   int expert_granule = 1;       // both sides of an expert's matrices are multiples of this
   int least_delta_key_dim = 1;  // states are stored with at least this many rows,
   int delta_value_granule = 1;  // and a multiple of this many columns
+  int delta_window = 0;         // tokens whose keys and updates are kept beside a state
   int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
   int64_t runtime_bytes = 0;
 

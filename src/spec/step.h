@@ -11,6 +11,9 @@ namespace sluice {
 // Tokens per KV page. Attention walks keys a page at a time, whatever the batch.
 inline constexpr int kPageTokens = 64;
 
+// The CPU rewrites a recurrent state once in this many tokens, and keeps their updates until then.
+inline constexpr int kDeltaWindowTokens = 8;
+
 // Save a sequence's convolution and recurrent state, as it stands after the token at `position`.
 struct StateWrite {
   int32_t position = 0;

@@ -11,8 +11,8 @@ foreach(part googletest googlemock)
 endforeach()
 target_compile_options(sluice_googletest PUBLIC -O0)
 
-set(sources formats_test.cc int8_test.cc ops_test.cc same_bits_test.cc sampler_test.cc wire_test.cc
-  support/files.cc support/kernel_sets.cc support/tiny_model.cc)
+set(sources delta_rule_test.cc formats_test.cc int8_test.cc ops_test.cc same_bits_test.cc
+  sampler_test.cc wire_test.cc support/files.cc support/kernel_sets.cc support/tiny_model.cc)
 list(TRANSFORM sources PREPEND ../cpp/)
 add_executable(sluice_kernel_tests ${sources})
 sluice_compile_together(sluice_kernel_tests)

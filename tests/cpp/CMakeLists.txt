@@ -31,6 +31,7 @@ endfunction()
 sluice_add_test(sluice_tests
   big_machine_test.cc
   checkpoint_test.cc
+  delta_rule_test.cc
   engine_test.cc
   exchange_plan_test.cc
   formats_test.cc

@@ -38,8 +38,9 @@ TEST_F(Planner, SizesTheCachesFromTheShapes) {
   EXPECT_EQ(plan.limits.kv_pages, 2 * 16);
   // One attention layer: keys and values of two heads of 256, in BF16.
   EXPECT_EQ(plan.memory.kv_cache_bytes, 32 * kPageTokens * 2 * 2 * 256 * 2);
-  // Three DeltaNet layers: 32 heads of 128 x 128, and three past inputs of 8192 channels, in FP32.
-  constexpr int64_t kSlotBytes = int64_t{3} * (32 * 128 * 128 + 3 * 8192) * 4;
+  // Three DeltaNet layers, in FP32: 32 heads of 128 x 128, a window of eight tokens with 16 keys
+  // and 32 updates each, and three past inputs of 8192 channels.
+  constexpr int64_t kSlotBytes = int64_t{3} * (32 * 128 * 128 + 8 * (16 + 32) * 128 + 3 * 8192) * 4;
   EXPECT_EQ(plan.memory.state_bytes, (2 + 12) * kSlotBytes);  // running, and snapshots
   options_.enable_prefix_caching = false;
   EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 2 * kSlotBytes);
@@ -167,8 +168,8 @@ TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {
 
 TEST_F(Planner, SnapshotsGiveWayToWhatTheUserAskedFor) {
   options_.max_num_seqs = 1;
-  options_.cache_memory = "540MiB";  // the whole context takes 512, and a state 6.3
-  EXPECT_EQ(plan_with(64 * kGiB).limits.state_slots, 1 + 28);
+  options_.cache_memory = "540MiB";  // the whole context takes 512, and a state 6.84
+  EXPECT_EQ(plan_with(64 * kGiB).limits.state_slots, 1 + 25);
   options_.max_model_len = 262144;
   EXPECT_EQ(plan_with(64 * kGiB).limits.state_slots, 1 + 3);
 }
@@ -179,7 +180,7 @@ TEST_F(Planner, KeepsWithinCacheMemory) {
   EXPECT_THAT(plan.memory.kv_cache_bytes + plan.memory.state_bytes,
               testing::AllOf(testing::Le(40'000'000), testing::Gt(39'000'000)));
   options_.max_num_seqs = 16;
-  expect_refusal(64 * kGiB, "cache_memory is 38.1 MiB, but .* state 100.5 MiB");
+  expect_refusal(64 * kGiB, "cache_memory is 38.1 MiB, but .* state 109.5 MiB");
 }
 
 TEST_F(Planner, AdviceForAModelThatIsTooBigWorks) {

@@ -18,10 +18,14 @@ class EncodedRows {
   EncodedRows(const Kernels& kernels, int cols, int max_rows, int done = 0)
       : kernels_(&kernels), cols_(cols), max_rows_(max_rows), done_(done) {}
 
+  static bool are_shared(const PackedMatrix& one, const PackedMatrix& other) {
+    return Encoding(one) == Encoding(other);
+  }
+
   void add_reader(const PackedMatrix& matrix) {
     if (find(matrix) != regions_.end()) return;
     const size_t stride = kernels_->encoded_bytes(matrix.format, cols_);
-    regions_.push_back({input_form(matrix.format), matrix.rotation, bytes_, stride});
+    regions_.push_back({Encoding(matrix), bytes_, stride});
     bytes_ += stride * max_rows_;
   }
 
@@ -56,9 +60,16 @@ class EncodedRows {
   }
 
  private:
-  struct Region {
+  struct Encoding {
+    explicit Encoding(const PackedMatrix& reader)
+        : form(input_form(reader.format)), rotation(reader.rotation) {}
+    bool operator==(const Encoding&) const = default;
+
     DType form;
     int rotation;
+  };
+
+  struct Region : Encoding {
     size_t offset;
     size_t stride;
 
@@ -66,9 +77,8 @@ class EncodedRows {
   };
 
   std::vector<Region>::const_iterator find(const PackedMatrix& matrix) const {
-    return std::ranges::find_if(regions_, [&](const Region& region) {
-      return region.form == input_form(matrix.format) && region.rotation == matrix.rotation;
-    });
+    return std::ranges::find_if(regions_,
+                                [&](const Encoding& region) { return region == Encoding(matrix); });
   }
 
   const Kernels* kernels_;

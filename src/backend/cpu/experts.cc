@@ -196,7 +196,7 @@ void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, floa
   const PackedMatrix& gate = matrix(batch.expert, kGate);
   for (const MatrixIndex index : {kGate, kUp}) {
     const PackedMatrix& weights = matrix(batch.expert, index);
-    if (index == kGate || weights.format != gate.format || weights.rotation != gate.rotation)
+    if (index == kGate || !EncodedRows::are_shared(gate, weights))
       find_inputs(batch, weights, scratch, inputs);
     const Span panels(weights.panels, parts, part);
     context_.kernels.gemm({.matrix = &weights,

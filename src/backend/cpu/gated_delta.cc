@@ -109,10 +109,10 @@ void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
     };
 
     for_each_block([&](int, const DeltaRun& run, int block) { kernels.delta_mix(run, block); });
-    const int tiles = kernels.delta_tiles(spec_);
-    context_.pool.run(heads * tiles, [&](int task, int) {
-      if (const DeltaRun run = run_of(task / tiles); run.tokens > 0)
-        kernels.delta_recur(run, task % tiles);
+    const int strips = kernels.delta_strips(spec_);
+    context_.pool.run(heads * strips, [&](int task, int) {
+      if (const DeltaRun run = run_of(task / strips); run.tokens > 0)
+        kernels.delta_recur(run, task % strips);
     });
     for_each_block([&](int head, const DeltaRun& run, int block) {
       kernels.delta_finish(run, block);

@@ -27,7 +27,7 @@ Exchange::Exchange(const Context& context, int rank, int ranks, const MoeSpec& s
 Window Exchange::carve_window(Carver& carver) const {
   const int rows = context_.limits().max_batched_tokens;
   const size_t entries = size_t{1} * rows * spec_.slots();
-  return {.signals = carver.take<uint32_t>(size_t{kSignals} * kMaxRanks),
+  return {.signals = carver.take<uint32_t>(size_t{kSignals} * kMaxCudaRanks),
           .rows = carve_encoded_rows(carver, rows, hidden_size_),
           .experts = carver.take<int>(entries),
           .results = carver.take<Bf16>(entries * padded_cols(hidden_size_))};
@@ -80,7 +80,7 @@ Branch Exchange::dispatch_ffn(const CudaExperts& experts, const EncodedRows& in,
     await_signal(gpu, ranks_, Signal::kRowsSent);
 
     // The down GEMM stores each result straight into the window of the token's rank.
-    Bf16* results[kMaxRanks];
+    Bf16* results[kMaxCudaRanks];
     for (int rank = 0; rank < ranks_.count; ++rank) {
       const Rows<Bf16> all = {ranks_.windows[rank].results, hidden_size_};
       results[rank] = all[int64_t{first_row} * choices.slots];

@@ -9,7 +9,7 @@
 
 namespace sluice::cpu::SLUICE_ISA::amx {
 
-inline constexpr int kTileRows = 16;
+inline constexpr int kTileRows = kAmxTileRows;
 inline constexpr int kTileSteps = 16;  // a step is four bytes of each input and of each output
 inline constexpr int kStepBytes = 4;
 

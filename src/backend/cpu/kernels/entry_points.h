@@ -33,9 +33,9 @@ void merge_segments(const AttentionTile& tile);
 size_t delta_state_floats(const DeltaSpec& spec);
 int delta_channels(const DeltaSpec& spec);
 void gated_delta(const DeltaRun& run);
-int delta_tiles(const DeltaSpec& spec);
+int delta_strips(const DeltaSpec& spec);
 void delta_mix(const DeltaRun& run, int block);
-void delta_recur(const DeltaRun& run, int tile);
+void delta_recur(const DeltaRun& run, int strip);
 void delta_finish(const DeltaRun& run, int block);
 
 int32_t read_memory(const std::byte* data, size_t bytes, int streams);

@@ -1,46 +1,61 @@
-// The gated delta rule in its recurrent form, for prefill too: the chunked form's rounding would
-// depend on where chunks start. A tile of the state stays in L1 while a block of tokens passes.
+// Gated DeltaNet for one key head: the convolution, the delta rule and the gated norm.
 
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cpu/kernels/delta_rule.h"
 #include "backend/cpu/kernels/entry_points.h"
-#include "backend/cpu/kernels/simd.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
-constexpr int kTileVectors = kHas32Registers ? 4 : 2;
-constexpr int kTileWidth = kTileVectors * kLanes;
+using delta::kTileWidth;
+using delta::kWindow;
+
+// Every strip of the state finds the overlaps of the keys anew, so it is not made narrower.
+constexpr int kStripTiles = 64 / kTileWidth;
 constexpr int kPrefetchTokens = 4;
 constexpr float kL2NormEps = 1e-6F;
 
 // A key head's channels are [q | k | the v of each of its value heads], each padded to whole tiles.
-// Its state is the convolution's history [width - 1, channels], then S as [tiles, key_dim,
-// kTileWidth].
+// Its state is, in order:
+//   the convolution's history            [width - 1, channels]
+//   how many tokens the open window has  [1], then their decays [value heads, kWindow], and padding
+//   their keys                           [kWindow, key_stride]
+//   for each tile, their deltas and S    [tiles, kWindow + rows, kTileWidth]
 struct Layout {
   explicit Layout(const DeltaSpec& spec)
       : value_heads(spec.value_heads / spec.key_heads),
+        rows(round_up(spec.key_dim, delta::kBlockRows)),
         key_stride(round_up(spec.key_dim, kTileWidth)),
         value_stride(round_up(spec.value_dim, kTileWidth)),
         channels(2 * key_stride + value_heads * value_stride),
-        history_floats(static_cast<size_t>(spec.conv_width - 1) * channels) {}
+        tiles(value_heads * value_stride / kTileWidth),
+        count_offset(static_cast<size_t>(spec.conv_width - 1) * channels),
+        keys_offset(count_offset + round_up(1 + value_heads * kWindow, kLanes)) {}
 
   int value_offset(int head) const { return 2 * key_stride + head * value_stride; }
+  size_t decays_offset(int head) const { return count_offset + 1 + head * kWindow; }
+  size_t tile_offset(size_t tile) const {
+    return keys_offset + kWindow * key_stride + tile * (kWindow + rows) * kTileWidth;
+  }
 
   int value_heads;
+  int rows;
   int key_stride;
   int value_stride;
   int channels;
-  size_t history_floats;
+  int tiles;
+  size_t count_offset;
+  size_t keys_offset;
 };
 
-struct Gates {
-  float decay;
-  float beta;
+// The tokens of a run that fall into one window, which has `done` from earlier runs.
+struct Stretch {
+  int first;
+  int tokens;
+  int done;
 };
-
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 void prefetch(const float* values, int count) {
   for (int i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
@@ -49,49 +64,6 @@ void prefetch(const float* values, int count) {
 void l2_normalize(float* row, int cols, float gain) {
   const float factor = gain / std::sqrt(sum_of_squares(row, cols) + kL2NormEps);
   for (int i = 0; i < cols; i += kLanes) store(load(row + i) * factor, row + i);
-}
-
-// Runs one tile of S through `tokens` rows of mixed channels, and replaces each row's v with the
-// output. One pass over the tile does a token's update, its output and the next token's read.
-void recur(float* state, int key_dim, const Layout& layout, int column, float* mixed,
-           const Gates* gates, int tokens) {
-  Floats recalled[kTileVectors] = {};  // S^T k, before the decay
-  for (int i = 0; i < key_dim; ++i) {
-    const Floats key = splat(mixed[layout.key_stride + i]);
-    SLUICE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      recalled[v] = mul_add(load(state + i * kTileWidth + v * kLanes), key, recalled[v]);
-    }
-  }
-  for (int token = 0; token < tokens; ++token, mixed += layout.channels) {
-    const float* query = mixed;
-    const float* key = mixed + layout.key_stride;
-    const float* next_key = token + 1 < tokens ? key + layout.channels : key;
-    const Floats decay = splat(gates[token].decay);
-    Floats delta[kTileVectors];
-    Floats out[kTileVectors];
-    SLUICE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      delta[v] = (load(mixed + column + v * kLanes) - decay * recalled[v]) * gates[token].beta;
-      out[v] = recalled[v] = Floats{};
-    }
-    float* row = state;
-#pragma GCC unroll 2
-    for (int i = 0; i < key_dim; ++i, row += kTileWidth) {
-      const Floats key_i = splat(key[i]);
-      const Floats query_i = splat(query[i]);
-      const Floats next_key_i = splat(next_key[i]);
-      SLUICE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Floats updated = mul_add(key_i, delta[v], load(row + v * kLanes) * decay);
-        store(updated, row + v * kLanes);
-        out[v] = mul_add(updated, query_i, out[v]);
-        recalled[v] = mul_add(updated, next_key_i, recalled[v]);
-      }
-    }
-    SLUICE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) store(out[v], mixed + column + v * kLanes);
-  }
 }
 
 class KeyHead {
@@ -104,34 +76,50 @@ class KeyHead {
         stride_(spec_.projected_width()) {}
 
   void run() const {
-    for (int first = 0; first < run_.tokens; first += kDeltaBlockTokens) {
-      mix_block(first, run_.mixed);
-      for (int head = 0; head < layout_.value_heads; ++head) {
-        recur_block(first, run_.mixed, head, 0, layout_.value_stride);
-        finish_block(first, run_.mixed, head);
-      }
+    for (Stretch stretch = first_stretch(); stretch.tokens > 0; stretch = after(stretch)) {
+      mix_tokens(stretch.first, stretch.tokens, run_.mixed);
+      recur(stretch, run_.mixed, 0, layout_.tiles);
+      finish_tokens(stretch.first, stretch.tokens, run_.mixed);
+      if (after(stretch).tokens == 0) save_window(stretch, run_.mixed);
     }
     save_history();
   }
 
-  void mix_stage(int first) const { mix_block(first, mixed_row(run_.mixed, first)); }
+  void mix_stage(int first) const {
+    mix_tokens(first, block_tokens(first), mixed_row(run_.mixed, first));
+  }
 
-  void recur_stage(int tile) const {
-    const int head = tile * kTileWidth / layout_.value_stride;
-    const int column = tile * kTileWidth % layout_.value_stride;
-    for (int first = 0; first < run_.tokens; first += kDeltaBlockTokens)
-      recur_block(first, mixed_row(run_.mixed, first), head, column, column + kTileWidth);
+  void recur_stage(int strip) const {
+    const int first_tile = strip * kStripTiles;
+    const int end_tile = std::min(first_tile + kStripTiles, layout_.tiles);
+    for (Stretch stretch = first_stretch(); stretch.tokens > 0; stretch = after(stretch))
+      recur(stretch, mixed_row(run_.mixed, stretch.first), first_tile, end_tile);
   }
 
   void finish_stage(int first) const {
-    for (int head = 0; head < layout_.value_heads; ++head)
-      finish_block(first, mixed_row(run_.mixed, first), head);
-    if (first == 0) save_history();
+    finish_tokens(first, block_tokens(first), mixed_row(run_.mixed, first));
+    if (first > 0) return;
+    Stretch last = first_stretch();
+    while (after(last).tokens > 0) last = after(last);
+    save_window(last, mixed_row(run_.mixed, last.first));
+    save_history();
   }
 
  private:
+  Stretch first_stretch() const {
+    const auto done = static_cast<int>(run_.state[layout_.count_offset]);
+    return {.first = 0, .tokens = std::min(kWindow - done, run_.tokens), .done = done};
+  }
+  Stretch after(Stretch stretch) const {
+    const int first = stretch.first + stretch.tokens;
+    return {.first = first, .tokens = std::min(kWindow, run_.tokens - first), .done = 0};
+  }
+
   float* mixed_row(float* mixed, int token) const {
     return mixed + static_cast<size_t>(token) * layout_.channels;
+  }
+  float* saved_key(int token) const {
+    return run_.state + layout_.keys_offset + token * layout_.key_stride;
   }
   int block_tokens(int first) const { return std::min(kDeltaBlockTokens, run_.tokens - first); }
   int value_head(int head) const { return run_.key_head * layout_.value_heads + head; }
@@ -165,23 +153,30 @@ class KeyHead {
       for (int tap = 0; tap < width; ++tap)
         inputs[tap] = conv_input(token - width + 1 + tap, source, local);
       const float* taps = layer_.conv + source;
-      for (int i = 0; i < padded; i += kLanes) {
-        Floats sum{};
-        for (int tap = 0; tap < width; ++tap) {
-          sum = mul_add(load(taps + tap * tap_stride + i, count - i),
-                        load(inputs[tap] + i, count - i), sum);
-        }
-        store(sum, mixed + local + i);
+      for (int first = 0; first < padded; first += kTileWidth) {
+        delta::TileRow sums = {};
+        const auto add_taps = [&](int rest) __attribute__((always_inline)) {
+          for (int tap = 0; tap < width; ++tap) {
+            SLUICE_UNROLL
+            for (int v = 0, i = 0; v < delta::kTileVectors; ++v, i += kLanes) {
+              sums[v] = mul_add(load(taps + tap * tap_stride + first + i, rest - i),
+                                load(inputs[tap] + first + i, rest - i), sums[v]);
+            }
+          }
+        };
+        // A whole tile's loads need no checks.
+        count - first >= kTileWidth ? add_taps(kTileWidth) : add_taps(count - first);
+        SLUICE_UNROLL
+        for (int v = 0; v < delta::kTileVectors; ++v)
+          store(silu(sums[v]), mixed + local + first + v * kLanes);
       }
     });
-    for (int i = 0; i < layout_.channels; i += kLanes) store(silu(load(mixed + i)), mixed + i);
     l2_normalize(mixed, spec_.key_dim, 1 / std::sqrt(static_cast<float>(spec_.key_dim)));
     l2_normalize(mixed + layout_.key_stride, spec_.key_dim, 1);
   }
 
-  void mix_block(int first, float* mixed) const {
-    for (int token = 0; token < block_tokens(first); ++token)
-      mix(first + token, mixed_row(mixed, token));
+  void mix_tokens(int first, int tokens, float* mixed) const {
+    for (int token = 0; token < tokens; ++token) mix(first + token, mixed_row(mixed, token));
   }
 
   void save_history() const {
@@ -194,35 +189,82 @@ class KeyHead {
     });
   }
 
-  // Some columns of one value head.
-  void recur_block(int first, float* mixed, int head, int first_column, int end_column) const {
+  delta::Gates gates_of(Stretch stretch, int head) const {
     const int index = value_head(head);
-    const int tokens = block_tokens(first);
-    Gates gates[kDeltaBlockTokens];
-    for (int token = 0; token < tokens; ++token) {
-      const float* row = run_.projected + (first + token) * stride_;
-      const float step = softplus(row[spec_.a_offset() + index] + layer_.dt_bias[index]);
-      gates[token] = {.decay = std::exp(layer_.rates[index] * step),
-                      .beta = 1 / (1 + std::exp(-row[spec_.b_offset() + index]))};
-      prefetch(row + spec_.z_offset() + index * spec_.value_dim, spec_.value_dim);
+    delta::Gates gates = {};
+    for (int n = 0; n < stretch.tokens; ++n) {
+      const float* row = run_.projected + (stretch.first + n) * stride_;
+      gates.decays[stretch.done + n] = row[spec_.a_offset() + index] + layer_.dt_bias[index];
+      gates.betas[stretch.done + n] = row[spec_.b_offset() + index];
     }
-    for (int tile = first_column; tile < end_column; tile += kTileWidth) {
-      const size_t column = head * layout_.value_stride + tile;
-      recur(run_.state + layout_.history_floats + column * spec_.key_dim, spec_.key_dim, layout_,
-            layout_.value_offset(head) + tile, mixed, gates, tokens);
+    for (int t = 0; t < kWindow; t += kLanes) {
+      const int count = kWindow - t;
+      const Floats steps = softplus(load(gates.decays + t, count));
+      store(exp(steps * layer_.rates[index]), gates.decays + t, count);
+      store(sigmoid(load(gates.betas + t, count)), gates.betas + t, count);
+    }
+    std::copy_n(run_.state + layout_.decays_offset(head), stretch.done, gates.decays);
+    return gates;
+  }
+
+  delta::Window window_of(Stretch stretch, float* mixed) const {
+    delta::Window window;
+    window.done = stretch.done;
+    window.end = stretch.done + stretch.tokens;
+    window.rows = layout_.rows;
+    for (int t = 0; t < window.done; ++t) window.keys[t] = saved_key(t);
+    for (int t = window.done; t < window.end; ++t) {
+      window.queries[t] = mixed_row(mixed, t - window.done);
+      window.keys[t] = window.queries[t] + layout_.key_stride;
+    }
+    window.find_overlaps();
+    return window;
+  }
+
+  // Replaces these tiles of each token's v with its output. The next run's window is not touched.
+  void recur(Stretch stretch, float* mixed, int first_tile, int end_tile) const {
+    const delta::Window window = window_of(stretch, mixed);
+    const int head_tiles = layout_.value_stride / kTileWidth;
+    for (int tile = first_tile; tile < end_tile;) {
+      const int head = tile / head_tiles;
+      for (int n = 0; n < stretch.tokens; ++n)
+        prefetch(z_of(stretch.first + n, head), spec_.value_dim);
+      const delta::Gates gates = gates_of(stretch, head);
+      const delta::ValueHead rule(window, gates);
+      for (; tile < std::min(end_tile, (head + 1) * head_tiles); ++tile) {
+        float* deltas = run_.state + layout_.tile_offset(tile);
+        rule.run_tile(deltas + kWindow * kTileWidth, deltas,
+                      mixed + layout_.value_offset(0) + tile * kTileWidth, layout_.channels);
+      }
     }
   }
 
+  // Keeps what the next run needs of this run's last window, if that is still open.
+  void save_window(Stretch stretch, float* mixed) const {
+    const int count = (stretch.done + stretch.tokens) % kWindow;
+    run_.state[layout_.count_offset] = static_cast<float>(count);
+    for (int t = stretch.done; t < count; ++t) {
+      const float* key = mixed_row(mixed, t - stretch.done) + layout_.key_stride;
+      std::copy_n(key, layout_.key_stride, saved_key(t));
+    }
+    for (int head = 0; head < layout_.value_heads; ++head)
+      std::copy_n(gates_of(stretch, head).decays, count, run_.state + layout_.decays_offset(head));
+  }
+
+  const float* z_of(int token, int head) const {
+    return run_.projected + token * stride_ + spec_.z_offset() + value_head(head) * spec_.value_dim;
+  }
+
   // The gated norm.
-  void finish_block(int first, float* mixed, int head) const {
+  void finish_tokens(int first, int tokens, float* mixed) const {
     const int dim = spec_.value_dim;
-    const int column = value_head(head) * dim;
-    for (int token = 0; token < block_tokens(first); ++token) {
-      const ptrdiff_t row = first + token;
-      float* normed = mixed_row(mixed, token) + layout_.value_offset(head);
-      rms_norm(normed, layer_.norm, dim, spec_.norm_eps, normed);
-      swiglu(run_.projected + row * stride_ + spec_.z_offset() + column, normed, dim,
-             run_.out + row * spec_.output_width() + column);
+    for (int token = first; token < first + tokens; ++token, mixed += layout_.channels) {
+      float* out = run_.out + static_cast<ptrdiff_t>(token) * spec_.output_width();
+      for (int head = 0; head < layout_.value_heads; ++head) {
+        float* normed = mixed + layout_.value_offset(head);
+        rms_norm(normed, layer_.norm, dim, spec_.norm_eps, normed);
+        swiglu(z_of(token, head), normed, dim, out + value_head(head) * dim);
+      }
     }
   }
 
@@ -237,24 +279,20 @@ class KeyHead {
 
 size_t delta_state_floats(const DeltaSpec& spec) {
   const Layout layout(spec);
-  return layout.history_floats +
-         static_cast<size_t>(layout.value_heads) * layout.value_stride * spec.key_dim;
+  return layout.tile_offset(layout.tiles);
 }
 
 int delta_channels(const DeltaSpec& spec) { return Layout(spec).channels; }
 
 void gated_delta(const DeltaRun& run) { KeyHead(run).run(); }
 
-int delta_tiles(const DeltaSpec& spec) {
-  const Layout layout(spec);
-  return layout.value_heads * layout.value_stride / kTileWidth;
-}
+int delta_strips(const DeltaSpec& spec) { return ceil_div(Layout(spec).tiles, kStripTiles); }
 
 void delta_mix(const DeltaRun& run, int block) {
   KeyHead(run).mix_stage(block * kDeltaBlockTokens);
 }
 
-void delta_recur(const DeltaRun& run, int tile) { KeyHead(run).recur_stage(tile); }
+void delta_recur(const DeltaRun& run, int strip) { KeyHead(run).recur_stage(strip); }
 
 void delta_finish(const DeltaRun& run, int block) {
   KeyHead(run).finish_stage(block * kDeltaBlockTokens);

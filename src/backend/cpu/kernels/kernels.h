@@ -168,10 +168,10 @@ struct Kernels {
   size_t (*delta_state_floats)(const DeltaSpec& spec);
   int (*delta_channels)(const DeltaSpec& spec);
   void (*gated_delta)(const DeltaRun& run);
-  // The same in three stages, of blocks of tokens or tiles of the state. `mixed` has every token.
-  int (*delta_tiles)(const DeltaSpec& spec);
+  // The same in three stages, of blocks of tokens or strips of the state. `mixed` has every token.
+  int (*delta_strips)(const DeltaSpec& spec);
   void (*delta_mix)(const DeltaRun& run, int block);
-  void (*delta_recur)(const DeltaRun& run, int tile);
+  void (*delta_recur)(const DeltaRun& run, int strip);
   void (*delta_finish)(const DeltaRun& run, int block);  // block 0 completes the state
 
   // Probes of the machine's limits. The first returns a checksum; the second, the ops that it did.

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -43,6 +44,7 @@ inline constexpr bool kHasAmx = true;
 #else
 inline constexpr bool kHasAmx = false;
 #endif
+inline constexpr int kAmxTileRows = 16;
 inline constexpr int kVectorBytes = 4 * kLanes;
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
@@ -128,17 +130,17 @@ SLUICE_INLINE Vector max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+template <int kApart, typename Vector, int... kIndices>
+SLUICE_INLINE Vector swap_lanes(Vector vector, std::integer_sequence<int, kIndices...>) {
+  return __builtin_shufflevector(vector, vector, (kIndices ^ kApart)...);
+}
+
 // Folds the upper half of the lanes onto the lower half until one is left.
-template <typename Vector, typename Fold>
+template <int kHalf = kLanes / 2, typename Vector, typename Fold>
 SLUICE_INLINE auto fold_lanes(Vector vector, Fold fold) {
-  decltype(+vector[0]) lanes[kLanes];
-  store(vector, lanes);
-  SLUICE_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    SLUICE_UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] = fold(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  vector = fold(vector, swap_lanes<kHalf>(vector, std::make_integer_sequence<int, kLanes>()));
+  if constexpr (kHalf > 1) return fold_lanes<kHalf / 2>(vector, fold);
+  return +vector[0];
 }
 
 template <typename Vector>
@@ -172,6 +174,17 @@ SLUICE_INLINE Floats exp(Floats x) {
 
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 SLUICE_INLINE Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
+
+// log(1 + e^x), as max(x, 0) + 2 atanh(r), where r is at most a third.
+SLUICE_INLINE Floats softplus(Floats x) {
+  const Floats small = exp(-max(x, -x));
+  const Floats r = small / (2.0F + small);
+  Floats series{};
+  SLUICE_UNROLL
+  for (int power = 15; power > 0; power -= 2)
+    series = mul_add(series, r * r, splat(2.0F / static_cast<float>(power)));
+  return mul_add(series, r, max(Floats{}, x));
+}
 
 // To nearest even. A NaN stays a NaN.
 SLUICE_INLINE Floats rounded_to_bf16(Floats x) {

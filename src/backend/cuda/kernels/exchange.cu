@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kSendThreads) move_kernel(RowMove move) {
 }
 
 __device__ uint32_t* count_of(const Window& window, Signal signal, int giver) {
-  return window.signals + static_cast<int>(signal) * kMaxRanks + giver;
+  return window.signals + static_cast<int>(signal) * kMaxCudaRanks + giver;
 }
 
 // The counts live on the device, so a recorded graph can be replayed.

@@ -9,7 +9,7 @@ inline constexpr int kSignals = 2;
 
 // The part of a rank's memory that the other ranks write into.
 struct Window {
-  uint32_t* signals = nullptr;  // [kSignals, kMaxRanks]: how often each rank has given each
+  uint32_t* signals = nullptr;  // [kSignals, kMaxCudaRanks]: how often each rank has given each
   EncodedRows rows;             // [ranks x the round's rows]
   int* experts = nullptr;       // [ranks x the round's rows, slots]: -1 unless it lives here
   Bf16* results = nullptr;      // [this rank's tokens x slots] rows
@@ -18,7 +18,7 @@ struct Window {
 struct Ranks {
   int rank = 0;
   int count = 1;
-  Window windows[kMaxRanks];
+  Window windows[kMaxCudaRanks];
   uint64_t patience_ns = 0;
   int* silent_rank = nullptr;  // in the host's memory: -1, or one that outlasted the patience
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/views.h"
+#include "spec/device.h"
 
 namespace sluice::cuda {
 
@@ -17,7 +18,6 @@ struct GemmShape {
 inline constexpr GemmShape kGemmShapes[] = {{64, 16}, {64, 32}, {128, 64}, {128, 128}, {256, 128}};
 
 inline constexpr int kMaxLinearParts = 6;
-inline constexpr int kMaxRanks = 16;
 
 enum class Epilogue {
   kBf16,
@@ -56,7 +56,7 @@ struct Gemm {
   Epilogue epilogue = Epilogue::kBf16;
   float scale = 1;
   // Entry e is row e % entries_per_result of result e / entries_per_result, on any rank.
-  void* results[kMaxRanks] = {};
+  void* results[kMaxCudaRanks] = {};
   int entries_per_result = INT32_MAX;
   int result_cols = 0;
 
