@@ -11,10 +11,19 @@ namespace {
 struct Pace {
   size_t chunk_bytes;
   size_t prefetch_distance;
+  int streams = 1;  // panels, far apart, that take turns a chunk at a time
 };
+
+// Zen 3 reads a few streams of memory faster than one. No such gain is known on newer cores.
+#if defined(SLUICE_PLAIN_AVX2)
+constexpr int kMostRowsInStreams = 2;
+#else
+constexpr int kMostRowsInStreams = 0;
+#endif
 
 template <typename Format>
 Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
+  if (rows <= kMostRowsInStreams) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};
@@ -118,28 +127,37 @@ void multiply(const Gemm& gemm) {
       round_up(ceil_div(matrix.cols, Format::kGroup), Scaled<Format> ? kBlockSteps : 1);
   const Pace pace = pace_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
   const auto chunk_steps = static_cast<int>(pace.chunk_bytes / span_bytes) * span_steps;
-  alignas(64) float sums[kMaxGemmRows * kPanelWidth];
+  alignas(64) float all_sums[kMaxGemmRows * kPanelWidth];  // [streams, rows, kPanelWidth]
 
-  for (int panel = gemm.first_panel; panel < gemm.end_panel; ++panel) {
-    const std::byte* weights = matrix.data[panel];
-    for (int done = 0; done < steps; done += chunk_steps, weights += pace.chunk_bytes) {
-      const bool leads_on = gemm.next != nullptr && gemm.rows > kStreamingRows<Format> &&
-                            panel + 1 == gemm.end_panel && done + chunk_steps >= steps;
-      multiply_panel<Format>(
-          {.weights = weights,
-           .steps = std::min(chunk_steps, steps - done),
-           .inputs = gemm.inputs,
-           .input_offset = sizeof(RowHeader) + static_cast<size_t>(done) * Format::kInputBytes,
-           .rows = gemm.rows,
-           .sums = sums,
-           .sum_stride = kPanelWidth,
-           .accumulate = done > 0,
-           .upcoming = leads_on ? static_cast<const std::byte*>(gemm.next)
-                                : weights + pace.prefetch_distance,
-           .scaling = matrix.scaling});
+  const int stream_panels = ceil_div(gemm.end_panel - gemm.first_panel, pace.streams);
+  for (int first = gemm.first_panel; first < gemm.first_panel + stream_panels; ++first) {
+    size_t offset = 0;
+    for (int done = 0; done < steps; done += chunk_steps, offset += pace.chunk_bytes) {
+      const bool is_last_chunk = done + chunk_steps >= steps;
+      float* sums = all_sums;
+      for (int panel = first; panel < gemm.end_panel; panel += stream_panels) {
+        const std::byte* weights = matrix.data[panel] + offset;
+        const bool leads_on = gemm.next != nullptr && gemm.rows > kStreamingRows<Format> &&
+                              panel + 1 == gemm.end_panel && is_last_chunk;
+        multiply_panel<Format>(
+            {.weights = weights,
+             .steps = std::min(chunk_steps, steps - done),
+             .inputs = gemm.inputs,
+             .input_offset = sizeof(RowHeader) + static_cast<size_t>(done) * Format::kInputBytes,
+             .rows = gemm.rows,
+             .sums = sums,
+             .sum_stride = kPanelWidth,
+             .accumulate = done > 0,
+             .upcoming = leads_on ? static_cast<const std::byte*>(gemm.next)
+                                  : weights + pace.prefetch_distance,
+             .scaling = matrix.scaling});
+        if (is_last_chunk) {
+          if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
+          write_panel<std::is_same_v<Format, Int8Format>>(gemm, panel, sums);
+        }
+        sums += gemm.rows * kPanelWidth;
+      }
     }
-    if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
-    write_panel<std::is_same_v<Format, Int8Format>>(gemm, panel, sums);
   }
 }
 
