@@ -4,7 +4,6 @@ import sys
 
 from sluice import Error
 from sluice.locate import locate_model
-from sluice.options import core_options
 
 MODELS = (
     "Qwen/Qwen3.5-0.8B",
@@ -17,7 +16,7 @@ MODELS = (
 def main() -> None:
     for model in MODELS:
         try:
-            locate_model(model, core_options({}))
+            locate_model(model, {})
         except Error as error:
             print(f"skipped: {error}", file=sys.stderr)
         else:

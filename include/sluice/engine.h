@@ -22,7 +22,8 @@ struct Thinking {
   Token start = 0;
   Token end = 0;
   bool open = false;  // whether the prompt ends inside it; if not, a first token `start` opens it
-  std::optional<int> budget = {};  // after this many tokens, the next is `end`
+  std::optional<int> budget = {};  // after this many tokens come `before_end` and `end`
+  std::vector<Token> before_end = {};
 };
 
 struct Request {
@@ -33,6 +34,10 @@ struct Request {
   bool guided = false;
   // Whether someone waits for each token, so that `inter_token_latency_ms` applies.
   bool interactive = true;
+  // After `Stream::allow_any`, a guided request next waits once it has generated one of these.
+  std::vector<Token> grammar_triggers = {};
+  // Requests share a cached prefix only if their salts are equal.
+  uint64_t cache_salt = 0;
 };
 
 struct TokenLogprob {
@@ -99,6 +104,8 @@ class SLUICE_API Stream {
   void cancel(size_t index);
   // Answers `wants_mask`. Bit t % 32 of word t / 32 allows token t; a short mask forbids the rest.
   void allow(size_t index, std::span<const uint32_t> mask);
+  // Also answers `wants_mask`: the request runs unguided up to one of its `grammar_triggers`.
+  void allow_any(size_t index);
 
  private:
   friend class Engine;

@@ -34,6 +34,11 @@ struct EngineOptions {
   std::string dispatch_mode = "auto";           // or "normal", "low_latency"
   std::string dispatch_dtype = "auto";          // or "bf16", "int8", "fp8", "mxfp8", "mxfp4"
   std::optional<std::string> expert_placement;  // a file that says which rank holds which experts
+
+  // A JSON object, whose settings replace those of config.json.
+  std::optional<std::string> hf_overrides;
+  // The share of a device's memory that the engine may fill: above 0, and at most 1.
+  std::optional<double> gpu_memory_utilization;
 };
 
 inline constexpr int kMaxLogprobs = 20;
@@ -48,13 +53,13 @@ struct SamplingParams {
   std::optional<float> presence_penalty;    // on the tokens of the output
   std::optional<float> frequency_penalty;   // on the tokens of the output
   std::optional<uint64_t> seed;             // unset: random
-  std::optional<int> max_tokens;            // unset: until the context is full
+  std::optional<int> max_tokens;            // 0 only computes the prompt
   std::vector<Token> stop_token_ids;        // besides the checkpoint's end-of-sequence tokens
   bool ignore_eos = false;
   std::map<Token, float> logit_bias;  // from -100 to 100
   // Set these to get each token's logprob and this many alternatives, from the model's raw logits.
   std::optional<int> logprobs;
-  std::optional<int> prompt_logprobs;  // with this, `max_tokens` may be 0
+  std::optional<int> prompt_logprobs;
 };
 
 }  // namespace sluice

@@ -25,6 +25,8 @@ class EngineOptions:
     dispatch_mode: str
     dispatch_dtype: str
     expert_placement: str | None
+    hf_overrides: str | None
+    gpu_memory_utilization: float | None
 
 class SamplingParams:
     temperature: float | None
@@ -47,12 +49,17 @@ class Thinking:
     end: int
     open: bool
     budget: int | None
-    def __init__(self, start: int, end: int, open: bool, budget: int | None) -> None: ...
+    before_end: list[int]
+    def __init__(
+        self, start: int, end: int, open: bool, budget: int | None, before_end: Sequence[int]
+    ) -> None: ...
 
 class Request:
     thinking: Thinking | None
     guided: bool
     interactive: bool
+    grammar_triggers: list[int]
+    cache_salt: int
     def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -105,6 +112,7 @@ class Stream:
     def next(self, timeout: timedelta) -> list[Output]: ...
     def cancel(self, index: int) -> None: ...
     def allow(self, index: int, mask: bytes) -> None: ...
+    def allow_any(self, index: int) -> None: ...
 
 class Engine:
     def __init__(

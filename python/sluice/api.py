@@ -40,7 +40,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """Loads a checkpoint folder, or a hub id, which is downloaded if need be."""
         native_options = core_options(options)
-        folder = locate_model(model, native_options)
+        folder = locate_model(model, options)
         # The small files come first, so that a damaged one is reported without a long wait.
         self._text = TextModel(folder)
         with loading_bar() as progress:

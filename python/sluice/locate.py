@@ -8,19 +8,20 @@ from typing import Any
 
 from sluice import _core
 from sluice.errors import CheckpointError
+from sluice.options import EngineOptions, core_options
 
 Model = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def locate_model(model: Model, options: _core.EngineOptions) -> Path:
+def locate_model(model: Model, options: EngineOptions) -> Path:
     """The model's folder. A hub model is downloaded, if it can run with these options."""
     if not _is_hub_id(model):
         return _local_path(model)
     from sluice.hub import HubModel
 
-    return HubModel(os.fspath(model)).download(options)
+    return HubModel(os.fspath(model)).download(core_options(options))
 
 
 def locate_source(model: Model) -> Path:
@@ -32,14 +33,14 @@ def locate_source(model: Model) -> Path:
     return HubModel(os.fspath(model)).download_to_convert()
 
 
-def plan_model(model: Model, options: _core.EngineOptions) -> dict[str, Any]:
+def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
     """The plan, or an estimate if the weights are not here. Downloads only configs."""
     if _is_hub_id(model):
         from sluice.hub import HubModel
 
-        text = HubModel(os.fspath(model)).plan_json(options)
+        text = HubModel(os.fspath(model)).plan_json(core_options(options))
     else:
-        text = _core.plan_json(_local_path(model), options)
+        text = _core.plan_json(_local_path(model), core_options(options))
     plan: dict[str, Any] = json.loads(text)
     return plan
 

@@ -1,9 +1,10 @@
 """Engine options and sampling parameters. The C++ core checks their values."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from sluice import _core
 from sluice.errors import Error, PlanError, RequestError
@@ -30,6 +31,9 @@ class EngineOptions(TypedDict, total=False):
     dispatch_mode: str | None
     dispatch_dtype: str | None
     expert_placement: str | os.PathLike[str] | None
+    hf_overrides: Mapping[str, Any] | None
+    gpu_memory_utilization: float | None
+    revision: str | None
 
 
 @dataclass(kw_only=True)
@@ -78,6 +82,12 @@ def core_options(options: EngineOptions) -> _core.EngineOptions:
         if name not in known:
             raise PlanError(f"unknown option {name!r}; the options are {', '.join(known)}")
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    values["revision"] = None  # it chooses what to download, and the core reads only folders
+    if (overrides := options.get("hf_overrides")) is not None:
+        try:
+            values["hf_overrides"] = json.dumps({**overrides}, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise PlanError(f"hf_overrides must be a dict of JSON data: {error}") from None
     return fill(_core.EngineOptions(), values, PlanError)
 
 
@@ -85,6 +95,8 @@ def core_params(params: SamplingParams) -> _core.SamplingParams:
     """Everything but `stop`, since the core knows nothing of text."""
     if not isinstance(params, SamplingParams):
         raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
+    if params.max_tokens == 0 and params.prompt_logprobs is None:
+        raise RequestError("max_tokens is 0; it must be at least 1, unless with prompt_logprobs")
     return fill(_core.SamplingParams(), vars(params) | {"stop": None}, RequestError)
 
 

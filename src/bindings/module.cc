@@ -161,7 +161,9 @@ void bind_options(nb::module_& module) {
       .def_rw("moe", &EngineOptions::moe)
       .def_rw("dispatch_mode", &EngineOptions::dispatch_mode)
       .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
-      .def_rw("expert_placement", &EngineOptions::expert_placement);
+      .def_rw("expert_placement", &EngineOptions::expert_placement)
+      .def_rw("hf_overrides", &EngineOptions::hf_overrides)
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
@@ -183,18 +185,21 @@ void bind_options(nb::module_& module) {
 
 void bind_requests(nb::module_& module) {
   nb::class_<Thinking>(module, "Thinking")
-      .def(nb::init<Token, Token, bool, std::optional<int>>(), "start"_a, "end"_a, "open"_a,
-           "budget"_a.none())
+      .def(nb::init<Token, Token, bool, std::optional<int>, std::vector<Token>>(), "start"_a,
+           "end"_a, "open"_a, "budget"_a.none(), "before_end"_a)
       .def_ro("start", &Thinking::start)
       .def_ro("end", &Thinking::end)
       .def_ro("open", &Thinking::open)
-      .def_ro("budget", &Thinking::budget);
+      .def_ro("budget", &Thinking::budget)
+      .def_ro("before_end", &Thinking::before_end);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<std::vector<Token>, SamplingParams>(), "prompt"_a, "params"_a)
       .def_rw("thinking", &Request::thinking)
       .def_rw("guided", &Request::guided)
-      .def_rw("interactive", &Request::interactive);
+      .def_rw("interactive", &Request::interactive)
+      .def_rw("grammar_triggers", &Request::grammar_triggers)
+      .def_rw("cache_salt", &Request::cache_salt);
 
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("logprob", &Logprobs::logprob)
@@ -261,7 +266,8 @@ void bind_engine(nb::module_& module) {
   nb::class_<Stream>(module, "Stream")
       .def("next", &Stream::next, "timeout"_a, WithoutGil())
       .def("cancel", &Stream::cancel, "index"_a, WithoutGil())
-      .def("allow", &allow_bytes, "index"_a, "mask"_a);
+      .def("allow", &allow_bytes, "index"_a, "mask"_a)
+      .def("allow_any", &Stream::allow_any, "index"_a, WithoutGil());
 
   nb::class_<ClosableEngine>(module, "Engine")
       .def(nb::init<const std::filesystem::path&, const EngineOptions&, const nb::callable&>(),

@@ -33,14 +33,15 @@ void PageTree::release(int32_t page) {
   ++idle_count_;
 }
 
-void PageTree::fill(int32_t page, int32_t parent, std::span<const Token> tokens) {
+void PageTree::fill(int32_t page, int32_t parent, SaltedTokens key) {
   Node& node = nodes_[page];
   if (node.length == 0) {
     node.parent = parent;
+    node.salt = key.salt;
     append(children_of(parent), &Node::siblings, page);
   }
-  std::ranges::copy(tokens.subspan(node.length), tokens_of(page) + node.length);
-  node.length = static_cast<int32_t>(tokens.size()) - lookahead_;
+  std::ranges::copy(key.tokens.subspan(node.length), tokens_of(page) + node.length);
+  node.length = static_cast<int32_t>(key.tokens.size()) - lookahead_;
 }
 
 void PageTree::forget(int32_t page) {
@@ -49,18 +50,19 @@ void PageTree::forget(int32_t page) {
   node.length = 0;
 }
 
-int PageTree::common_length(int32_t page, std::span<const Token> tokens) const {
+int PageTree::common_length(int32_t page, SaltedTokens key) const {
+  if (nodes_[page].salt != key.salt) return 0;
   const std::span<const Token> own(tokens_of(page),
                                    length(page) > 0 ? length(page) + lookahead_ : 0);
-  const auto equal = static_cast<int>(std::ranges::mismatch(own, tokens).in1 - own.begin());
+  const auto equal = static_cast<int>(std::ranges::mismatch(own, key.tokens).in1 - own.begin());
   return std::max(0, equal - lookahead_);
 }
 
-PageTree::Child PageTree::closest_child(int32_t parent, std::span<const Token> tokens) const {
+PageTree::Child PageTree::closest_child(int32_t parent, SaltedTokens key) const {
   Child closest;
   int32_t page = parent == kNoPage ? roots_.first : nodes_[parent].children.first;
   for (; page != kNoPage && closest.common < kPageTokens; page = nodes_[page].siblings.next) {
-    if (const int common = common_length(page, tokens); common > closest.common)
+    if (const int common = common_length(page, key); common > closest.common)
       closest = {page, common};
   }
   return closest;

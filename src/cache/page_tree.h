@@ -12,6 +12,15 @@ namespace sluice {
 
 inline constexpr int32_t kNoPage = -1;
 
+// Tokens that match only those of the same salt.
+struct SaltedTokens {
+  SaltedTokens first(size_t count) const { return {tokens.first(count), salt}; }
+  SaltedTokens from_page(size_t index) const { return {tokens.subspan(index * kPageTokens), salt}; }
+
+  std::span<const Token> tokens;
+  uint64_t salt = 0;
+};
+
 // The KV pages, as a tree of the tokens that they hold. Only a full page has children, and no two
 // siblings are full of the same tokens. A page that no sequence holds stays until it is needed.
 class PageTree {
@@ -31,21 +40,21 @@ class PageTree {
   void release(int32_t page);
 
   // Says what a held page now holds, and puts it in the tree. `parent` is kNoPage for a first page.
-  void fill(int32_t page, int32_t parent, std::span<const Token> tokens);
+  void fill(int32_t page, int32_t parent, SaltedTokens key);
   // Takes a held leaf out of the tree.
   void forget(int32_t page);
 
   int32_t parent(int32_t page) const { return nodes_[page].parent; }
   int length(int32_t page) const { return nodes_[page].length; }
-  // How many of the page's first tokens `tokens` begins with.
-  int common_length(int32_t page, std::span<const Token> tokens) const;
+  // How many of the page's first tokens `key` begins with.
+  int common_length(int32_t page, SaltedTokens key) const;
 
   struct Child {
     int32_t page = kNoPage;
     int common = 0;
   };
-  // The child that has the most in common with `tokens`.
-  Child closest_child(int32_t parent, std::span<const Token> tokens) const;
+  // The child that has the most in common with `key`.
+  Child closest_child(int32_t parent, SaltedTokens key) const;
 
  private:
   struct Links {
@@ -60,6 +69,7 @@ class PageTree {
     int32_t parent = kNoPage;
     int32_t length = 0;  // 0 outside the tree
     int32_t holders = 0;
+    uint64_t salt = 0;
     List children;
     Links siblings;
     Links idle;

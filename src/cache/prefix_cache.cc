@@ -16,10 +16,6 @@ int32_t page_before(std::span<const int32_t> pages, int index) {
   return index == 0 ? kNoPage : pages[index - 1];
 }
 
-std::span<const Token> from_page(std::span<const Token> tokens, int index) {
-  return tokens.subspan(size_t{1} * index * kPageTokens);
-}
-
 }  // namespace
 
 PrefixCache::PrefixCache(const Limits& limits)
@@ -30,30 +26,30 @@ PrefixCache::PrefixCache(const Limits& limits)
   path_.reserve(ceil_div(limits.max_model_len, kPageTokens));
 }
 
-std::span<const Token> PrefixCache::deciding(std::span<const Token> tokens, int length) const {
-  return tokens.first(length + limits_.cache_lookahead);
+SaltedTokens PrefixCache::deciding(SaltedTokens key, int length) const {
+  return key.first(length + limits_.cache_lookahead);
 }
 
 int PrefixCache::cacheable(const CachedTokens& sequence) const {
   return std::min(sequence.computed, sequence.length() - limits_.cache_lookahead);
 }
 
-// `pages` hold `tokens`, but for the last page, which may be missing.
+// `pages` hold `key`, but for the last page, which may be missing.
 bool PrefixCache::lies_on(const Snapshot& snapshot, std::span<const int32_t> pages,
-                          std::span<const Token> tokens) const {
-  if (!snapshot.exists() || snapshot.fork.length > std::ssize(tokens)) return false;
+                          SaltedTokens key) const {
+  if (!snapshot.exists() || snapshot.fork.length > std::ssize(key.tokens)) return false;
   const int index = last_page_index(snapshot.fork.length);
   return index <= std::ssize(pages) && pages_.parent(snapshot.page) == page_before(pages, index) &&
-         index * kPageTokens + pages_.common_length(snapshot.page, from_page(tokens, index)) >=
+         index * kPageTokens + pages_.common_length(snapshot.page, key.from_page(index)) >=
              snapshot.fork.length;
 }
 
-PrefixCache::Match PrefixCache::find(std::span<const Token> tokens, int most) {
+PrefixCache::Match PrefixCache::find(SaltedTokens key, int most) {
   path_.clear();
-  PageTree::Child last = pages_.closest_child(kNoPage, tokens);
+  PageTree::Child last = pages_.closest_child(kNoPage, key);
   while (last.common == kPageTokens) {
     path_.push_back(last.page);
-    last = pages_.closest_child(last.page, tokens.subspan(path_.size() * kPageTokens));
+    last = pages_.closest_child(last.page, key.from_page(path_.size()));
   }
   Match match = {.matched = static_cast<int>(path_.size()) * kPageTokens + last.common};
   const int usable = std::min(match.matched, most);
@@ -64,8 +60,7 @@ PrefixCache::Match PrefixCache::find(std::span<const Token> tokens, int most) {
   }
   for (int32_t slot = 0; slot < limits_.state_slots; ++slot) {
     const Snapshot& snapshot = snapshots_.by_slot()[slot];
-    if (snapshot.fork.length > match.resumable &&
-        lies_on(snapshot, path_, deciding(tokens, usable)))
+    if (snapshot.fork.length > match.resumable && lies_on(snapshot, path_, deciding(key, usable)))
       match = {match.matched, snapshot.fork.length, snapshot.page, slot};
   }
   return match;
@@ -101,7 +96,7 @@ bool PrefixCache::seat(CachedTokens& sequence, const Match& match, std::vector<P
 
 void PrefixCache::review_skipped(const CachedTokens& sequence, std::span<const Fork> forks) {
   if (sequence.computed == 0) return;
-  const std::span<const Token> skipped = deciding(sequence.tokens, sequence.computed - 1);
+  const SaltedTokens skipped = deciding(sequence.key(), sequence.computed - 1);
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (!lies_on(snapshot, sequence.pages, skipped)) continue;
     const bool is_at_a_fork = std::ranges::any_of(forks, [&](const Fork& fork) {
@@ -143,10 +138,10 @@ void PrefixCache::record_page(CachedTokens& sequence, int index) {
   int32_t& page = sequence.pages[index];
   const int32_t parent = page_before(sequence.pages, index);
   const int length = std::min(kPageTokens, cacheable(sequence) - index * kPageTokens);
-  const std::span<const Token> tokens = deciding(from_page(sequence.tokens, index), length);
+  const SaltedTokens key = deciding(sequence.key().from_page(index), length);
   const PageTree::Child twin =
-      length == kPageTokens ? pages_.closest_child(parent, tokens) : PageTree::Child();
-  if (twin.common < kPageTokens) return pages_.fill(page, parent, tokens);
+      length == kPageTokens ? pages_.closest_child(parent, key) : PageTree::Child();
+  if (twin.common < kPageTokens) return pages_.fill(page, parent, key);
 
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (snapshot.page == page) snapshot.page = twin.page;
@@ -159,7 +154,7 @@ void PrefixCache::record_page(CachedTokens& sequence, int index) {
 // A snapshot goes when its page does. Of sibling pages that begin alike, it belongs with the one in
 // use, and not with one that a finished request left behind.
 void PrefixCache::adopt_snapshots(const CachedTokens& sequence) {
-  const std::span<const Token> computed = deciding(sequence.tokens, cacheable(sequence));
+  const SaltedTokens computed = deciding(sequence.key(), cacheable(sequence));
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (!lies_on(snapshot, sequence.pages, computed)) continue;
     const int index = last_page_index(snapshot.fork.length);

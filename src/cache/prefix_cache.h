@@ -16,12 +16,14 @@ inline constexpr int kForkSpacing = 8;
 struct CachedTokens {
   int length() const { return static_cast<int>(tokens.size()) - drafted; }
   bool is_seated() const { return slot != kNoSlot; }
+  SaltedTokens key() const { return {tokens, cache_salt}; }
   void keep_drafts(int count) {
     tokens.resize(length() + count);
     drafted = count;
   }
 
   std::vector<Token> tokens;
+  uint64_t cache_salt = 0;
   int drafted = 0;  // the last of `tokens`, which are only guesses
   int computed = 0;
   std::vector<int32_t> pages;
@@ -50,7 +52,7 @@ class PrefixCache {
     int32_t slot = kNoSlot;  // has the state after them
   };
   // No more than `most` tokens are resumable.
-  Match find(std::span<const Token> tokens, int most);
+  Match find(SaltedTokens key, int most);
 
   // Gives the sequence a slot and pages for all its tokens, or returns false and changes nothing
   // for it. `match` must come from the latest `find`. It may add a copy for the next step to make.
@@ -81,11 +83,10 @@ class PrefixCache {
 
  private:
   // The tokens that decide what the first `length` positions hold.
-  std::span<const Token> deciding(std::span<const Token> tokens, int length) const;
+  SaltedTokens deciding(SaltedTokens key, int length) const;
   // The computed positions for which all of those are known.
   int cacheable(const CachedTokens& sequence) const;
-  bool lies_on(const Snapshot& snapshot, std::span<const int32_t> pages,
-               std::span<const Token> tokens) const;
+  bool lies_on(const Snapshot& snapshot, std::span<const int32_t> pages, SaltedTokens key) const;
   Snapshot* snapshot_at(int32_t page, int length);
   int32_t take_page();
   void record_page(CachedTokens& sequence, int index);

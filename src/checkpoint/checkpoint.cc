@@ -105,7 +105,8 @@ void find_draft_head(StoredTensors& tensors, Checkpoint& checkpoint) {
 
 }  // namespace
 
-Checkpoint open_checkpoint(const fs::path& folder, Weights weights) {
+Checkpoint open_checkpoint(const fs::path& folder, Weights weights,
+                           const std::optional<std::string>& /*hf_overrides*/) {
   check_is_model_folder(folder);
   const fs::path config_file = folder / "config.json";
   const Json json = read_json_object(config_file);

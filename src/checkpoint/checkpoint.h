@@ -14,6 +14,7 @@ namespace sluice {
 struct CheckpointOrigin {
   std::string folder;
   std::string random_config;
+  std::optional<std::string> hf_overrides = {};  // for the folder's config
 };
 
 // A described model: only configs and tensor headers have been read.
@@ -30,7 +31,8 @@ struct Checkpoint {
 enum class Weights { kRequired, kMayBeAbsent };
 
 Checkpoint open_checkpoint(const std::filesystem::path& folder,
-                           Weights weights = Weights::kRequired);
+                           Weights weights = Weights::kRequired,
+                           const std::optional<std::string>& hf_overrides = {});
 
 // The model that the text of a config.json describes, with random BF16 weights.
 Checkpoint random_checkpoint(const std::string& config_json);

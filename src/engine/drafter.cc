@@ -10,10 +10,11 @@ namespace {
 constexpr size_t kShortestMatch = 2;
 constexpr size_t kLongestMatch = 6;
 
-// A chain stops before the end of thinking, so that one set of rules samples all of its rows.
+// A chain stops before the end of thinking or a grammar's trigger, so that one set of rules samples
+// all of its rows.
 bool add_draft(Sequence& sequence, Token token) {
-  if (token == kNoToken || (sequence.is_thinking() && token == sequence.thinking->end))
-    return false;
+  const bool ends_thinking = sequence.is_thinking() && token == sequence.thinking->end;
+  if (token == kNoToken || ends_thinking || sequence.is_trigger(token)) return false;
   sequence.tokens.push_back(token);
   ++sequence.drafted;
   return true;

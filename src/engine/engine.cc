@@ -32,7 +32,8 @@ struct Engine::Impl {
 
 Engine::Engine(const std::filesystem::path& model, const EngineOptions& options,
                const LoadProgress& progress)
-    : impl_(std::make_unique<Impl>(open_checkpoint(model), options, progress)) {}
+    : impl_(std::make_unique<Impl>(open_checkpoint(model, Weights::kRequired, options.hf_overrides),
+                                   options, progress)) {}
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
@@ -110,7 +111,7 @@ std::string plan_json(const std::filesystem::path& model, const EngineOptions& o
     device.sharing_ranks = mpi_ranks_on_this_host();
     if (device.sharing_ranks < mpi_world_size()) device.shares_memory = false;
   }
-  const Checkpoint checkpoint = open_checkpoint(model, Weights::kMayBeAbsent);
+  const Checkpoint checkpoint = open_checkpoint(model, Weights::kMayBeAbsent, options.hf_overrides);
   return checkpoint.estimate ? make_estimate(checkpoint, device, planned).json()
                              : make_plan(checkpoint, device, planned).json();
 }

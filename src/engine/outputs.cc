@@ -23,12 +23,17 @@ bool is_sampled(const Sequence& sequence, int position) {
 void wish_to_sample(const Sequence& sequence, int position, RowWish& wish) {
   wish.alternatives = sequence.output_logprobs.alternatives;
   if (!sequence.thinking || !sequence.thinking->open) return;
+  const Thinking& thinking = *sequence.thinking;
   const int drafts_before = position + 1 - sequence.length();
-  if (sequence.thinking->budget == drafts_before) wish.given = sequence.thinking->end;
+  if (thinking.budget && drafts_before >= *thinking.budget) {
+    const int past_budget = drafts_before - *thinking.budget;
+    const bool is_end = past_budget >= std::ssize(thinking.before_end);
+    wish.given = is_end ? thinking.end : thinking.before_end[past_budget];
+  }
   // A guided request has been promised an answer.
   if (!sequence.mask.empty()) {
     wish.stops = sequence.stop_tokens;
-    wish.for_stop = sequence.thinking->end;
+    wish.for_stop = thinking.end;
   }
 }
 
@@ -45,6 +50,7 @@ void follow_thinking(Thinking& thinking, Token token, bool is_first) {
 // Returns whether it was drafted.
 bool append_token(Sequence& sequence, Token token) {
   if (sequence.needs_mask()) sequence.has_mask = false;
+  if (sequence.is_trigger(token)) sequence.allows_any = false;
   if (sequence.thinking)
     follow_thinking(*sequence.thinking, token, sequence.length() == sequence.prompt_length);
   const bool was_drafted = sequence.drafted > 0 && sequence.tokens[sequence.length()] == token;

@@ -52,8 +52,9 @@ struct Briefing {
   template <typename Visit>
   void for_each_field(Visit visit) {
     const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
-    visit_all(origin.folder, origin.random_config, options.device, options.threads,
-              options.quantize, options.cache_memory, options.max_model_len, options.max_num_seqs,
+    visit_all(origin.folder, origin.random_config, origin.hf_overrides,
+              options.gpu_memory_utilization, options.device, options.threads, options.quantize,
+              options.cache_memory, options.max_model_len, options.max_num_seqs,
               options.max_num_batched_tokens, options.enable_prefix_caching,
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <random>
 #include <utility>
 
@@ -67,7 +68,7 @@ SampleRequest SequenceFactory::resolve_sampling(const SamplingParams& params) co
   SampleRequest sampling;
   sampling.temperature = within("temperature", resolve(&SamplingParams::temperature, 0.0F), 0, 100);
   // Whoever shapes the distribution means to draw from it, even if the checkpoint is greedy.
-  const bool asks_to_sample = params.top_k || params.top_p || params.min_p || params.seed;
+  const bool asks_to_sample = params.top_k || params.top_p || params.min_p;
   if (!params.temperature && sampling.temperature == 0 && asks_to_sample) sampling.temperature = 1;
   if (sampling.temperature < kColdestTemperature) sampling.temperature = 0;
 
@@ -91,8 +92,10 @@ SampleRequest SequenceFactory::resolve_sampling(const SamplingParams& params) co
 }
 
 std::vector<TokenBias> SequenceFactory::resolve_biases(const SamplingParams& params) const {
+  std::map<Token, float> given = params.logit_bias;
+  given.insert(defaults_.logit_bias.begin(), defaults_.logit_bias.end());
   std::vector<TokenBias> biases;
-  for (const auto& [token, bias] : params.logit_bias) {
+  for (const auto& [token, bias] : given) {
     if (token < 0 || token >= vocab_size_) {
       throw RequestError(concat("logit_bias has token id ", token,
                                 "; the vocabulary runs from 0 to ", vocab_size_ - 1));
@@ -114,6 +117,7 @@ void SequenceFactory::reserve_logprobs(LogprobTable& table, const char* field,
 
 void SequenceFactory::check_thinking(const Thinking& thinking) const {
   check_tokens(std::array{thinking.start, thinking.end}, "thinking's start and end");
+  check_tokens(thinking.before_end, "thinking's before_end");
   if (thinking.budget && *thinking.budget < 0)
     throw RequestError(
         concat("the thinking budget is ", *thinking.budget, "; it must be at least 0"));
@@ -121,10 +125,9 @@ void SequenceFactory::check_thinking(const Thinking& thinking) const {
 
 std::unique_ptr<Sequence> SequenceFactory::to_generate(Request request) const {
   const SamplingParams& params = request.params;
-  const int max_tokens = params.max_tokens.value_or(max_model_len_);
-  const int fewest = params.prompt_logprobs ? 0 : 1;
-  if (max_tokens < fewest)
-    throw RequestError(concat("max_tokens is ", max_tokens, "; it must be at least ", fewest));
+  const int max_tokens = params.max_tokens.value_or(defaults_.max_tokens.value_or(max_model_len_));
+  if (max_tokens < 0)
+    throw RequestError(concat("max_tokens is ", max_tokens, "; it must not be negative"));
   if (request.thinking) check_thinking(*request.thinking);
   check_tokens(params.stop_token_ids, "stop_token_ids");
 
@@ -136,6 +139,9 @@ std::unique_ptr<Sequence> SequenceFactory::to_generate(Request request) const {
   sequence->thinking = request.thinking;
   sequence->interactive = request.interactive;
   if (request.guided && max_tokens > 0) sequence->mask.resize(ceil_div(vocab_size_, 32));
+  sequence->grammar_triggers = std::move(request.grammar_triggers);
+  std::ranges::sort(sequence->grammar_triggers);
+  sequence->cache_salt = request.cache_salt;
 
   if (params.prompt_logprobs) sequence->rows_to_score = sequence->prompt_length - 1;
   reserve_logprobs(sequence->prompt_logprobs, "prompt_logprobs", params.prompt_logprobs,

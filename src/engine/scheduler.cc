@@ -30,7 +30,7 @@ Scheduler::Scheduler(const Limits& limits) : limits_(limits), cache_(limits) {
 int64_t Scheduler::cost_of(const Sequence& sequence) {
   const int64_t others = std::ssize(running_) + std::ssize(waiting_);
   const int64_t queued = std::max<int64_t>(0, others + 1 - limits_.max_sequences);
-  const int resumable = cache_.find(sequence.tokens, sequence.first_output()).resumable;
+  const int resumable = cache_.find(sequence.key(), sequence.first_output()).resumable;
   return sequence.length() - resumable + others * kNeighbourCost + queued * kQueueCost;
 }
 
@@ -117,7 +117,7 @@ void Scheduler::seat_waiting() {
     const auto entry = next++;
     Sequence& sequence = **entry;
     if (sequence.awaits_mask()) continue;
-    const PrefixCache::Match match = cache_.find(sequence.tokens, sequence.first_output());
+    const PrefixCache::Match match = cache_.find(sequence.key(), sequence.first_output());
     if (waits_for_shared_prefix(sequence, match.resumable)) {
       ++passed_over;
       continue;
@@ -135,6 +135,7 @@ bool Scheduler::waits_for_shared_prefix(const Sequence& sequence, int resumable)
   const int lookahead = limits_.cache_lookahead;
   const auto usable = std::span(sequence.tokens).first(sequence.first_output() + lookahead);
   return std::ranges::any_of(prompts_, [&](Sequence* leader) {
+    if (leader->cache_salt != sequence.cache_salt) return false;
     const auto equal = std::ranges::mismatch(usable, leader->tokens).in1 - usable.begin();
     const int shared = static_cast<int>(equal) - lookahead;
     return shared >= std::max(resumable + kLeastSharedTokens, leader->computed + 1) &&

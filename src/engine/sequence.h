@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -31,8 +32,9 @@ struct Sequence : CachedTokens {
   // The first position whose logits are still wanted.
   int first_output() const { return scored < rows_to_score ? scored : length() - 1; }
   bool is_thinking() const { return thinking && thinking->open; }
-  bool needs_mask() const { return !mask.empty() && !is_thinking(); }
+  bool needs_mask() const { return !mask.empty() && !allows_any && !is_thinking(); }
   bool awaits_mask() const { return needs_mask() && !has_mask; }
+  bool is_trigger(Token token) const { return std::ranges::binary_search(grammar_triggers, token); }
 
   // The request.
   int prompt_length = 0;
@@ -40,7 +42,8 @@ struct Sequence : CachedTokens {
   SampleRequest sampling;  // without its draw and its spans
   std::vector<TokenBias> biases;
   uint64_t seed = 0;
-  std::vector<Token> stop_tokens;  // sorted
+  std::vector<Token> stop_tokens;       // sorted
+  std::vector<Token> grammar_triggers;  // sorted
   bool interactive = false;
   int rows_to_score = 0;    // the prompt's first rows, for `logits` or `prompt_logprobs`
   std::span<float> logits;  // [prompt_length, vocab], if wanted
@@ -49,6 +52,7 @@ struct Sequence : CachedTokens {
   std::atomic<bool> cancelled = false;
   std::vector<uint32_t> mask;  // empty unless guided; written only while `has_mask` is false
   std::atomic<bool> has_mask = false;
+  std::atomic<bool> allows_any = false;  // up to a trigger
 
   // Its progress, which belongs to the thread that steps. `tokens` is the prompt, then the output.
   std::vector<Fork> forks;           // in order of length

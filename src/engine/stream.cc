@@ -104,23 +104,33 @@ void Stream::cancel(size_t index) {
   impl_->mailbox->nudge();
 }
 
+void Stream::Impl::answer_for_mask(size_t index, FunctionRef<void(Sequence&)> answer) {
+  Entry& asking = entry(index, "guide");
+  Ticket& ticket = *asking.ticket;
+  const std::lock_guard lock(mailbox->mutex);
+  if (ticket.finish_reason != FinishReason::kNone) return;
+  if (!ticket.wants_mask) throw RequestError(concat("request ", index, " wants no mask now"));
+  ticket.wants_mask = asking.asked_for_mask = false;
+  answer(*ticket.sequence);
+  mailbox->nudge();
+}
+
 void Stream::allow(size_t index, std::span<const uint32_t> mask) {
-  Impl::Entry& entry = impl_->entry(index, "guide");
   const auto word = std::ranges::find_if(mask, [](uint32_t bits) { return bits != 0; });
   if (word == mask.end() ||
       32 * (word - mask.begin()) + std::countr_zero(*word) >= impl_->vocab_size)
     throw RequestError("the mask allows no token");
 
-  Ticket& ticket = *entry.ticket;
-  const std::lock_guard lock(impl_->mailbox->mutex);
-  if (ticket.finish_reason != FinishReason::kNone) return;
-  if (!ticket.wants_mask) throw RequestError(concat("request ", index, " wants no mask now"));
-  std::vector<uint32_t>& words = ticket.sequence->mask;
-  const auto end = std::copy_n(mask.begin(), std::min(mask.size(), words.size()), words.begin());
-  std::fill(end, words.end(), 0);
-  ticket.wants_mask = entry.asked_for_mask = false;
-  ticket.sequence->has_mask = true;
-  impl_->mailbox->nudge();
+  impl_->answer_for_mask(index, [&](Sequence& sequence) {
+    std::vector<uint32_t>& words = sequence.mask;
+    const auto end = std::copy_n(mask.begin(), std::min(mask.size(), words.size()), words.begin());
+    std::fill(end, words.end(), 0);
+    sequence.has_mask = true;
+  });
+}
+
+void Stream::allow_any(size_t index) {
+  impl_->answer_for_mask(index, [](Sequence& sequence) { sequence.allows_any = true; });
 }
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "engine/runner.h"
 #include "sluice/engine.h"
 
@@ -26,6 +27,7 @@ struct Stream::Impl {
   Entry& entry(size_t index, const char* action);
   // With the mailbox's mutex held.
   std::vector<Output> take_news();
+  void answer_for_mask(size_t index, FunctionRef<void(Sequence&)> answer);
 
   std::shared_ptr<Mailbox> mailbox;
   std::vector<Entry> entries;

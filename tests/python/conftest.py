@@ -10,7 +10,6 @@ import pytest
 
 from sluice import LLM
 from sluice.locate import plan_model
-from sluice.options import core_options
 from synthetic.configs import tiny_config
 from synthetic.storage import Layout, write_json, write_model
 from synthetic.text import write_text_files
@@ -27,7 +26,7 @@ def instruction_sets():
     """The one that the engine would choose, and the plain ones. The C++ tests try the rest."""
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), tiny_config())
-        best = plan_model(folder, core_options({}))["device"]["isa"]
+        best = plan_model(folder, {})["device"]["isa"]
     return sorted({best, "avx2" if best.startswith("avx") else best, "portable"})
 
 

@@ -4,13 +4,12 @@ import sys
 
 from sluice import Error
 from sluice.locate import locate_model
-from sluice.options import core_options
 
 REAL_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 if __name__ == "__main__":
     for model in REAL_MODELS:
         try:
-            print(locate_model(model, core_options({})))
+            print(locate_model(model, {}))
         except Error as error:
             print(f"its tests will be skipped: {error}", file=sys.stderr)

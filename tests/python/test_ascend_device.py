@@ -7,7 +7,6 @@ import pytest
 
 from sluice import LLM, DeviceError, Error, PlanError, SamplingParams
 from sluice.locate import plan_model
-from sluice.options import core_options
 from stand_in import Machine, package, thorough
 from synthetic.configs import tiny_config
 from synthetic.storage import write_json
@@ -28,7 +27,7 @@ def plan(tmp_path):
             tmp_path / "config.json",
             tiny_config(**{"hidden_size": 2048} | experts | (config or {})),
         )
-        return plan_model(tmp_path, core_options({"device": device} | options))
+        return plan_model(tmp_path, {"device": device} | options)
 
     return make
 

@@ -10,7 +10,6 @@ from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, random_tokens
 from reference import reference_logits
 from sluice import LLM, CheckpointError, PlanError
 from sluice.locate import plan_model
-from sluice.options import core_options
 from synthetic.configs import tiny_config
 from synthetic.formats import E4M3, FORMATS, compressed, write_in_format
 from synthetic.storage import Layout, edit_json, write_json
@@ -35,7 +34,7 @@ def logits_of(folder, **options):
 
 
 def plan_of(folder, **options):
-    return plan_model(folder, core_options(options))
+    return plan_model(folder, options)
 
 
 def experts_of(plan):

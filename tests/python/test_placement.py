@@ -8,7 +8,6 @@ import pytest
 
 from sluice import LLM, Error, PlanError, write_placement
 from sluice.locate import plan_model
-from sluice.options import core_options
 from synthetic.configs import tiny_config
 
 LAYERS, EXPERTS = tiny_config()["num_hidden_layers"], tiny_config()["num_experts"]
@@ -23,10 +22,10 @@ def test_a_written_placement_is_planned(model, tmp_path):
     assert after == pytest.approx(1)
     assert all(0 in rank for layer in json.loads(file.read_text())["layers"] for rank in layer)
 
-    plan = plan_model(model, core_options({"ep_size": 2, "expert_placement": file}))
+    plan = plan_model(model, {"ep_size": 2, "expert_placement": file})
     assert plan["moe"]["experts_per_rank"] == EXPERTS // 2 + 1
     with pytest.raises(PlanError, match="has 2 ranks, but ep_size is 1"):
-        plan_model(model, core_options({"expert_placement": file}))
+        plan_model(model, {"expert_placement": file})
 
 
 @pytest.mark.parametrize("load", [[1, 2], [[0.5, 1]], [[1 << 70]], None, np.ones((2, 2, 2), int)])

@@ -8,14 +8,13 @@ import pytest
 
 from sluice import LLM, PlanError
 from sluice.locate import plan_model
-from sluice.options import core_options
 from synthetic.configs import tiny_config
 from synthetic.storage import COMPRESSED_TENSORS, MODELSLIM, Layout, write_json
 from synthetic.weights import random_tensors
 
 
 def plan_of(folder, **options):
-    return plan_model(folder, core_options(options))
+    return plan_model(folder, options)
 
 
 @pytest.mark.parametrize(

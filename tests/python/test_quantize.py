@@ -17,7 +17,6 @@ from accuracy import W8A8_LIMIT, distance, random_tokens
 from reference import import_transformers, reference_logits
 from sluice import LLM, CheckpointError, Error, PlanError, _core
 from sluice.locate import plan_model
-from sluice.options import core_options
 from synthetic.configs import tiny_config
 from synthetic.formats import BF16, FORMATS, fp8, write_in_format
 from synthetic.storage import Layout, write_hollow_model
@@ -100,7 +99,7 @@ def test_rotated_w8a8_matches_transformers(source, converted, isa):
 
 def test_plan_says_what_is_rotated_and_why(source, converted):
     def experts(folder, **options):
-        plan = plan_model(folder, core_options(options))
+        plan = plan_model(folder, options)
         [module] = [module for module in plan["modules"] if module["role"] == "experts"]
         return module["computed"], module["rotation"], plan["reasons"]["modules.experts"]
 

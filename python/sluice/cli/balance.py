@@ -12,7 +12,7 @@ from sluice.cli.terminal import printable
 from sluice.errors import Error, PlanError, RequestError
 from sluice.files import read_text
 from sluice.locate import locate_model, plan_model
-from sluice.options import EngineOptions, SamplingParams, core_options
+from sluice.options import EngineOptions, SamplingParams
 from sluice.placement import write_placement
 from sluice.text.tokenizer import Tokenizer
 
@@ -43,11 +43,10 @@ def balance(
         raise RequestError(f"{text} holds no text")
     if not os.access(out.resolve().parent, os.W_OK):
         raise Error(f"cannot write {out}: its folder is missing or read-only")
-    options = core_options(engine)
-    if plan_model(model, options)["moe"]["path"] is None:
+    if plan_model(model, engine)["moe"]["path"] is None:
         raise PlanError("the model has no routed experts to place")
 
-    folder = locate_model(model, options)
+    folder = locate_model(model, engine)
     tokens = Tokenizer(folder / "tokenizer.json").encode(sample, add_special_tokens=False)
     with LLM(folder, **engine) as llm:
         length = max(1, min(PROMPT_TOKENS, llm.plan["limits"]["max_model_len"] - 1))

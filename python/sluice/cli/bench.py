@@ -47,7 +47,7 @@ def bench(
     options = core_options(engine)
     benchmark = fill(_core.BenchmarkOptions(), workload, PlanError)
     if model is not None:
-        benchmark.model = locate_model(model, options)
+        benchmark.model = locate_model(model, engine)
 
     die_on_interrupt()
     with loading_bar() as progress:

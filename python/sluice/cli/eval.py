@@ -16,7 +16,7 @@ from sluice.cli.terminal import print_note, print_table
 from sluice.errors import Error, RequestError
 from sluice.files import read_text
 from sluice.locate import locate_model, plan_model
-from sluice.options import EngineOptions, core_options
+from sluice.options import EngineOptions
 from sluice.text.tokenizer import Tokenizer
 from sluice.units import format_bytes
 
@@ -62,12 +62,12 @@ def evaluate(
         own = {name.removeprefix("against_"): value for name, value in changes.items()}
         options = {**runs[0][1], "quantize": None, "dispatch_dtype": None, **own}
         runs.append((against or model, cast(EngineOptions, options)))
-    plans = [plan_model(name, core_options(options)) for name, options in runs]
+    plans = [plan_model(name, options) for name, options in runs]
     context = min(plan["limits"]["max_model_len"] for plan in plans)
     if window is not None and window > context:
         raise RequestError(f"--window is {window}, but the context is {context} tokens")
 
-    folders = [locate_model(name, core_options(options)) for name, options in runs]
+    folders = [locate_model(name, options) for name, options in runs]
     start, tokens = _tokenize(sample, folders)
     windows = cut_windows(tokens[:max_tokens], start, window or min(DEFAULT_WINDOW, context))
     if not windows:

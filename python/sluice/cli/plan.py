@@ -8,7 +8,7 @@ import typer
 from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, JsonFlag
 from sluice.cli.terminal import print_table
 from sluice.locate import plan_model
-from sluice.options import EngineOptions, core_options
+from sluice.options import EngineOptions
 from sluice.units import format_bytes, format_parameters
 
 
@@ -20,7 +20,7 @@ def plan(
     engine: EngineOptions,
 ) -> None:
     """Show what would run, why, and in how much memory. Reads only configs and headers."""
-    result = plan_model(model, core_options(engine))
+    result = plan_model(model, engine)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

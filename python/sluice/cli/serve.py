@@ -10,7 +10,7 @@ from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, SAMPLING_FLAGS
 from sluice.cli.vllm_flags import VLLM_FLAGS, translate
 from sluice.errors import PlanError
 from sluice.files import read_text
-from sluice.options import EngineOptions, core_options
+from sluice.options import EngineOptions
 
 
 class Images(StrEnum):
@@ -65,8 +65,7 @@ def serve(
         variables["enable_thinking"] = thinking
     if not all(map(str.strip, api_key or ())):
         raise PlanError("--api-key is empty")
-    options = core_options(engine)
-    options.max_queued_requests = max_queued_requests
+    engine["max_queued_requests"] = max_queued_requests
     template = None if chat_template is None else read_text(chat_template)
 
     from sluice.server import main
@@ -82,4 +81,4 @@ def serve(
         stall_seconds=stall_timeout,
         shutdown_seconds=shutdown_timeout,
     )
-    main.serve(model, options, settings, host=host, port=port, chat_template=template)
+    main.serve(model, engine, settings, host=host, port=port, chat_template=template)

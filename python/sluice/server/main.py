@@ -16,6 +16,7 @@ from datetime import timedelta
 from sluice import _core
 from sluice.errors import CheckpointError, PlanError, RequestError
 from sluice.locate import locate_model
+from sluice.options import EngineOptions, core_options
 from sluice.progress import loading_bar
 from sluice.server.errors import ApiError
 from sluice.server.listener import Listener, reserve_port
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def serve(
     model: str,
-    options: _core.EngineOptions,
+    options: EngineOptions,
     settings: Settings,
     *,
     host: str,
@@ -62,7 +63,7 @@ def serve(
     if is_front:
         logger.info("Loading %s", folder)
     with loading_bar() as progress:
-        engine = _core.Engine(os.fspath(folder), options, progress)
+        engine = _core.Engine(os.fspath(folder), core_options(options), progress)
     assert listening
     with closing(engine), listening:
         _log_plan(engine)

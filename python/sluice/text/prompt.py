@@ -28,4 +28,4 @@ class ChatPrompt:
     def thinking(self, budget: int | None) -> _core.Thinking | None:
         if self.think_start is None or self.think_end is None:
             return None
-        return _core.Thinking(self.think_start, self.think_end, self.thinking_open, budget)
+        return _core.Thinking(self.think_start, self.think_end, self.thinking_open, budget, [])
