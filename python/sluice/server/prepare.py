@@ -41,7 +41,7 @@ class Preparer:
         self._context = context
         self._eos_tokens = [token for token in text.eos_token_ids if token < vocab_size]
 
-    def batch(self, request: Request) -> Batch:
+    def batch(self, request: Request, api_key: str = "") -> Batch:
         sampling = {
             "max_tokens": request.default_max_tokens,
             **self._settings.sampling,

@@ -55,3 +55,4 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # alternatives for each token
     include_stop: bool = False
+    cache_salt: str = ""

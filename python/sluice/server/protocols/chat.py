@@ -1,15 +1,15 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions: reading the request."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.events import Delta, Reply
-from sluice.server.protocols.base import Writer, new_id
-from sluice.server.protocols.content import function_call, is_cut_off, placeholder, read_arguments
+from sluice.server.events import Reply
+from sluice.server.protocols.base import Writer
+from sluice.server.protocols.chat_writer import ChatWriter
+from sluice.server.protocols.content import is_cut_off, placeholder, read_arguments
 from sluice.server.protocols.fields import (
     EFFORT_BUDGETS,
     Effort,
@@ -24,10 +24,8 @@ from sluice.server.protocols.openai import (
     INERT_FIELDS,
     UNSUPPORTED_FIELDS,
     ChoicesBody,
-    ChoicesWriter,
 )
 from sluice.server.request import UNLIMITED, AnswerFormat, Conversation, Json, Request
-from sluice.text.reply import CallArguments, CallStart, Reasoning, Text
 
 _MEDIA = {"image_url": "image", "input_image": "image", "image": "image", "file": "file"}
 
@@ -176,7 +174,7 @@ class ChatBody(ChoicesBody, ChatFields):
         )
 
     def writer(self, reply: Reply) -> Writer:
-        return _ChatWriter(self, reply)
+        return ChatWriter(self, reply, with_logprobs=self.logprobs)
 
 
 def _without_media(message: Json, where: str, reading: Reading) -> Json:
@@ -205,47 +203,3 @@ def _with_whole_calls(message: Json) -> Json:
     if not isinstance(calls := message.get("tool_calls"), list):
         return message
     return message | {"tool_calls": list(map(complete, calls))}
-
-
-class _ChatWriter(ChoicesWriter):
-    WHOLE = "chat.completion"
-    CHUNK = "chat.completion.chunk"
-
-    def __init__(self, body: ChatBody, reply: Reply) -> None:
-        super().__init__(body, reply)
-        self._with_logprobs = body.logprobs
-        self._calls: Counter[int] = Counter()  # begun so far, by choice
-
-    def write(self, delta: Delta) -> str:
-        """OpenAI's client files choices in order of arrival, so earlier ones are opened first."""
-        openings = [Delta(choice) for choice in range(len(self._begun), delta.choice)]
-        return "".join(map(super().write, [*openings, delta]))
-
-    def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
-        message: Json = {"role": "assistant"} if first else {}
-        calls: list[Json] = []
-        for part in delta.parts:
-            match part:
-                case Text(text):
-                    message["content"] = message.get("content", "") + text
-                case Reasoning(text):  # clients are divided over its name
-                    text = message.get("reasoning", "") + text
-                    message["reasoning"] = message["reasoning_content"] = text
-                case CallStart(name):
-                    position = {} if whole else {"index": self._calls[delta.choice]}
-                    calls.append(position | function_call(new_id("call_"), name, ""))
-                    self._calls[delta.choice] += 1
-                case CallArguments(text) if calls:
-                    calls[-1]["function"]["arguments"] += text
-                case CallArguments(text):
-                    index = self._calls[delta.choice] - 1
-                    calls.append({"index": index, "function": {"arguments": text}})
-        if calls:
-            message["tool_calls"] = calls
-        if whole:
-            message.setdefault("content", None if calls else "")
-
-        logprobs = None
-        if self._with_logprobs:
-            logprobs = {"content": list(map(self._names.entry, delta.tokens, delta.logprobs))}
-        return {"message" if whole else "delta": message, "logprobs": logprobs}

@@ -16,6 +16,10 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1)]
 Token = Annotated[int, Field(ge=0, lt=1 << 31)]
+# llama.cpp's clients write -1 for no limit.
+TokenLimit = Annotated[
+    Annotated[int, Field(ge=0)], BeforeValidator(lambda limit: UNLIMITED if limit == -1 else limit)
+]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Tools = Annotated[Items[Json], Field(max_length=limits.TOOLS)]
 Stops = Annotated[
