@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -54,7 +54,7 @@ def make_app(service: Service) -> FastAPI:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def check_key(request: Request) -> None:
-        _check_key(request, service.settings.api_keys)
+        request.state.api_key = _matched_key(request, service.settings.api_keys)
 
     api = APIRouter(dependencies=[Depends(check_key)])
     _add_model_routes(api, service)
@@ -64,9 +64,9 @@ def make_app(service: Service) -> FastAPI:
     return app
 
 
-def _endpoint(service: Service, handler: Handler) -> Callable[[], Coroutine[Any, Any, Response]]:
-    async def endpoint() -> Response:
-        return Exchange(service, handler)
+def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return Exchange(service, handler, request.state.api_key)
 
     return endpoint
 
@@ -83,13 +83,17 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(request, error, headers)
 
 
-def _check_key(request: Request, keys: Sequence[str]) -> None:
+def _matched_key(request: Request, keys: Sequence[str]) -> str:
+    if not keys:
+        return ""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     given = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
     # Headers arrive decoded as Latin-1.
     sent = [text.encode("latin-1").strip() for text in given]
-    if keys and not any(hmac.compare_digest(one, os.fsencode(key)) for key in keys for one in sent):
-        raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+    for key in keys:
+        if any(hmac.compare_digest(one, os.fsencode(key)) for one in sent):
+            return key
+    raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
 
 def _add_model_routes(api: APIRouter, service: Service) -> None:

@@ -23,6 +23,7 @@ class Delta:
     prompt_logprobs: Sequence[_core.Logprobs] = ()  # from the second token on, in the first Delta
     finish: Finish | None = None
     stop: str | int | None = None  # the client's stop string or token that ended it
+    context_full: bool = False  # the finish is "length" because the context filled
 
 
 @dataclass(slots=True)
@@ -72,6 +73,7 @@ def whole_choices(deltas: Iterable[Delta]) -> list[Delta]:
         whole.tokens += delta.tokens
         whole.logprobs += delta.logprobs
         whole.finish, whole.stop = delta.finish, delta.stop
+        whole.context_full = delta.context_full
     for whole in wholes.values():
         whole.parts = join_parts(whole.parts)
     return [wholes[choice] for choice in sorted(wholes)]

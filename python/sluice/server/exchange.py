@@ -59,10 +59,14 @@ class Exchange(Response):
     """Runs a handler, which is cancelled as soon as the client leaves."""
 
     def __init__(
-        self, service: Service, handler: Callable[["Exchange"], Coroutine[Any, Any, None]]
+        self,
+        service: Service,
+        handler: Callable[["Exchange"], Coroutine[Any, Any, None]],
+        api_key: str,
     ) -> None:
         super().__init__()
         self.service = service
+        self.api_key = api_key  # the one that the request matched; empty if the server has none
         self.arrival = time.monotonic()
         self.id = new_id("")
         self.reading = Reading(service.settings.image_placeholders)

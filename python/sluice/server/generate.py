@@ -25,7 +25,9 @@ async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
     def prepare(fields: Json) -> tuple[GenerationBody, Batch | ContextOverflowError]:
         body = exchange.read(kind, fields)
         try:
-            return body, service.preparer.batch(body.request(exchange.reading))
+            request = body.request(exchange.reading)
+            request.cache_salt = body.cache_salt
+            return body, service.preparer.batch(request, exchange.api_key)
         except ContextOverflowError as overflow:
             # Codex compacts its history only if it gets this error inside the stream.
             is_codex = exchange.request.headers.get("originator", "").lower().startswith("codex")

@@ -156,8 +156,12 @@ class Job:
 
         def answer() -> None:
             try:
-                if index in self._running:
-                    self._stream.allow(index, guide.advance(tokens))
+                if index not in self._running:
+                    return
+                if (mask := guide.advance(tokens)) is None:
+                    self._stream.allow_any(index)
+                else:
+                    self._stream.allow(index, mask)
             except Exception as error:
                 loop.call_soon_threadsafe(self.stop, as_api_error(error))
 

@@ -53,6 +53,7 @@ class GenerationBody(Body, Sampling):
     ID_PREFIX: ClassVar[str]
 
     stream: bool = False
+    cache_salt: str = ""
 
     @abstractmethod
     def request(self, reading: Reading) -> Request: ...

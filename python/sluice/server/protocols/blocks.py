@@ -31,6 +31,7 @@ class BlockWriter(Writer):
         self._block: Block | None = None
         self._finish: Finish | None = None
         self._stop: str | int | None = None
+        self._context_full = False
 
     @abstractmethod
     def _open(self, block: Block) -> Iterator[Json]: ...
@@ -74,5 +75,6 @@ class BlockWriter(Writer):
                 block.pieces.append(part.text)
                 yield from self._grow(block, part.text)
         self._finish, self._stop = delta.finish, delta.stop
+        self._context_full = delta.context_full
         if delta.finish and self._block:
             yield from self._close(self._block)

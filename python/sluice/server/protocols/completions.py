@@ -2,14 +2,12 @@
 
 import codecs
 from collections import defaultdict
-from typing import Annotated, Any, ClassVar
-
-from pydantic import Field
+from typing import Any, ClassVar
 
 from sluice import _core
 from sluice.server.events import Delta, Reply
 from sluice.server.protocols.base import Writer
-from sluice.server.protocols.fields import Items, Reading, Token, TopLogprobs
+from sluice.server.protocols.fields import Items, Reading, Token, TokenLimit, TopLogprobs
 from sluice.server.protocols.openai import (
     INERT_FIELDS,
     UNSUPPORTED_FIELDS,
@@ -31,7 +29,7 @@ class CompletionBody(ChoicesBody):
     }
 
     prompt: str | Items[Token] | Items[str] | Items[Items[Token]]
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: TokenLimit | None = None
     echo: bool = False
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True

@@ -35,7 +35,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[object, str]] = {
     "allowed_token_ids": (None, "logit_bias can favour tokens"),
     "bad_words": ([], "logit_bias can ban tokens"),
     "best_of": (1, "ask for n choices with logprobs"),
-    "cache_salt": (None, "all clients share the prefix cache"),
     "chat_template": (None, "start the server with --chat-template"),
     "grammar": _USE_RESPONSE_FORMAT,
     "guided_choice": _USE_RESPONSE_FORMAT,
