@@ -60,6 +60,7 @@ add_library(sluice_cold_objects OBJECT
   spec/dispatch.cc
   spec/model_spec.cc
   checkpoint/checkpoint.cc
+  checkpoint/generation_config.cc
   checkpoint/json_file.cc
   checkpoint/matrix_formats.cc
   checkpoint/model_config.cc
@@ -77,6 +78,7 @@ add_library(sluice_cold_objects OBJECT
   plan/precision.cc
   plan/sizing.cc
   plan/speculation.cc
+  plan/stored_sizes.cc
   plan/support.cc
   comm/mpi_library.cc
   comm/mpi_transport.cc
@@ -111,7 +113,9 @@ add_library(sluice_cold_objects OBJECT
   backend/reference/moe.cc
   backend/reference/reference_backend.cc
   backend/reference/sampler.cc
+  engine/launcher.cc
   engine/rank_group.cc
+  engine/stall_watch.cc
   engine/workers.cc
   operator/moe_group.cc
   operator/moe_operator.cc

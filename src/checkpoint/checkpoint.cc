@@ -1,9 +1,9 @@
 #include "checkpoint/checkpoint.h"
 
-#include <limits>
 #include <system_error>
 
 #include "base/text.h"
+#include "checkpoint/generation_config.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/random_tensors.h"
@@ -44,33 +44,6 @@ void check_is_model_folder(const fs::path& folder) {
     refuse_other_formats(folder);
     throw CheckpointError(concat(folder.string(), " has no config.json"));
   }
-}
-
-void add_end_tokens(const Fields& fields, SamplingParams& defaults) {
-  for (const int token : fields.indices("eos_token_id")) defaults.stop_token_ids.push_back(token);
-}
-
-void read_generation_config(const fs::path& file, SamplingParams& defaults) {
-  const Json json = read_json_object(file);
-  const Fields config(json, file.string() + ": ");
-  const auto read = [&](const char* key, double lowest, double highest) -> std::optional<float> {
-    if (!config.has(key)) return std::nullopt;
-    const double value = config.number(key);
-    if (value < lowest || value > highest) {
-      config.refuse(key, concat("expected a number from ", lowest, " to ", highest));
-    }
-    return static_cast<float>(value);
-  };
-  defaults.temperature = read("temperature", 0, 100);
-  defaults.top_p = read("top_p", 1e-9, 1);
-  defaults.min_p = read("min_p", 0, 1);
-  defaults.repetition_penalty = read("repetition_penalty", 0.01, 100);
-  defaults.presence_penalty = read("presence_penalty", -100, 100);
-  defaults.frequency_penalty = read("frequency_penalty", -100, 100);
-  defaults.top_k = config.integer("top_k", -1, std::numeric_limits<int>::max(), 0);
-  const bool samples = config.flag("do_sample", defaults.temperature.has_value());
-  defaults.temperature = samples ? defaults.temperature.value_or(1) : 0;
-  add_end_tokens(config, defaults);
 }
 
 void describe_random(RandomTensors& tensors, Checkpoint& checkpoint) {
@@ -115,11 +88,7 @@ Checkpoint open_checkpoint(const fs::path& folder, Weights weights,
   Checkpoint checkpoint;
   checkpoint.origin.folder = fs::absolute(folder);
   checkpoint.spec = read_model_spec(config);
-  add_end_tokens(config, checkpoint.sampling_defaults);
-  add_end_tokens(text_config(config), checkpoint.sampling_defaults);
-  for (const fs::path& file : find_files(folder, "generation_config.json", "config.json")) {
-    read_generation_config(file, checkpoint.sampling_defaults);
-  }
+  read_generation_config(folder, config, checkpoint);
 
   const DeclaredQuantization declared(folder, config);
   TensorIndex index = read_tensor_index(folder);

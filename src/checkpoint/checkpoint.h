@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/model_weights.h"
 #include "sluice/options.h"
@@ -17,7 +18,7 @@ struct CheckpointOrigin {
   std::optional<std::string> hf_overrides = {};  // for the folder's config
 };
 
-// A described model: only configs and tensor headers have been read.
+// A described model: only configs, tensor headers and samples of the tensors have been read.
 struct Checkpoint {
   CheckpointOrigin origin;
   ModelSpec spec;
@@ -25,11 +26,15 @@ struct Checkpoint {
   std::optional<DraftWeights> draft;
   std::string draft_problem;         // why an MTP head that it has cannot be used
   SamplingParams sampling_defaults;  // its `stop_token_ids` are the end-of-sequence tokens
-  bool estimate = false;             // there are no tensors; `weights` is what the config implies
+  std::string sampling_reason;
+  std::vector<std::string> warnings;
+  bool has_cache_scales = false;  // its writer meant the KV cache to be quantised
+  bool estimate = false;          // there are no tensors; `weights` is what the config implies
 };
 
 enum class Weights { kRequired, kMayBeAbsent };
 
+// `hf_overrides` is a JSON object, whose settings replace those of config.json.
 Checkpoint open_checkpoint(const std::filesystem::path& folder,
                            Weights weights = Weights::kRequired,
                            const std::optional<std::string>& hf_overrides = {});

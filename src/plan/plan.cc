@@ -73,6 +73,38 @@ OrderedJson dense_json() {
   return json;
 }
 
+OrderedJson sampling_json(const SamplingParams& sampling) {
+  // Through text, so that 0.95 is not shown as 0.949999988079071.
+  const auto shown = [](const auto& value) {
+    return value ? OrderedJson::parse(concat(*value)) : OrderedJson();
+  };
+  return {{"temperature", shown(sampling.temperature)},
+          {"top_k", shown(sampling.top_k)},
+          {"top_p", shown(sampling.top_p)},
+          {"min_p", shown(sampling.min_p)},
+          {"repetition_penalty", shown(sampling.repetition_penalty)},
+          {"presence_penalty", shown(sampling.presence_penalty)},
+          {"frequency_penalty", shown(sampling.frequency_penalty)},
+          {"max_tokens", shown(sampling.max_tokens)}};
+}
+
+// What the checkpoint's configs ask for, and how far that is followed.
+void report_settings(const Checkpoint& checkpoint, Plan& plan) {
+  plan.sampling = checkpoint.sampling_defaults;
+  if (!checkpoint.sampling_reason.empty()) {
+    plan.reasons["sampling.temperature"] = checkpoint.sampling_reason;
+  }
+  if (plan.sampling.max_tokens) {
+    plan.reasons["sampling.max_tokens"] = "the checkpoint's max_new_tokens";
+  }
+  if (checkpoint.has_cache_scales) {
+    plan.reasons["state.kv_dtype"] +=
+        concat("; the checkpoint has scales for a quantised KV cache, which go unused because the ",
+               "cache is kept in ", dtype_name(plan.state.kv_dtype));
+  }
+  plan.warnings.insert(plan.warnings.end(), checkpoint.warnings.begin(), checkpoint.warnings.end());
+}
+
 const ModulePlan* module_of(const std::vector<ModulePlan>& modules, const Weight& weight) {
   const auto found = std::ranges::find_if(modules, [&](const ModulePlan& module) {
     return module.role == weight.role && module.stored == weight.stored &&
@@ -145,6 +177,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
     plan.reasons["estimate"] =
         "no tensors were read, so sizes and precisions are an estimate from config.json";
   }
+  report_settings(checkpoint, plan);
   plan_precision(checkpoint, quantize, plan);
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
@@ -214,6 +247,7 @@ std::string Plan::json() const {
   const char* method = speculation.uses_head ? "mtp" : "lookup";
   json["speculation"] = {{"method", speculation.tokens > 0 ? method : "none"},
                          {"num_speculative_tokens", speculation.tokens}};
+  json["sampling"] = sampling_json(sampling);
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},
                    {"conv_dtype", dtype_name(state.conv_dtype)},
                    {"recurrent_dtype", dtype_name(state.recurrent_dtype)}};

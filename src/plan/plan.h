@@ -114,6 +114,7 @@ struct Plan {
   StatePlan state;
   Limits limits;
   MemoryPlan memory;
+  SamplingParams sampling;  // for what a request leaves unset
   Reasons reasons;
   std::vector<std::string> warnings;
 

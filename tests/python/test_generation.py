@@ -119,7 +119,6 @@ class TestStopping:
     )
     def test_end_of_sequence_from_each_file(self, make_model, greedy, file):
         folder, token = make_model(), greedy.token_ids[5]
-        write_json(folder / "generation_config.json", {})
         if file == "tokenizer_config.json":
             edit_json(
                 folder / file, eos_token={"content": byte_level_tokenizer().id_to_token(token)}

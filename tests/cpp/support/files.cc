@@ -66,6 +66,7 @@ void write_checkpoint(const ScratchFolder& folder, const std::string& config) {
   SafetensorsWriter writer;
   describe_weights(random_checkpoint(config).spec, writer);
   folder.write("config.json", config);
+  folder.write("generation_config.json", R"({"do_sample": false})");
   folder.write("model.safetensors", writer.file());
 }
 

@@ -22,7 +22,7 @@ class ScratchFolder {
   std::filesystem::path path_;
 };
 
-// Writes config.json and model.safetensors, with the weights that `random_checkpoint` gives.
+// Writes a greedy checkpoint, with the weights that `random_checkpoint` gives.
 void write_checkpoint(const ScratchFolder& folder, const std::string& config);
 
 }  // namespace sluice::test

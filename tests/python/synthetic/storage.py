@@ -66,7 +66,7 @@ def write_model(folder, config, tensors, layout, damage=None):
         write_json(folder / "quant_model_description.json", _modelslim_description(stored))
     elif layout.exporter:
         config = config | {"quantization_config": compressed_tensors_config()}
-    write_json(folder / "config.json", config)
+    _write_configs(folder, config)
     if damage:
         damage(stored)
     stem = "quant_model_weights" if layout.exporter == "modelslim" else "model"
@@ -79,7 +79,7 @@ def write_hollow_model(folder, config):
     for name, shape in tensor_shapes(config).items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    write_json(folder / "config.json", config)
+    _write_configs(folder, config)
     with open(folder / "model.safetensors", "wb") as file:
         file.write(pack_header(header))
         file.truncate(file.tell() + end)
@@ -104,6 +104,11 @@ def compressed_tensors_config(**weights):
         "config_groups": {"group_0": group},
         "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*shared_expert_gate"],
     }
+
+
+def _write_configs(folder, config):
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", {"do_sample": False})
 
 
 def _int8_names(tensors, layout):
