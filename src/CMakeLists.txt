@@ -60,16 +60,20 @@ add_library(sluice_cold_objects OBJECT
   spec/dispatch.cc
   spec/model_spec.cc
   checkpoint/checkpoint.cc
+  checkpoint/config_overrides.cc
   checkpoint/generation_config.cc
   checkpoint/json_file.cc
   checkpoint/matrix_formats.cc
   checkpoint/model_config.cc
+  checkpoint/model_tensors.cc
   checkpoint/model_weights.cc
   checkpoint/module_patterns.cc
   checkpoint/quantization.cc
   checkpoint/rope_config.cc
   checkpoint/safetensors.cc
   checkpoint/stored_tensors.cc
+  checkpoint/tensor_names.cc
+  checkpoint/zeroed_shards.cc
   plan/balance.cc
   plan/exchange.cc
   plan/hccl.cc

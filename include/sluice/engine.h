@@ -57,7 +57,7 @@ struct Output {
   size_t index = 0;           // of the request in its batch
   std::vector<Token> tokens;  // a stop token is included
   FinishReason finish_reason = FinishReason::kNone;
-  std::string error;  // set with kError
+  std::string error;  // set with kError; the engine's fault if `EngineStats::failure` is set
 
   std::vector<Logprobs> logprobs;         // of `tokens`
   std::vector<Logprobs> prompt_logprobs;  // of all but the first; they come with the first token
@@ -132,7 +132,7 @@ class SLUICE_API Engine {
   // and must not call the engine or its streams.
   Stream submit(std::vector<Request> requests, const std::function<void()>& on_news = {});
   // Runs the requests, which cannot be guided, to their end. One that fails on the way has
-  // `kError`; the rest go on.
+  // `kError`; the rest go on. If a rank or the device fails, this and `logits` throw DeviceError.
   std::vector<Output> generate(std::vector<Request> requests);
   // The logits after each token: [tokens, vocab_size]. `poll` is called several times a second
   // during the wait, and may throw to give up.

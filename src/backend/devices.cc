@@ -27,6 +27,7 @@ Device imagined_h100() {
           .reason = "an H100 with 80 GB is assumed",
           .host_cpus = usable_cpus(),
           .available_bytes = 79LL << 30,
+          .total_bytes = 79LL << 30,
           .present = false};
 }
 
@@ -53,7 +54,7 @@ Device imagined_ascend(std::string_view soc_name, int gibibytes) {
   device.reason = concat(soc_name.empty() ? "a chip that cannot be identified" : soc_name, " with ",
                          gibibytes, " GiB is assumed");
   device.host_cpus = usable_cpus();
-  device.available_bytes = int64_t{gibibytes} << 30;
+  device.available_bytes = device.total_bytes = int64_t{gibibytes} << 30;
   device.present = false;
   device.operators = "CANN's and vllm-ascend's are assumed";
   return with_hccl_window(device);
@@ -64,7 +65,11 @@ Device imagined_ascend(std::string_view soc_name, int gibibytes) {
 Device find_device(const std::string& name, int rank) {
   if (name == "auto") return best_device();
   if (name == "cpu") return cpu::find_device();
-  const auto accelerator = [&] { return from_environment("OMPI_COMM_WORLD_LOCAL_RANK", 0, rank); };
+  const auto accelerator = [&] {
+    // The workers that mpirun's only process starts inherit its variables.
+    if (from_environment("OMPI_COMM_WORLD_SIZE", 1, 0) == 1) return rank;
+    return from_environment("OMPI_COMM_WORLD_LOCAL_RANK", 0, rank);
+  };
   if (name == "cuda") return open_plugin(name).find_device(accelerator());
   if (name == "cuda:sm90") return imagined_h100();
   if (name == "ascend:a2") return imagined_ascend("Ascend910B", 64);

@@ -94,6 +94,16 @@ int64_t available_memory(const fs::path& root) {
   return available;
 }
 
+int64_t total_memory(const fs::path& root) {
+  const auto kibibytes = number_after(root / "proc/meminfo", "MemTotal:");
+  int64_t total = kibibytes ? *kibibytes * 1024 : std::numeric_limits<int64_t>::max();
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    for (const char* limit : {"memory.max", "memory.limit_in_bytes"})
+      total = std::min(total, first_number(folder / limit).value_or(total));
+  }
+  return total;
+}
+
 int64_t peak_resident_bytes() {
   return number_after("/proc/self/status", "VmHWM:").value_or(0) * 1024;
 }

@@ -14,6 +14,9 @@ int usable_cpus(const std::filesystem::path& root = "/");
 // Memory that this process can take without swapping or passing its cgroup's limit.
 int64_t available_memory(const std::filesystem::path& root = "/");
 
+// The host's memory, or its cgroup's limit if that is less.
+int64_t total_memory(const std::filesystem::path& root = "/");
+
 // The largest resident size that this program has had.
 int64_t peak_resident_bytes();
 

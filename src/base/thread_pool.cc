@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/progress.h"
 #include "base/text.h"
 #include "sluice/error.h"
 
@@ -67,7 +68,10 @@ void ThreadPool::stop() {
 
 void ThreadPool::run(int count, Task task, bool helps) {
   if (count <= 1 || workers_.empty()) {
-    for (int index = 0; index < count; ++index) task(index, 0);
+    for (int index = 0; index < count; ++index) {
+      task(index, 0);
+      note_progress();
+    }
     return;
   }
   task_ = &task;
@@ -125,6 +129,7 @@ void ThreadPool::drain(Queue& queue, int thread, bool is_own) {
         failed_task_ = index;
       }
     }
+    note_progress();
     if (--unfinished_ == 0) unfinished_.notify_one();
   }
 }

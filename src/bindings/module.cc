@@ -23,6 +23,7 @@
 #include "diagnostics/benchmark.h"
 #include "diagnostics/draft_logits.h"
 #include "diagnostics/selftest.h"
+#include "engine/launcher.h"
 #include "sluice/engine.h"
 #include "sluice/placement.h"
 
@@ -282,6 +283,7 @@ void bind_engine(nb::module_& module) {
       .def("plan_json", &ClosableEngine::plan_json)
       .def("close", &ClosableEngine::close);
 
+  module.def("launcher_rank", &launcher_rank, "options"_a);
   module.def("plan_json", &plan_json, "model"_a, "options"_a, WithoutGil());
   module.def(
       "quantize_checkpoint",

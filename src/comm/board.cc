@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/progress.h"
 #include "comm/transport.h"
 #include "sluice/error.h"
 
@@ -19,9 +20,10 @@ constexpr auto kBeat = std::chrono::milliseconds(200);
 constexpr int kMostMissedBeats = kRankDeadline / kBeat * 3 / 4;
 constexpr auto kRankSpinTime = std::chrono::milliseconds(1);
 
-// std::atomic's own waiting is private to a process.
+// std::atomic's own waiting is private to a process. A wait ends after a second at the latest.
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
-  syscall(SYS_futex, &word, operation, value, nullptr, nullptr, 0);
+  const timespec timeout = {.tv_sec = 1, .tv_nsec = 0};
+  syscall(SYS_futex, &word, operation, value, &timeout, nullptr, 0);
 }
 
 }  // namespace
@@ -48,13 +50,17 @@ void Board::wait_until(int rank, FunctionRef<bool()> done) {
     const uint32_t rings = seat.rings;
     if (failed_) throw DeviceError(failure_.data());
     if (done()) return;
+    note_progress();
     // It yields as it spins, because the rank that it waits for may need this very CPU.
     const auto tired = std::chrono::steady_clock::now() + kRankSpinTime;
     while (seat.rings == rings && std::chrono::steady_clock::now() < tired)
       std::this_thread::yield();
     if (seat.rings != rings) continue;
     seat.asleep = true;
-    futex(seat.rings, FUTEX_WAIT, rings);
+    while (seat.rings == rings) {
+      futex(seat.rings, FUTEX_WAIT, rings);
+      note_progress();
+    }
     seat.asleep = false;
   }
 }

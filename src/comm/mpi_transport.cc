@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/progress.h"
 #include "base/text.h"
 #include "comm/mpi_library.h"
 #include "sluice/error.h"
@@ -111,6 +112,7 @@ class MpiTransport : public Transport {
     const auto start = Clock::now();
     throw_if_broken();
     while (!done()) {
+      note_progress();
       check_peers();
       throw_if_broken();
       pause_after(Clock::now() - start);
@@ -344,7 +346,6 @@ void require_callers_mpi(const mpi::Library& library) {
 
 }  // namespace
 
-bool launched_by_mpi() { return mpi_world_size() > 1; }
 int mpi_world_size() { return count_from_mpirun("OMPI_COMM_WORLD_SIZE"); }
 int mpi_ranks_on_this_host() { return count_from_mpirun("OMPI_COMM_WORLD_LOCAL_SIZE"); }
 

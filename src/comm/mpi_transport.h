@@ -6,8 +6,7 @@
 
 namespace sluice {
 
-// Whether mpirun started this process as one of several ranks. These three do not load MPI.
-bool launched_by_mpi();
+// As mpirun says, or 1 without it. These two do not load MPI.
 int mpi_world_size();
 int mpi_ranks_on_this_host();
 

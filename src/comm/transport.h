@@ -37,9 +37,11 @@ class Transport {
 
   // Returns once `done` holds, which it tries whenever a queue may have changed. It spins briefly
   // and then sleeps. Throws DeviceError, naming the rank, if one has died, stopped or failed.
+  // Waiting notes progress at least once a second: only the rank that is waited for can be stuck.
   virtual void wait_until(FunctionRef<bool()> done) = 0;
 
   // Makes the other ranks' waits throw, with this reason. The group is of no use afterwards.
+  // Any thread may call it at any time.
   virtual void fail(std::string_view reason) noexcept = 0;
 };
 

@@ -3,13 +3,20 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/devices.h"
 #include "base/text.h"
-#include "comm/mpi_transport.h"
 #include "engine/rank_group.h"
 #include "engine/stream.h"
 
 namespace sluice {
+namespace {
+
+// No request is to blame for the error that a stopped engine gives it.
+void throw_if_stopped(const Runner& runner) {
+  if (const std::string failure = runner.stats().failure; !failure.empty())
+    throw DeviceError(failure);
+}
+
+}  // namespace
 
 struct Engine::Impl {
   Impl(Checkpoint checkpoint, const EngineOptions& options, const LoadProgress& progress)
@@ -60,6 +67,7 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
   std::vector<Output> outputs(requests.size());
   for (Stream stream = submit(std::move(requests)); !stream.done();) {
     for (Output& news : stream.next()) {
+      if (news.finish_reason == FinishReason::kError) throw_if_stopped(*impl_->runner);
       Output& output = outputs[news.index];
       if (output.tokens.empty()) {
         output = std::move(news);
@@ -90,7 +98,9 @@ std::vector<float> Engine::logits(const std::vector<Token>& tokens,
       throw;
     }
     for (const Output& news : stream.next(kPollInterval)) {
-      if (news.finish_reason == FinishReason::kError) throw RequestError(news.error);
+      if (news.finish_reason != FinishReason::kError) continue;
+      throw_if_stopped(*impl_->runner);
+      throw RequestError(news.error);
     }
   }
   return logits;
@@ -104,14 +114,8 @@ int Engine::max_model_len() const { return impl_->plan.limits.max_model_len; }
 std::string Engine::plan_json() const { return impl_->plan.json(); }
 
 std::string plan_json(const std::filesystem::path& model, const EngineOptions& options) {
-  Device device = find_device(options.device);
-  EngineOptions planned = options;
-  if (launched_by_mpi()) {
-    planned.ep_size = options.ep_size.value_or(mpi_world_size());
-    device.sharing_ranks = mpi_ranks_on_this_host();
-    if (device.sharing_ranks < mpi_world_size()) device.shares_memory = false;
-  }
   const Checkpoint checkpoint = open_checkpoint(model, Weights::kMayBeAbsent, options.hf_overrides);
+  const auto [device, planned] = plan_inputs(checkpoint, options);
   return checkpoint.estimate ? make_estimate(checkpoint, device, planned).json()
                              : make_plan(checkpoint, device, planned).json();
 }

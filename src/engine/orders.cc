@@ -1,5 +1,7 @@
 #include "engine/orders.h"
 
+#include "base/progress.h"
+
 namespace sluice {
 namespace {
 
@@ -90,6 +92,7 @@ void follow_orders(Transport& transport, Backend& backend, Decoder& decoder, Rea
       put_readings(readout.read(backend, decoder.forward(step), wishes), answer);
     }
     answer.send(transport, 0);
+    note_progress();
   }
 }
 

@@ -6,13 +6,16 @@
 #include <cstdlib>
 #include <random>
 #include <sstream>
+#include <utility>
 
 #include "backend/devices.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "comm/mpi_transport.h"
 #include "comm/shared_memory.h"
+#include "engine/launcher.h"
 #include "engine/orders.h"
+#include "engine/stall_watch.h"
 
 namespace sluice {
 namespace {
@@ -58,13 +61,14 @@ struct Briefing {
               options.max_num_batched_tokens, options.enable_prefix_caching,
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,
-              host_cpus, available_bytes, sharing_ranks, shares_memory, model, plan);
+              host_cpus, available_bytes, total_bytes, sharing_ranks, shares_memory, model, plan);
   }
 
   CheckpointOrigin origin;
   EngineOptions options;
   int host_cpus = 0;
   int64_t available_bytes = 0;
+  int64_t total_bytes = 0;
   int sharing_ranks = 0;
   bool shares_memory = true;
   uint64_t model = 0;
@@ -86,16 +90,19 @@ void require_same_plan(const std::string& own, const std::string& fronts) {
 }
 
 void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint) {
+  StallWatch watch(transport, kLoadDeadlines);
   Message message;
   message.receive(transport, 0);
   Briefing briefing;
   briefing.for_each_field([&](auto& field) { message.take(field); });
   if (!checkpoint) checkpoint = reopen_checkpoint(briefing.origin);
+  note_progress_on_reads(*checkpoint);
   if (fingerprint(*checkpoint) != briefing.model) throw DeviceError("its model is not rank 0's");
 
   Device device = find_device(briefing.options.device, transport.rank());
   device.host_cpus = briefing.host_cpus;
   device.available_bytes = briefing.available_bytes;
+  device.total_bytes = briefing.total_bytes;
   device.sharing_ranks = briefing.sharing_ranks;
   device.shares_memory = briefing.shares_memory;
   const Plan plan = make_plan(*checkpoint, device, briefing.options);
@@ -107,7 +114,10 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   checkpoint.reset();
   message.clear();
   message.send(transport, 0);
+  watch.set_deadlines(device.capabilities.name == "cpu" ? kCpuStepDeadlines
+                                                        : kAcceleratorStepDeadlines);
   follow_orders(transport, *backend, decoder, readout);
+  watch.set_deadlines(kLoadDeadlines);  // for unloading
 }
 
 }  // namespace
@@ -121,33 +131,46 @@ void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint) {
   }
 }
 
-RankGroup::RankGroup(const Checkpoint& checkpoint, const EngineOptions& options)
-    : options_(options), device_(find_device(options.device)) {
-  if (launched_by_mpi()) join_mpi(checkpoint);
+PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& options) {
+  if (!joins_mpirun(options)) return {find_device(options.device), options};
+  const int ranks = mpi_world_size();
+  if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
+    throw PlanError(concat("mpirun started ", ranks,
+                           " ranks, but the model has no routed experts to spread over them; for a "
+                           "separate engine in each, set --ep-size 1"));
+  }
+  PlanInputs inputs = {find_device(options.device), options};
+  inputs.options.ep_size = ranks;
+  Device& device = inputs.device;
+  device.sharing_ranks = mpi_ranks_on_this_host();
+  // A GPU that mpirun has hidden from the other ranks cannot be reached either.
+  if (device.sharing_ranks < ranks || device.visible < device.sharing_ranks)
+    device.shares_memory = false;
+  return inputs;
 }
 
-// The ranks plan alike, for the least that any of them has.
+RankGroup::RankGroup(const Checkpoint& checkpoint, const EngineOptions& options)
+    : inputs_(plan_inputs(checkpoint, options)), is_under_mpirun_(joins_mpirun(options)) {
+  if (is_under_mpirun_) join_mpi(checkpoint);
+}
+
+// Hosts may hold different numbers of ranks. All plan alike, for the least that any rank has.
 void RankGroup::join_mpi(const Checkpoint& checkpoint) {
   transport_ = join_mpi_world();
-  if (options_.ep_size.value_or(transport_->size()) != transport_->size()) {
-    throw PlanError(concat("ep_size is ", *options_.ep_size, ", but mpirun started ",
-                           transport_->size(), " ranks; leave it out"));
-  }
-  options_.ep_size = transport_->size();
+  Device& device = inputs_.device;
+  const int neighbours = std::exchange(device.sharing_ranks, 1);
   // mpirun may or may not have bound each rank to its own cores.
-  const int neighbours = mpi_ranks_on_this_host();
-  const int share_of_host = host_cores() / neighbours;
-  device_.host_cpus = std::clamp(share_of_host, 1, device_.host_cpus);
-  if (device_.capabilities.name == "cpu") device_.available_bytes /= neighbours;
-  device_.sharing_ranks = 1;
-  // A GPU that mpirun has hidden from the other ranks cannot be reached either.
-  if (neighbours < transport_->size() || device_.visible < neighbours)
-    device_.shares_memory = false;
+  device.host_cpus = std::clamp(host_cores() / neighbours, 1, device.host_cpus);
+  if (device.capabilities.name == "cpu") {
+    device.available_bytes /= neighbours;
+    device.total_bytes /= neighbours;
+  }
 
   Message message;
   if (transport_->rank() > 0) {
-    message.put(device_.host_cpus);
-    message.put(device_.available_bytes);
+    message.put(device.host_cpus);
+    message.put(device.available_bytes);
+    message.put(device.total_bytes);
     message.send(*transport_, 0);
     try {
       serve_rank(*transport_, checkpoint);
@@ -160,9 +183,9 @@ void RankGroup::join_mpi(const Checkpoint& checkpoint) {
   }
   for (int rank = 1; rank < transport_->size(); ++rank) {
     message.receive(*transport_, rank);
-    device_.host_cpus = std::min(device_.host_cpus, message.take_array<int>().front());
-    device_.available_bytes =
-        std::min(device_.available_bytes, message.take_array<int64_t>().front());
+    device.host_cpus = std::min(device.host_cpus, message.take_array<int>().front());
+    for (int64_t* bytes : {&device.available_bytes, &device.total_bytes})
+      *bytes = std::min(*bytes, message.take_array<int64_t>().front());
   }
 }
 
@@ -182,7 +205,7 @@ RankGroup::~RankGroup() {
 }
 
 ScopedAffinity RankGroup::pin_to_front_node() const {
-  const int ranks = launched_by_mpi() ? 1 : options_.ep_size.value_or(1);
+  const int ranks = is_under_mpirun_ ? 1 : options().ep_size.value_or(1);
   return ScopedAffinity(numa_cpus_of_rank(0, ranks));
 }
 
@@ -196,10 +219,15 @@ std::unique_ptr<StepLoop> RankGroup::load(Checkpoint checkpoint, const EngineOpt
   }
   Message message;
   if (plan.ranks > 1) {
-    Briefing briefing = {checkpoint.origin,       options,
-                         device_.host_cpus,       device_.available_bytes,
-                         device_.sharing_ranks,   device_.shares_memory,
-                         fingerprint(checkpoint), plan_with_placements(plan)};
+    Briefing briefing = {.origin = checkpoint.origin,
+                         .options = options,
+                         .host_cpus = device().host_cpus,
+                         .available_bytes = device().available_bytes,
+                         .total_bytes = device().total_bytes,
+                         .sharing_ranks = device().sharing_ranks,
+                         .shares_memory = device().shares_memory,
+                         .model = fingerprint(checkpoint),
+                         .plan = plan_with_placements(plan)};
     briefing.for_each_field([&](const auto& field) { message.put(field); });
     for (int rank = 1; rank < plan.ranks; ++rank) message.send(*transport_, rank);
   }

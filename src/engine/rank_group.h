@@ -9,6 +9,15 @@
 
 namespace sluice {
 
+struct PlanInputs {
+  Device device;
+  EngineOptions options;
+};
+
+// What to plan with, as far as this process knows without asking other ranks. Throws PlanError
+// under a launcher whose processes cannot be one engine.
+PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& options);
+
 // The ranks of one engine, as the front sees them: itself alone, the workers that it starts, or
 // the processes of an mpirun.
 class RankGroup {
@@ -20,8 +29,8 @@ class RankGroup {
   ~RankGroup();
 
   // What to plan with.
-  const EngineOptions& options() const { return options_; }
-  const Device& device() const { return device_; }
+  const EngineOptions& options() const { return inputs_.options; }
+  const Device& device() const { return inputs_.device; }
 
   // Loads the model on every rank, by the plan that `options` give. The loop must not outlive the
   // group. Throws DeviceError if the ranks differ in their model or plan.
@@ -34,8 +43,8 @@ class RankGroup {
  private:
   void join_mpi(const Checkpoint& checkpoint);
 
-  EngineOptions options_;
-  Device device_;
+  PlanInputs inputs_;
+  bool is_under_mpirun_;
   std::unique_ptr<Transport> transport_;
   std::optional<WorkerProcesses> workers_;
   bool ranks_await_orders_ = false;

@@ -1,10 +1,11 @@
 #include "plan/sizing.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/numbers.h"
 #include "base/text.h"
-#include "plan/precision.h"
+#include "plan/stored_sizes.h"
 #include "sluice/error.h"
 #include "spec/step.h"
 
@@ -47,8 +48,14 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
       hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
   const int64_t moe = spec.moe.slots() * per_slot + int64_t{spec.moe.experts} * 4;
   const int64_t draft = plan.speculation.uses_head ? 2 * hidden * 4 : 0;
-  return device.runtime_bytes + limits.max_batched_tokens * (dense + moe + draft) +
-         limits.max_outputs * (spec.vocab_size + hidden) * 4;
+  // Logprobs are taken from a copy of the logits on the host.
+  const int64_t logits = int64_t{spec.vocab_size} * (device.name == "cpu" ? 2 : 1);
+  const int64_t mixers = device.mixer_workspace_bytes
+                             ? device.mixer_workspace_bytes(spec, limits.max_model_len,
+                                                            limits.max_batched_tokens, plan.threads)
+                             : 0;
+  return device.runtime_bytes + mixers + limits.max_batched_tokens * (dense + moe + draft) +
+         limits.max_outputs * (logits + hidden) * 4;
 }
 
 int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
@@ -67,8 +74,8 @@ int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
 }
 
 int ranks_sharing_memory(const Plan& plan) {
-  if (plan.device.sharing_ranks > 0) return plan.device.sharing_ranks;
-  return plan.device.capabilities.name == "cpu" ? plan.ranks : 1;
+  if (plan.device.capabilities.name != "cpu") return 1;
+  return plan.device.sharing_ranks > 0 ? plan.device.sharing_ranks : plan.ranks;
 }
 
 class Sizer {
@@ -78,34 +85,20 @@ class Sizer {
         spec_(checkpoint.spec),
         options_(options),
         plan_(plan),
-        limits_(plan.limits) {
-    const DeltaSpec& delta = spec_.delta;
-    const Capabilities& device = plan.device.capabilities;
-    const int64_t draft_layers = plan.speculation.uses_head ? 1 : 0;
-    page_bytes_ = (spec_.count(Mixer::kAttention) + draft_layers) * kPageTokens * 2 *
-                  spec_.attention.kv_heads * device.stored_head_dim(spec_.attention.head_dim) *
-                  dtype_bytes(plan.state.kv_dtype);
-    const int64_t conv = int64_t{delta.conv_channels()} * (delta.conv_width - 1);
-    const int64_t matrices = int64_t{std::max(delta.key_dim, device.least_delta_key_dim)} *
-                             delta.value_heads *
-                             round_up(delta.value_dim, device.delta_value_granule);
-    const int64_t recurrent =
-        matrices + int64_t{device.delta_window} * (delta.key_width() + delta.output_width());
-    slot_bytes_ =
-        spec_.count(Mixer::kGatedDelta) * (conv * dtype_bytes(plan.state.conv_dtype) +
-                                           recurrent * dtype_bytes(plan.state.recurrent_dtype));
-  }
+        limits_(plan.limits),
+        page_bytes_(stored_page_bytes(spec_, plan)),
+        slot_bytes_(stored_slot_bytes(spec_, plan)) {}
 
   void run() {
     read_options();
     plan_.memory.sharing_ranks = ranks_sharing_memory(plan_);
     plan_.memory.weight_bytes =
-        rank_weight_bytes(checkpoint_.weights, plan_, parse_quantize(options_.quantize));
+        stored_weight_bytes(checkpoint_.weights, plan_, parse_quantize(options_.quantize));
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
     fill(cache_budget());
     plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
-    plan_.memory.state_bytes = limits_.state_slots * slot_bytes_;
+    plan_.memory.state_bytes = state_bytes(limits_.state_slots);
     if (plan_.ranks > 1) {
       plan_.reasons["memory.weight_bytes"] = "a rank holds its own experts and every other weight";
       plan_.reasons["memory.total_bytes"] = "for each rank, like the limits";
@@ -147,6 +140,12 @@ class Sizer {
     explain("inter_token_latency_ms",
             options_.inter_token_latency_ms ? "as requested" : by_default);
     checked("max_queued_requests", options_.max_queued_requests, 0, 1'000'000, /*lowest=*/0);
+    const double utilization = options_.gpu_memory_utilization.value_or(1);
+    const bool is_a_share = utilization > 0 && utilization <= 1;  // false for NaN
+    if (!is_a_share) {
+      throw PlanError(
+          concat("gpu_memory_utilization is ", utilization, "; it must be above 0 and at most 1"));
+    }
   }
 
   void explain(const char* limit, const std::string& reason) {
@@ -161,9 +160,22 @@ class Sizer {
     return pages_for(context) * page_bytes_;
   }
 
-  int64_t least_state_bytes() const {
-    return (options_.max_num_seqs.value_or(1) + limits_.draft_slots) * slot_bytes_;
+  int64_t state_bytes(int slots) const {
+    const Capabilities& device = plan_.device.capabilities;
+    return std::max(slots + device.spare_state_slots, device.least_state_slots) * slot_bytes_;
   }
+
+  int least_slots() const { return options_.max_num_seqs.value_or(1) + limits_.draft_slots; }
+  int64_t least_state_bytes() const { return state_bytes(least_slots()); }
+
+  // An estimate that pretends to have more memory than the device has is not held to a share of it.
+  bool obeys_utilization() const {
+    return options_.gpu_memory_utilization && !options_.cache_memory &&
+           plan_.device.available_bytes <= plan_.device.total_bytes;
+  }
+
+  // If the user has said how much the caches get, they grow to that.
+  bool fills_budget() const { return options_.cache_memory || obeys_utilization(); }
 
   int64_t working_bytes() const {
     const MemoryPlan& memory = plan_.memory;
@@ -172,14 +184,17 @@ class Sizer {
   }
 
   // The most that a rank's caches may take.
-  int64_t cache_budget() const {
+  int64_t cache_budget() {
     const int64_t share = plan_.device.available_bytes / plan_.memory.sharing_ranks;
     const int64_t room = share - plan_.memory.weight_bytes - working_bytes();
     const int64_t least = least_kv_bytes() + least_state_bytes();
     if (!options_.cache_memory) {
       if (least > room) refuse_for_memory(least, room);
-      return std::max(least, room - room / 10);
+      const int64_t budget = std::max(least, room - room / 10);
+      return obeys_utilization() ? within_utilization(budget, least) : budget;
     }
+    if (options_.gpu_memory_utilization)
+      plan_.reasons["memory.available_bytes"] = "cache_memory overrides gpu_memory_utilization";
     const std::optional<int64_t> asked = parse_bytes(*options_.cache_memory);
     if (!asked) {
       throw PlanError(concat("cache_memory is \"", *options_.cache_memory,
@@ -195,16 +210,38 @@ class Sizer {
     return *asked;
   }
 
+  int64_t within_utilization(int64_t budget, int64_t least) {
+    const double utilization = options_.gpu_memory_utilization.value_or(1);
+    const int64_t total = plan_.device.total_bytes;
+    const int sharing = plan_.memory.sharing_ranks;
+    const auto allowed = static_cast<int64_t>(utilization * static_cast<double>(total));
+    const int64_t besides_caches = plan_.memory.weight_bytes + working_bytes();
+    const int64_t room = allowed / sharing - besides_caches;
+    const std::string share = concat("gpu_memory_utilization of ", utilization, " allows ",
+                                     format_bytes(allowed), " of ", format_bytes(total));
+    if (room < least) {
+      const int64_t needed = (besides_caches + least) * sharing;
+      const double enough = std::ceil(100 * static_cast<double>(needed) / total) / 100;
+      throw MemoryShortfall(concat("not enough memory: the model needs ", format_bytes(needed),
+                                   ", and ", share, "; raise it to ", enough, " or leave it out"));
+    }
+    plan_.reasons["memory.available_bytes"] =
+        share + (room <= budget ? ", for weights, working memory and caches together"
+                                : ", but the plan keeps a margin within what is free");
+    return std::min(room, budget);
+  }
+
   [[noreturn]] void refuse_for_memory(int64_t caches, int64_t room) const {
     const MemoryPlan& memory = plan_.memory;
     const int64_t available = plan_.device.available_bytes;
     const int sharing = memory.sharing_ranks;
     const int64_t shortfall = (caches - room) * sharing;
-    const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + slot_bytes_;
-    const int64_t int8_bytes = rank_weight_bytes(checkpoint_.weights, plan_, Quantize::kW8a8);
-    const int64_t int4_bytes = plan_.device.capabilities.takes(DType::kW4a8)
-                                   ? rank_weight_bytes(checkpoint_.weights, plan_, Quantize::kW4a8)
-                                   : int8_bytes;
+    const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + state_bytes(1);
+    const int64_t int8_bytes = stored_weight_bytes(checkpoint_.weights, plan_, Quantize::kW8a8);
+    const int64_t int4_bytes =
+        plan_.device.capabilities.takes(DType::kW4a8)
+            ? stored_weight_bytes(checkpoint_.weights, plan_, Quantize::kW4a8)
+            : int8_bytes;
 
     std::string advice;
     if (room >= smallest_caches) {
@@ -249,7 +286,7 @@ class Sizer {
       return 0;
     }
     const int usual = std::min(kSnapshotsPerSequence * (limits_.max_sequences + 1), kMaxSnapshots);
-    const int wanted = options_.cache_memory ? kMaxSnapshots : usual;
+    const int wanted = fills_budget() ? kMaxSnapshots : usual;
     const int64_t fitting = std::min(budget / 3, budget - least_kv_bytes()) / slot_bytes_;
     explain("state_snapshots",
             concat("places where the prefix cache can resume, at ", format_bytes(slot_bytes_),
@@ -267,7 +304,9 @@ class Sizer {
   }
 
   // Shares the budget between state slots and KV pages.
-  void fill(int64_t budget) {
+  void fill(int64_t whole_budget) {
+    // The slots that a device keeps for itself are never more than with the fewest others.
+    const int64_t budget = whole_budget - (least_state_bytes() - least_slots() * slot_bytes_);
     if (!options_.max_num_seqs && slot_bytes_ > 0) {
       const int64_t share = std::min(budget / 2, budget - least_kv_bytes());
       const int64_t fitting = std::max<int64_t>(1, share / slot_bytes_ - limits_.draft_slots);
@@ -283,21 +322,21 @@ class Sizer {
 
     const int64_t longest = pages_for(limits_.max_model_len);
     const int64_t typical = std::min(longest, pages_for(kTypicalContext));
-    int64_t pages = options_.cache_memory ? limits_.max_sequences * longest
-                                          : std::max(longest, limits_.max_sequences * typical);
-    explain("kv_pages", options_.cache_memory
-                            ? "enough for every sequence at its longest"
-                            : concat("enough for the longest sequence, or for all at ",
-                                     typical * kPageTokens, " tokens"));
-    if (options_.cache_memory && limits_.caches_prefixes && pages < kMaxCachedPages) {
+    int64_t pages = fills_budget() ? limits_.max_sequences * longest
+                                   : std::max(longest, limits_.max_sequences * typical);
+    explain("kv_pages", fills_budget() ? "enough for every sequence at its longest"
+                                       : concat("enough for the longest sequence, or for all at ",
+                                                typical * kPageTokens, " tokens"));
+    if (fills_budget() && limits_.caches_prefixes && pages < kMaxCachedPages) {
       pages = kMaxCachedPages;
       explain("kv_pages", "the most that the prefix cache keeps");
     }
-    const int64_t kv_budget = budget - limits_.state_slots * slot_bytes_;
+    const int64_t kv_budget = whole_budget - state_bytes(limits_.state_slots);
     if (pages * page_bytes_ > kv_budget) {
       pages = kv_budget / page_bytes_;
+      const char* bound = obeys_utilization() ? "the memory that it may fill" : "the free memory";
       explain("kv_pages",
-              options_.cache_memory ? "what cache_memory holds" : "what the free memory holds");
+              concat("what ", options_.cache_memory ? "cache_memory" : bound, " holds"));
     }
     limits_.kv_pages = static_cast<int>(std::min(pages, kMaxPages));
     if (pages < longest) {
@@ -312,8 +351,8 @@ class Sizer {
   const EngineOptions& options_;
   Plan& plan_;
   Limits& limits_;
-  int64_t page_bytes_ = 0;  // over all layers
-  int64_t slot_bytes_ = 0;
+  const int64_t page_bytes_;
+  const int64_t slot_bytes_;
 };
 
 }  // namespace

@@ -5,7 +5,6 @@
 #include <bit>
 
 #include "base/numbers.h"
-#include "spec/step.h"
 
 namespace sluice {
 namespace {
@@ -33,9 +32,12 @@ Capabilities ascend_capabilities(DType half, const ExchangeCapabilities& exchang
           .chains_operators = true,
           .head_dim_granule = 16,
           .expert_granule = 32,
+          .spare_state_slots = 1,
+          .least_state_slots = 8,
           .expert_value_bytes = 7,
           // HCCL's windows, the operators' workspaces, and scratch memory at the worst skew.
           .runtime_bytes = 4LL << 30,
+          .stacks_experts_alike = true,
           .exchange = exchange};
 }
 
@@ -100,7 +102,7 @@ Capabilities cpu_capabilities() {
           .activation_bytes = 4,
           .default_batched_tokens = 1024,
           .default_sequences = 16,
-          .delta_window = kDeltaWindowTokens,
+          .head_dim_granule = 2,
           .exchange = {.max_ranks = kMaxCpuRanks,
                        .max_fused_ranks = kMaxCpuRanks,
                        .fuses_any_wire = true,
@@ -128,8 +130,11 @@ Capabilities cuda_capabilities() {
           .max_row_width = 48 << 10,
           .mixes_gate_and_up = false,
           .least_head_dim = 64,
+          .weight_row_granule = 64,
+          .weight_line_bytes = 128,
           .least_delta_key_dim = 128,
           .delta_value_granule = 64,
+          .least_conv_width = 4,
           .expert_value_bytes = 7,
           .runtime_bytes = 1LL << 30,
           .exchange = {.max_ranks = kMaxCudaRanks,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "base/dtype.h"
 
 namespace sluice {
+
+struct DeltaSpec;
+struct ModelSpec;
 
 inline constexpr int kAnySize = INT32_MAX;
 inline constexpr int kMaxCpuRanks = 64;
@@ -73,12 +77,23 @@ struct Capabilities {
   // Memory beyond the model's own sizes.
   int least_head_dim = 0;       // if not 0, heads are stored at a power of two from this up
   int head_dim_granule = 1;     // or else at a multiple of this
+  int value_dim_granule = 1;    // and their values, further, at a multiple of this
+  int weight_row_granule = 1;   // matrices are stored with a multiple of this many rows,
+  int weight_line_bytes = 0;    // each, if not 0, of a multiple of this many bytes
   int expert_granule = 1;       // both sides of an expert's matrices are multiples of this
   int least_delta_key_dim = 1;  // states are stored with at least this many rows,
   int delta_value_granule = 1;  // and a multiple of this many columns
-  int delta_window = 0;         // tokens whose keys and updates are kept beside a state
+  int least_conv_width = 1;     // a convolution's history is stored as if it were this wide
+  int spare_state_slots = 0;    // kept beside those that the plan hands out,
+  int least_state_slots = 0;    // and at least this many in all
   int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
   int64_t runtime_bytes = 0;
+  bool stacks_experts_alike = false;  // each rank has room for as many as the layer's fullest
+  // Set where kernels have layouts of their own: the size of one key head's whole state, and of
+  // what the mixers keep between their stages.
+  size_t (*delta_state_floats)(const DeltaSpec& spec) = nullptr;
+  std::function<int64_t(const ModelSpec& spec, int max_model_len, int max_rows, int threads)>
+      mixer_workspace_bytes = {};
 
   ExchangeCapabilities exchange;
 
@@ -95,10 +110,11 @@ struct Device {
   std::string reason;
   int host_cpus = 1;
   int64_t available_bytes = 0;
-  bool present = true;  // if not, it can only be planned for
+  int64_t total_bytes = 0;  // free or not
+  bool present = true;      // if not, it can only be planned for
   std::string choice = "as requested";
-  // The ranks that share `host_cpus` and `available_bytes`. 0: all ranks are on this host, and each
-  // has an accelerator to itself.
+  // The ranks that share `host_cpus` and, on the CPU, the memory. 0: all of them. Each rank has an
+  // accelerator to itself.
   int sharing_ranks = 0;
   bool query_failed = false;   // so `capabilities` are the least that its kind has
   int index = 0;               // among the accelerators that the process sees

@@ -63,6 +63,7 @@ Device find_device(int index) {
   check(runtime().aclrtGetMemInfo(acl::MemoryKind::kHbm, &free_bytes, &total_bytes),
         "asking for the NPU's free memory");
   device.available_bytes = static_cast<int64_t>(free_bytes);
+  device.total_bytes = static_cast<int64_t>(total_bytes);
 
   const Operators& operators = context.operators();
   device.operators = operators.description();

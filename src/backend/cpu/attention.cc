@@ -5,6 +5,20 @@
 #include <cstring>
 
 namespace sluice::cpu {
+namespace {
+
+// Enough for a few rows at the greatest depth, or for many more at a usual one.
+size_t most_partials(const AttentionSpec& spec, int max_model_len) {
+  return size_t{4} * spec.heads * ceil_div(max_model_len, kSegmentTokens);
+}
+
+}  // namespace
+
+size_t CpuAttention::staged_bytes(const Kernels& kernels, const AttentionSpec& spec,
+                                  int max_model_len) {
+  return sizeof(float) * most_partials(spec, max_model_len) *
+         kernels.attention_partial_floats(spec.head_dim);
+}
 
 CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
                            const AttentionWeights& weights)
@@ -16,13 +30,10 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
       head_bytes_(key_bytes_ + sizeof(uint16_t) * kPageTokens *
                                    round_up(spec.head_dim, context.kernels.panel_width)),
       pages_(head_bytes_ * spec.kv_heads * context.limits.kv_pages),
-      // Enough for a few rows at the greatest depth, or for many more at a usual one.
-      most_partials_(size_t{4} * spec.heads *
-                     ceil_div(context.limits.max_model_len, kSegmentTokens)) {
+      most_partials_(most_partials(spec, context.limits.max_model_len)) {
   const Limits& limits = context.limits;
   context.reserve_scratch(context.kernels.attention_scratch_bytes(spec.head_dim));
-  context.between_stages.reserve(sizeof(float) * most_partials_ *
-                                 context.kernels.attention_partial_floats(spec.head_dim));
+  context.between_stages.reserve(staged_bytes(context.kernels, spec, limits.max_model_len));
   new_pages_.reserve(limits.max_sequences + limits.max_batched_tokens / kPageTokens);
   const size_t query_rows = static_cast<size_t>(limits.max_batched_tokens) * spec.heads;
   tiles_.reserve(static_cast<size_t>(limits.max_sequences) * spec.kv_heads +

@@ -10,6 +10,9 @@ class CpuAttention : public Attention {
  public:
   CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
 
+  // What it needs of `Context::between_stages`.
+  static size_t staged_bytes(const Kernels& kernels, const AttentionSpec& spec, int max_model_len);
+
   void apply(const Step& step, bool only_outputs, CpuBuffer& projected, CpuBuffer& out);
   void copy_page(const PageCopy& copy);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #include "backend/cpu/attention.h"
@@ -28,6 +29,14 @@ struct CpuNorm : Norm {
 CpuBuffer& own(Buffer& buffer) { return static_cast<CpuBuffer&>(buffer); }
 const CpuBuffer& own(const Buffer& buffer) { return static_cast<const CpuBuffer&>(buffer); }
 const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&>(linear); }
+
+int64_t mixer_workspace_bytes(const Kernels& kernels, const ModelSpec& spec, int max_model_len,
+                              int max_rows, int threads) {
+  size_t bytes = CpuAttention::staged_bytes(kernels, spec.attention, max_model_len);
+  if (spec.count(Mixer::kGatedDelta) > 0)
+    bytes = std::max(bytes, CpuGatedDelta::staged_bytes(kernels, spec.delta, max_rows, threads));
+  return static_cast<int64_t>(bytes);
+}
 
 class CpuBackend : public Backend {
  public:
@@ -246,11 +255,17 @@ Device find_device() {
   const bool is_forced = forced != nullptr && *forced != '\0';
   const std::vector<Isa> isas = known_isas();
   const Isa isa = is_forced ? isa_named(forced) : *std::ranges::find_if(isas, &Isa::supported);
-  return {.capabilities = cpu_capabilities(),
+  Capabilities capabilities = cpu_capabilities();
+  capabilities.value_dim_granule = capabilities.weight_row_granule = isa.kernels->panel_width;
+  capabilities.delta_state_floats = isa.kernels->delta_state_floats;
+  capabilities.mixer_workspace_bytes =
+      std::bind_front(mixer_workspace_bytes, std::cref(*isa.kernels));
+  return {.capabilities = capabilities,
           .isa = std::string(isa.name),
           .reason = is_forced ? "SLUICE_CPU_ISA asks for it" : "the best set that this CPU can run",
           .host_cpus = usable_cpus(),
-          .available_bytes = available_memory()};
+          .available_bytes = available_memory(),
+          .total_bytes = total_memory()};
 }
 
 std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {

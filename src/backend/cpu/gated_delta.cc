@@ -22,9 +22,14 @@ CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const Delt
   layer_ = {spec_, conv_.data(), rates_.data(), dt_bias_.data(), norm_.data()};
   const size_t token_bytes = sizeof(float) * context.kernels.delta_channels(spec);
   context.reserve_scratch(token_bytes * kDeltaBlockTokens);
-  if (spec.key_heads < context.pool.size())
-    context.between_stages.reserve(token_bytes * spec.key_heads *
-                                   context.limits.max_batched_tokens);
+  context.between_stages.reserve(
+      staged_bytes(context.kernels, spec, context.limits.max_batched_tokens, context.pool.size()));
+}
+
+size_t CpuGatedDelta::staged_bytes(const Kernels& kernels, const DeltaSpec& spec, int max_rows,
+                                   int threads) {
+  if (spec.key_heads >= threads) return 0;
+  return sizeof(float) * kernels.delta_channels(spec) * spec.key_heads * max_rows;
 }
 
 float* CpuGatedDelta::state(int slot, int key_head) const {

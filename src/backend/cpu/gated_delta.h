@@ -10,6 +10,10 @@ class CpuGatedDelta : public GatedDelta {
  public:
   CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights);
 
+  // What it needs of `Context::between_stages`.
+  static size_t staged_bytes(const Kernels& kernels, const DeltaSpec& spec, int max_rows,
+                             int threads);
+
   void apply(const Step& step, const CpuBuffer& projected, CpuBuffer& out);
 
  private:

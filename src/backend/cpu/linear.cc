@@ -43,7 +43,9 @@ void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float sc
   // strip, so it comes from memory once and from the shared cache after that.
   const int blocks = ceil_div(rows, block_rows_);
   const int nodes = context_.pool.nodes();
-  const int strips = std::min(node_panels_, ceil_div(context_.balanced_tasks(), nodes));
+  constexpr int kWidestStrip = 1024;  // so that no task is long enough to look like a stall
+  const int strips = std::clamp(ceil_div(context_.balanced_tasks(), nodes),
+                                ceil_div(node_panels_, kWidestStrip), node_panels_);
   context_.pool.run(nodes * strips * blocks, [&](int task, int) {
     const Span block(rows, blocks, task % blocks);
     Span strip(node_panels_, strips, task / blocks % strips);

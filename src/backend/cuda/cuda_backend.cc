@@ -290,6 +290,7 @@ Device find_device(int index) {
           .reason = concat(name, hopper ? " has wgmma and bulk copies" : " runs the mma kernels"),
           .host_cpus = usable_cpus(),
           .available_bytes = static_cast<int64_t>(free_bytes),
+          .total_bytes = static_cast<int64_t>(total_bytes),
           .index = index,
           .visible = count,
           .shares_memory = all_reach_each_other(count)};

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "checkpoint/checkpoint.h"
+#include "comm/transport.h"
+
+namespace sluice {
+
+// The time within which a rank that notes no progress is reported.
+struct StallDeadlines {
+  std::chrono::milliseconds asleep;  // if it uses no CPU time either
+  std::chrono::milliseconds busy;
+};
+
+// A read from a network's disk may sleep for long.
+inline constexpr StallDeadlines kLoadDeadlines = {std::chrono::seconds(60),
+                                                  std::chrono::seconds(60)};
+inline constexpr StallDeadlines kCpuStepDeadlines = {kRankDeadline, std::chrono::seconds(60)};
+// The host sees nothing of a queued step until it ends.
+inline constexpr StallDeadlines kAcceleratorStepDeadlines = {std::chrono::minutes(5),
+                                                             std::chrono::minutes(5)};
+
+// A thread that fails the group if this process stops noting progress. Heartbeats cannot show that,
+// since their thread outlives a deadlock in the others. A process has one at a time.
+class StallWatch {
+ public:
+  StallWatch(Transport& transport, StallDeadlines deadlines)
+      : transport_(transport), deadlines_(deadlines), thread_([this] { watch(); }) {}
+  StallWatch(const StallWatch&) = delete;
+  StallWatch& operator=(const StallWatch&) = delete;
+  ~StallWatch();
+
+  void set_deadlines(StallDeadlines deadlines);
+
+ private:
+  void watch();
+
+  Transport& transport_;
+  std::mutex mutex_;
+  StallDeadlines deadlines_;
+  std::condition_variable closed_;
+  bool closing_ = false;
+  std::thread thread_;
+};
+
+// Makes each read of a weight note progress, whichever back end loads it.
+void note_progress_on_reads(Checkpoint& checkpoint);
+
+}  // namespace sluice
