@@ -142,6 +142,12 @@ class TestPlan:
         del plan["memory"]["available_bytes"], expected["memory"]["available_bytes"]
         assert plan == expected
 
+    def test_flags_may_be_spelled_as_for_vllm(self, cli, model):
+        flags = "--max_model_len=0.1k --max_num_batched_tokens 1K --disable-prefix-caching --json"
+        limits = json.loads(cli("plan", model, *flags.split()).stdout)["limits"]
+        assert (limits["max_model_len"], limits["max_num_batched_tokens"]) == (100, 1024)
+        assert limits["enable_prefix_caching"] is False
+
     def test_table_gives_every_reason(self, cli, model):
         flags = ["--quantize", "w8a8", "--max-num-seqs", "3"]
         table = cli("plan", model, *flags, env={"COLUMNS": "400"}).stdout

@@ -11,18 +11,20 @@ from sluice.cli.balance import balance
 from sluice.cli.bench import bench
 from sluice.cli.bench_moe import bench_moe
 from sluice.cli.eval import evaluate
+from sluice.cli.launch_line import ServeCommand
 from sluice.cli.plan import plan
 from sluice.cli.quantize import quantize
 from sluice.cli.run import run
 from sluice.cli.selftest import selftest
 from sluice.cli.serve import serve
+from sluice.cli.spelling import FlexibleCommand
 from sluice.cli.terminal import print_error
 from sluice.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (run, serve, plan, quantize, balance, bench, bench_moe, selftest):
-    app.command()(command)
-app.command("eval")(evaluate)
+    app.command(cls=ServeCommand if command is serve else FlexibleCommand)(command)
+app.command("eval", cls=FlexibleCommand)(evaluate)
 
 
 def _print_version(requested: bool) -> None:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from sluice.cli.values import parse_count, parse_length, parse_object
+
 Command = Callable[..., None]
 
 MODEL_HELP = "A checkpoint folder or a hub id."
@@ -17,17 +19,27 @@ JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON
 ALIASES = {
     "dispatch_mode": ("--dispatch-mode", "--deepep-mode"),
     "dispatch_dtype": ("--dispatch-dtype", "--deepep-dispatcher-output-dtype"),
-    "data_parallel_size": ("--data-parallel-size", "-dp"),
-    "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
-    "pipeline_parallel_size": ("--pipeline-parallel-size", "-pp"),
-    "quantization": ("--quantization", "-q"),
+    "gpu_memory_utilization": ("--gpu-memory-utilization", "--device-memory-utilization"),
 }
+
+
+@dataclass(frozen=True)
+class Format:
+    """The type of a flag whose text Typer cannot convert."""
+
+    metavar: str
+    parse: Callable[[str], object]
+
+
+COUNT = Format("<count>", parse_count)
+LENGTH = Format("<count|auto>", parse_length)
+JSON_OBJECT = Format("<json>", parse_object)
 
 
 @dataclass(frozen=True)
 class FlagGroup:
     title: str
-    flags: Mapping[str, tuple[Any, str]]  # the type and the help, by name
+    flags: Mapping[str, tuple[Any, str]]  # the type or Format, and the help, by name
 
     def passed_as(self, argument: str) -> Callable[[Command], Command]:
         """Gives a command these flags. Those that the user sets arrive in `argument`, as a dict."""
@@ -35,7 +47,8 @@ class FlagGroup:
         def decorate(command: Command) -> Command:
             @functools.wraps(command)
             def gather(**values: Any) -> None:
-                given = {name: v for name in self.flags if (v := values.pop(name)) is not None}
+                parsed = {name: self._parse(name, values.pop(name)) for name in self.flags}
+                given = {name: value for name, value in parsed.items() if value is not None}
                 command(**values, **{argument: given})
 
             own = inspect.signature(command).parameters.values()
@@ -46,6 +59,13 @@ class FlagGroup:
 
         return decorate
 
+    def _parse(self, name: str, value: Any) -> object:
+        kind, _ = self.flags[name]
+        try:
+            return kind.parse(value) if isinstance(kind, Format) and value is not None else value
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint="--" + name.replace("_", "-")) from None
+
     def _parameters(self) -> list[inspect.Parameter]:
         return [
             inspect.Parameter(
@@ -53,8 +73,13 @@ class FlagGroup:
                 inspect.Parameter.KEYWORD_ONLY,
                 default=None,
                 annotation=Annotated[
-                    kind | None,
-                    typer.Option(*ALIASES.get(name, ()), help=text, rich_help_panel=self.title),
+                    (str if isinstance(kind, Format) else kind) | None,
+                    typer.Option(
+                        *ALIASES.get(name, ()),
+                        help=text,
+                        metavar=kind.metavar if isinstance(kind, Format) else None,
+                        rich_help_panel=self.title,
+                    ),
                 ],
             )
             for name, (kind, text) in self.flags.items()
@@ -73,11 +98,14 @@ ENGINE_FLAGS = FlagGroup(
     "Engine",
     {
         **DEVICE_FLAGS.flags,
+        "revision": (str, "The branch, tag or commit of a hub model."),
+        "hf_overrides": (JSON_OBJECT, "Settings that replace those of config.json."),
         "quantize": (str, "none runs the weights as stored; w8a8 and w4a8 convert on loading."),
         "cache_memory": (str, "Memory for KV pages, states and the prefix cache, such as 8GiB."),
-        "max_model_len": (int, "The longest prompt plus output, in tokens."),
+        "gpu_memory_utilization": (float, "The share of the device's memory to fill, up to 1."),
+        "max_model_len": (LENGTH, "The longest prompt plus output, in tokens, such as 32K."),
         "max_num_seqs": (int, "Sequences that run at once."),
-        "max_num_batched_tokens": (int, "Tokens in one step."),
+        "max_num_batched_tokens": (COUNT, "Tokens in one step."),
         "enable_prefix_caching": (bool, "Reuse what earlier prompts computed. On by default."),
         "inter_token_latency_ms": (int, "Cut prompts so streams get tokens this often; 0 is off."),
         "num_speculative_tokens": (

@@ -1,9 +1,7 @@
 """The routes."""
 
 import asyncio
-import hmac
-import os
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -11,7 +9,10 @@ from typing import Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sluice.server.access import SitePolicy, matched_key
 from sluice.server.errors import ApiError, unavailable
 from sluice.server.exchange import (
     Exchange,
@@ -22,9 +23,10 @@ from sluice.server.exchange import (
     speaks_anthropic,
 )
 from sluice.server.generate import generate
-from sluice.server.protocols.base import GenerationBody, to_json
+from sluice.server.protocols.base import GenerationBody
 from sluice.server.protocols.chat import ChatBody
 from sluice.server.protocols.completions import CompletionBody
+from sluice.server.protocols.encoding import to_json
 from sluice.server.protocols.messages import CountTokensBody, MessagesBody
 from sluice.server.protocols.openai import TokenNames
 from sluice.server.protocols.responses import ResponsesBody
@@ -35,7 +37,38 @@ from sluice.server.service import Service
 Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
 
 
-def make_app(service: Service) -> FastAPI:
+_EXPOSED_HEADERS = ("request-id", "retry-after", "x-request-id", "x-sluice-ignored")
+
+
+def make_app(service: Service, *, on_loopback: bool) -> ASGIApp:
+    settings = service.settings
+    policy = SitePolicy(settings, on_loopback=on_loopback)
+    routes: ASGIApp = _make_routes(service)
+    if settings.allowed_origins:
+        routes = CORSMiddleware(
+            routes,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            allow_private_network=True,
+            expose_headers=_EXPOSED_HEADERS,
+        )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(f"{settings.root_path}/"):
+            scope["path"] = scope["path"].removeprefix(settings.root_path)
+        request, answer = Request(scope), routes
+        try:
+            policy.check(request.headers)
+        except ApiError as error:
+            answer = await _refuse(request, error)
+        await answer(scope, receive, send)
+
+    return app
+
+
+def _make_routes(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_exception_handler(ApiError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
@@ -54,7 +87,10 @@ def make_app(service: Service) -> FastAPI:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def check_key(request: Request) -> None:
-        request.state.api_key = _matched_key(request, service.settings.api_keys)
+        keys = service.settings.api_keys
+        request.state.api_key = matched_key(request.headers, keys) if keys else ""
+        if request.state.api_key is None:
+            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     api = APIRouter(dependencies=[Depends(check_key)])
     _add_model_routes(api, service)
@@ -78,22 +114,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
         headers.update(error.headers or {})
         error = ApiError(f"{error.detail}: {where}", status=error.status_code)
     assert isinstance(error, ApiError)
-    cause = f" cause={error.message!a}" if error.status >= 500 else ""
+    cause = f" cause={error.message!a}" if error.status >= 500 or error.status == 403 else ""
     logger.info("%s %d%s", where, error.status, cause)
     return error_response(request, error, headers)
-
-
-def _matched_key(request: Request, keys: Sequence[str]) -> str:
-    if not keys:
-        return ""
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    given = [request.headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-    # Headers arrive decoded as Latin-1.
-    sent = [text.encode("latin-1").strip() for text in given]
-    for key in keys:
-        if any(hmac.compare_digest(one, os.fsencode(key)) for one in sent):
-            return key
-    raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
 
 def _add_model_routes(api: APIRouter, service: Service) -> None:

@@ -13,7 +13,7 @@ _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} deep"
 
 
 def check_headers(headers: Mapping[str, str]) -> None:
-    # Refusing forms and plain text also keeps web pages from posting to a server on loopback.
+    # A web page can post forms and plain text without a preflight.
     media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
     if media_type != "application/json":
         raise ApiError("Content-Type must be application/json", status=415)

@@ -1,15 +1,24 @@
 """The one stream of events that every protocol writes from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Literal
+from typing import Literal, Protocol
 
-from sluice import _core
 from sluice.text.reply import CallArguments, CallStart, Event, Reasoning, Text
 from sluice.text.tokenizer import Tokenizer
 
 Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Logprobs(Protocol):
+    """The engine's own, or their packed form."""
+
+    @property
+    def logprob(self) -> float: ...
+
+    @property
+    def top(self) -> list[tuple[int, float]]: ...
 
 
 @dataclass(slots=True)
@@ -19,8 +28,8 @@ class Delta:
     choice: int
     parts: list[Event] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[_core.Logprobs] = field(default_factory=list)  # of `tokens`
-    prompt_logprobs: Sequence[_core.Logprobs] = ()  # from the second token on, in the first Delta
+    logprobs: list[Logprobs] = field(default_factory=list)  # of `tokens`
+    prompt_logprobs: Sequence[Logprobs] = ()  # from the second token on, in the first Delta
     finish: Finish | None = None
     stop: str | int | None = None  # the client's stop string or token that ended it
     context_full: bool = False  # the finish is "length" because the context filled
@@ -62,18 +71,16 @@ def join_parts(parts: Iterable[Event]) -> list[Event]:
     return joined
 
 
-def whole_choices(deltas: Iterable[Delta]) -> list[Delta]:
-    """One Delta for each choice, in order."""
-    wholes: dict[int, Delta] = {}
-    for delta in deltas:
-        if delta.choice not in wholes:
-            wholes[delta.choice] = Delta(delta.choice, prompt_logprobs=delta.prompt_logprobs)
-        whole = wholes[delta.choice]
-        whole.parts += delta.parts
-        whole.tokens += delta.tokens
-        whole.logprobs += delta.logprobs
-        whole.finish, whole.stop = delta.finish, delta.stop
-        whole.context_full = delta.context_full
-    for whole in wholes.values():
+def whole_choices(deltas: Iterable[Delta]) -> Iterator[Delta]:
+    """One Delta for each choice, from deltas that are in order of choice."""
+    for choice, run in groupby(deltas, lambda delta: delta.choice):
+        whole = Delta(choice)
+        for delta in run:
+            whole.parts += delta.parts
+            whole.tokens += delta.tokens
+            whole.logprobs += delta.logprobs
+            whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
+            whole.finish, whole.stop = delta.finish, delta.stop
+            whole.context_full = delta.context_full
         whole.parts = join_parts(whole.parts)
-    return [wholes[choice] for choice in sorted(wholes)]
+        yield whole

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -15,7 +16,8 @@ from sluice.server import limits
 from sluice.server.body import check_headers, check_size, parse_json
 from sluice.server.errors import ApiError, as_api_error, overloaded, unavailable
 from sluice.server.protocols import messages_writer, openai
-from sluice.server.protocols.base import Body, new_id, to_json
+from sluice.server.protocols.base import Body, new_id
+from sluice.server.protocols.encoding import to_json
 from sluice.server.protocols.fields import Reading
 from sluice.server.request import Json
 from sluice.server.service import Service
@@ -26,6 +28,11 @@ B = TypeVar("B", bound=Body)
 CLIENT_LEFT = 499  # only in the log and the metrics
 _RETRY_AFTER_SECONDS = 2
 _MOST_REPORTED = 16  # ignored fields
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # nginx would hold events back
+}
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +81,8 @@ class Exchange(Response):
         self.error: ApiError | None = None
         self._handler = handler
         self._body = bytearray()
+        self._has_begun = False  # the reply's status has been sent
+        self._closes = False  # the connection, after the reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
@@ -82,13 +91,16 @@ class Exchange(Response):
         try:
             if self.service.draining:
                 raise unavailable("the server is shutting down")
-            await self._receive_body()
+            if self.service.exchanges > self.service.most_exchanges:
+                await self._turn_away()
+            await self._receive_body(limits.BODY_SECONDS)
             await _unless_client_leaves(self._handler(self), receive())
         except ClientDisconnect:
             status = CLIENT_LEFT
         except Exception as error:
             self.error = as_api_error(error)
-            await self._respond(error_response(self.request, self.error, self._reply_headers()))
+            if not self._has_begun:  # otherwise uvicorn breaks the reply off, as a client can tell
+                await self._respond(error_response(self.request, self.error, self._reply_headers()))
         finally:
             self._release_body()
             self.service.exchanges -= 1
@@ -112,27 +124,40 @@ class Exchange(Response):
     async def send_json(self, text: str) -> None:
         await self._respond(json_response(text, 200, self._reply_headers()))
 
-    async def start_events(self) -> None:
-        headers = self._reply_headers() | {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            "x-accel-buffering": "no",  # nginx would hold events back
-        }
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+    async def start_json(self) -> None:
+        await self._start({"content-type": "application/json"})
 
-    async def send_events(self, text: str, *, last: bool = False) -> None:
+    async def start_events(self) -> None:
+        await self._start(_EVENT_HEADERS)
+
+    async def send_piece(self, text: str, *, last: bool = False) -> None:
+        """Waits while the client has earlier pieces still to take."""
         await self._send(
             {"type": "http.response.body", "body": text.encode(), "more_body": not last}
         )
 
+    async def _start(self, own_headers: dict[str, str]) -> None:
+        self._has_begun = True
+        headers = self._reply_headers() | own_headers
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
     async def _respond(self, response: Response) -> None:
         await response(self.request.scope, self.request.receive, self._send)
 
-    async def _receive_body(self) -> None:
+    async def _turn_away(self) -> None:
+        """Closing a connection with its body unread would reset it, and lose the answer."""
+        self._closes = True
+        with suppress(ApiError):
+            await self._receive_body(limits.CROWDED_SECONDS)
+        most = self.service.most_exchanges
+        self.notes["connections"] = most
+        raise overloaded(f"all {most} connections that the server has for requests are in use")
+
+    async def _receive_body(self, seconds: float) -> None:
         check_headers(self.request.headers)
         try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
+            async with asyncio.timeout(seconds):
                 async for chunk in self.request.stream():
                     check_size(len(self._body) + len(chunk))
                     if self.service.body_bytes + len(chunk) > limits.PREPARING_BYTES:
@@ -140,7 +165,7 @@ class Exchange(Response):
                     self._body += chunk
                     self.service.body_bytes += len(chunk)
         except TimeoutError:
-            message = f"the body did not arrive within {limits.BODY_SECONDS} seconds"
+            message = f"the body did not arrive within {seconds} seconds"
             raise ApiError(message, status=408) from None
 
     def _release_body(self) -> None:
@@ -154,7 +179,11 @@ class Exchange(Response):
 
     def _reply_headers(self) -> dict[str, str]:
         headers = {"request-id" if speaks_anthropic(self.request) else "x-request-id": self.id}
-        return headers | ({"x-sluice-ignored": self._ignored()} if self.reading.ignored else {})
+        if self.reading.ignored:
+            headers["x-sluice-ignored"] = self._ignored()
+        if self._closes:
+            headers["connection"] = "close"
+        return headers
 
     def _record(self, status: int) -> None:
         route = self.request.scope["route"].path

@@ -2,21 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 
 from sluice.server.errors import ContextOverflowError, as_api_error
-from sluice.server.events import Delta, Reply, Usage
+from sluice.server.events import Reply, Usage
 from sluice.server.exchange import Exchange
 from sluice.server.job import Job
 from sluice.server.prepare import Batch
-from sluice.server.protocols.base import GenerationBody, Writer, to_json
+from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.protocols.encoding import json_pieces
 from sluice.server.protocols.responses import ResponsesBody
 from sluice.server.request import Json
 
 _SHORTEST_GAP_SECONDS = 0.02  # between writes; tokens that come faster share one
-_MOST_INLINE = 128  # deltas and logprobs that the event loop writes out by itself
+_CHUNK_CHARACTERS = 1 << 16  # a few milliseconds of writing
 
 
 async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
@@ -27,6 +29,8 @@ async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
         try:
             request = body.request(exchange.reading)
             request.cache_salt = body.cache_salt
+            if (cap := service.settings.max_tokens_cap) and "max_tokens" in request.sampling:
+                request.sampling["max_tokens"] = min(request.sampling["max_tokens"], cap)
             return body, service.preparer.batch(request, exchange.api_key)
         except ContextOverflowError as overflow:
             # Codex compacts its history only if it gets this error inside the stream.
@@ -40,7 +44,7 @@ async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
         exchange.error = batch
         writer = _writer(exchange, body, Batch(1), Usage())
         await exchange.start_events()
-        await exchange.send_events(writer.start() + writer.fail(batch), last=True)
+        await exchange.send_piece("".join([*writer.start(), *writer.fail(batch)]), last=True)
         return
 
     job = service.dispatcher.submit(batch, exchange.arrival)
@@ -48,7 +52,7 @@ async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
         send = _send_stream if body.stream else _send_whole
         await send(exchange, job, _writer(exchange, body, batch, job.usage))
     finally:
-        job.stop()
+        service.dispatcher.release(job)
         exchange.notes = asdict(job.usage) | {"finish": ",".join(sorted(job.finishes))}
         if job.first_token_seconds is not None:
             exchange.notes["first_token"] = f"{job.first_token_seconds:.3f}"
@@ -72,9 +76,22 @@ async def _send_whole(exchange: Exchange, job: Job, writer: Writer) -> None:
     await job.ended.wait()
     if job.error:
         raise job.error
-    await exchange.send_json(
-        await _render(lambda deltas: to_json(writer.whole(deltas)), job.take())
-    )
+    deltas = job.backlog.by_choice()
+
+    def pieces() -> Iterator[str]:
+        yield from json_pieces(writer.whole(deltas))
+
+    is_first = True
+    async for text, is_last in _chunks(exchange, pieces(), is_short=job.backlog.is_short):
+        if job.error:  # it was dropped meanwhile, so deltas are missing
+            raise job.error
+        if is_first and is_last:
+            await exchange.send_json(text)
+            return
+        if is_first:
+            await exchange.start_json()
+            is_first = False
+        await exchange.send_piece(text, last=is_last)
 
 
 async def _send_stream(exchange: Exchange, job: Job, writer: Writer) -> None:
@@ -85,28 +102,60 @@ async def _send_stream(exchange: Exchange, job: Job, writer: Writer) -> None:
         raise job.error
     await exchange.start_events()
     try:
-        text, written = writer.start(), -silence
-        while True:
-            ended = job.ended.is_set()
-            text += await _render(lambda new: "".join(map(writer.write, new)), job.take())
-            if ended:
-                break
-            if text or time.monotonic() >= written + silence:
-                await exchange.send_events(text or writer.keep_alive())
-                text, written = "", time.monotonic()
-            await _wait(job.news, written + silence - time.monotonic())
-            await _wait(job.ended, written + _SHORTEST_GAP_SECONDS - time.monotonic())
+        await _send_events(exchange, writer.start())
+        written = -silence
+        while job.backlog or not job.ended.is_set():
+            job.news.clear()
+            is_short = job.backlog.is_short
+            events = chain.from_iterable(map(writer.write, job.backlog.take()))
+            if await _send_events(exchange, events, is_short=is_short):
+                written = time.monotonic()
+            elif time.monotonic() >= written + silence:
+                await _send_events(exchange, writer.keep_alive())
+                written = time.monotonic()
+            if job.backlog.is_short and not job.ended.is_set():
+                if not job.backlog:
+                    await _wait(job.news, written + silence - time.monotonic())
+                await _wait(job.ended, written + _SHORTEST_GAP_SECONDS - time.monotonic())
         exchange.error = job.error
     except Exception as error:
-        text, exchange.error = "", as_api_error(error)
-    text += writer.fail(exchange.error) if exchange.error else writer.end()
-    await exchange.send_events(text, last=True)
+        exchange.error = as_api_error(error)
+    await _send_events(exchange, writer.fail(exchange.error) if exchange.error else writer.end())
+    await exchange.send_piece("", last=True)
 
 
-async def _render(write: Callable[[Sequence[Delta]], str], deltas: Sequence[Delta]) -> str:
-    if sum(1 + len(delta.prompt_logprobs) for delta in deltas) > _MOST_INLINE:
-        return await asyncio.to_thread(write, deltas)
-    return write(deltas)
+async def _send_events(exchange: Exchange, pieces: Iterable[str], *, is_short: bool = True) -> bool:
+    """Returns whether there were any."""
+    any_sent = False
+    async for text, _ in _chunks(exchange, iter(pieces), is_short=is_short):
+        if text:
+            await exchange.send_piece(text)
+            any_sent = True
+    return any_sent
+
+
+async def _chunks(
+    exchange: Exchange, pieces: Iterator[str], *, is_short: bool
+) -> AsyncIterator[tuple[str, bool]]:
+    """Text to send, and whether it is the last. The event loop itself writes only a little."""
+    is_last = False
+    if is_short:
+        text, is_last = _gather(pieces)
+        yield text, is_last
+    loop = asyncio.get_running_loop()
+    while not is_last:
+        text, is_last = await loop.run_in_executor(exchange.service.writers, _gather, pieces)
+        yield text, is_last
+
+
+def _gather(pieces: Iterator[str]) -> tuple[str, bool]:
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        size += len(piece)
+        if size >= _CHUNK_CHARACTERS:
+            return "".join(taken), False
+    return "".join(taken), True
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

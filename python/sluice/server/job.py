@@ -7,10 +7,13 @@ from datetime import timedelta
 from itertools import count
 
 from sluice import _core
+from sluice.server import limits
+from sluice.server.backlog import Backlog
 from sluice.server.errors import ApiError, as_api_error, unavailable
-from sluice.server.events import Delta, Finish, Usage
-from sluice.server.metrics import Metrics
+from sluice.server.events import Finish, Usage
+from sluice.server.metrics import Metrics, Progress
 from sluice.server.prepare import Batch
+from sluice.server.vllm_metrics import Ending
 
 _NO_WAIT = timedelta(0)
 _MASK_THREADS = 32  # they start on demand; with many, a few costly grammars hold up no other
@@ -24,6 +27,7 @@ class Dispatcher:
         self.metrics = metrics
         self.masks = ThreadPoolExecutor(_MASK_THREADS, "sluice-mask")
         self.jobs: dict[int, Job] = {}
+        self._unsent: set[Job] = set()  # those that may have a backlog, ended or not
         self._keys = count()
         self._doorbell = _core.Doorbell()
         self._refusal: ApiError | None = None
@@ -35,8 +39,15 @@ class Dispatcher:
         key = next(self._keys)
         stream = self.engine.submit(batch.requests, self._doorbell, key)
         batch.requests.clear()
-        self.jobs[key] = Job(self, key, stream, batch, arrival)
-        return self.jobs[key]
+        job = self.jobs[key] = Job(self, key, stream, batch, arrival)
+        self._unsent.add(job)
+        return job
+
+    def release(self, job: "Job") -> None:
+        """Its reply has been sent, or never will be."""
+        job.stop()
+        job.backlog.clear()
+        self._unsent.remove(job)
 
     def close(self) -> None:
         self._refusal = unavailable("the server shut down before the reply was complete")
@@ -49,6 +60,8 @@ class Dispatcher:
         for key in self._doorbell.take():
             if job := self.jobs.get(key):
                 job.poll()
+        while sum(job.backlog.size for job in self._unsent) > limits.BACKLOG_BYTES:
+            max(self._unsent, key=lambda job: job.backlog.size).drop()
 
 
 class Job:
@@ -61,22 +74,29 @@ class Job:
         self._batch = batch
         self._arrival = arrival
         self._running = set(range(len(batch.choices)))
-        self._deltas: list[Delta] = []
         self._unguided: list[list[int]] = [[] for _ in batch.guides]  # tokens since the last mask
-        self._token_times: dict[int, float] = {}  # of each choice's latest
+        self._progress = [Progress(arrival, len(prompt)) for prompt in batch.prompts]
         self._reuse: dict[int, tuple[int, int]] = {}  # cached and matched tokens, by prompt
 
         self.usage = Usage(prompt=sum(map(len, batch.prompts[:: batch.n])))
+        self.backlog = Backlog()
         self.first_token_seconds: float | None = None
         self.finishes: set[Finish] = set()
         self.error: ApiError | None = None
-        self.news = asyncio.Event()  # there are deltas to take, or the job has ended
+        self.news = asyncio.Event()  # the backlog has grown, or the job has ended
         self.ended = asyncio.Event()
 
-    def take(self) -> list[Delta]:
-        deltas, self._deltas = self._deltas, []
-        self.news.clear()
-        return deltas
+    def drop(self) -> None:
+        """Gives up the reply, even if it is complete, to free its memory."""
+        self.error = ApiError(
+            f"replies that wait to be sent have filled {limits.BACKLOG_BYTES // limits.MIB} MiB, "
+            "and this one is the largest; stream it and keep reading, or ask for fewer choices, "
+            "tokens or logprobs",
+            status=422,
+            code="reply_too_large",
+        )
+        self.stop(self.error)
+        self.backlog.clear()
 
     def stop(self, error: ApiError | None = None) -> None:
         """Cancels whatever still runs. Only the first call counts."""
@@ -84,6 +104,7 @@ class Job:
             return
         for index in self._running:
             self._stream.cancel(index)
+            self._dispatcher.metrics.finish(self._progress[index], "error" if error else "abort")
         self._running.clear()
         del self._dispatcher.jobs[self._key]
         self.error = error
@@ -97,7 +118,8 @@ class Job:
                     self._advance(output)
         except Exception as error:
             self.stop(as_api_error(error))
-        if not self._running:
+        if not self._running and not self.ended.is_set():
+            self._dispatcher.metrics.complete(self._progress, self._batch.n)
             self.stop()
 
     def _advance(self, output: _core.Output) -> None:
@@ -111,12 +133,14 @@ class Job:
             deltas = choice.advance(output)
             self.usage.reasoning += choice.reasoning_tokens - reasoning_before
             self._count(output, sum(len(delta.tokens) for delta in deltas))
-            self._deltas += deltas
+            self.backlog.add(deltas)
             self.news.set()
             if finish := deltas[-1].finish:
                 self.finishes.add(finish)
                 self._running.remove(index)
                 self._stream.cancel(index)
+                ending: Ending = "length" if finish == "length" else "stop"
+                self._dispatcher.metrics.finish(self._progress[index], ending)
                 return
         if self._batch.guides:
             self._unguided[index] += tokens
@@ -130,16 +154,13 @@ class Job:
         return unavailable(output.error or "the engine has stopped")
 
     def _count(self, output: _core.Output, tokens: int) -> None:
-        now, metrics, index = time.monotonic(), self._dispatcher.metrics, output.index
+        metrics, index = self._dispatcher.metrics, output.index
         self.usage.output += tokens
-        if index not in self._token_times:
+        if self._progress[index].first_token is None:
             self._count_reuse(index // self._batch.n, output.cached_tokens, output.matched_tokens)
-            tokens -= 1  # the first ends no gap
-        for _ in range(tokens):
-            metrics.inter_token.observe((now - self._token_times.get(index, now)) / tokens)
-        self._token_times[index] = now
+        metrics.advance(self._progress[index], tokens)
         if self.first_token_seconds is None:
-            self.first_token_seconds = now - self._arrival
+            self.first_token_seconds = time.monotonic() - self._arrival
             metrics.first_token.observe(self.first_token_seconds)
 
     def _count_reuse(self, prompt: int, cached: int, matched: int) -> None:

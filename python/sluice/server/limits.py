@@ -23,4 +23,11 @@ DETOKENIZED_TOKENS = MIB // 2
 PREPARING_REQUESTS = 1024
 PREPARING_BYTES = 512 * MIB
 
+# Of all replies that are generated and not yet sent.
+BACKLOG_BYTES = 1024 * MIB
+
+CONNECTIONS = 16384  # or as many as there are descriptors for
+SPARE_CONNECTIONS = 64  # of those, for /health and for refusals
+HEADER_SECONDS = 20  # for a TLS handshake and a request's headers
+CROWDED_SECONDS = 1  # for an idle connection, or a refused request's body, when others wait
 UNREAD_SECONDS = 300  # a client that takes no byte for this long is disconnected

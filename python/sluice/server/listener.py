@@ -1,6 +1,7 @@
 """The port, and the HTTP server on it from ready to drained."""
 
 import asyncio
+import ipaddress
 import logging
 import socket
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import uvicorn
 from sluice.errors import Error
 from sluice.server import limits
 from sluice.server.app import make_app
+from sluice.server.connections import Acceptor, connection_limit
 from sluice.server.service import Service
 
 _IDLE_CONNECTION_SECONDS = 120  # longer than clients and proxies keep one, so that they close it
@@ -36,6 +38,11 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
+def is_loopback(port: socket.socket) -> bool:
+    address = ipaddress.ip_address(port.getsockname()[0])
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -58,7 +65,7 @@ class Listener:
     async def serve(self) -> None:
         """Returns some time after `stop`."""
         config = uvicorn.Config(
-            make_app(self._service),
+            make_app(self._service, on_loopback=is_loopback(self._port)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -67,16 +74,20 @@ class Listener:
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=_LAST_WRITE_SECONDS,
         )
-        server = _Server(config)
+        server, tls, limit = _Server(config), self._service.settings.tls, connection_limit()
+        self._service.most_exchanges = limit - min(limits.SPARE_CONNECTIONS, limit // 2)
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.listen(config.backlog)
         host, port = self._port.getsockname()[:2]
-        logger.info("Ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        scheme = "https" if tls else "http"
+        logger.info("Ready at %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(server.serve([self._port]))
+            tasks.create_task(server.serve(sockets=[]))
+            accepting = tasks.create_task(Acceptor(server, self._port, tls, limit).run())
             await self._stopping.wait()
             await self._drain()
             self._service.close()
+            accepting.cancel()
             server.should_exit = True
 
     async def _drain(self) -> None:

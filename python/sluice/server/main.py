@@ -2,13 +2,13 @@
 
 import asyncio
 import gc
-import ipaddress
 import json
 import logging
 import os
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -18,10 +18,11 @@ from sluice.errors import CheckpointError, PlanError, RequestError
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, core_options
 from sluice.progress import loading_bar
+from sluice.server.connections import raise_descriptor_limit
 from sluice.server.errors import ApiError
-from sluice.server.listener import Listener, reserve_port
+from sluice.server.listener import Listener, is_loopback, reserve_port
 from sluice.server.protocols.fields import Sampling
-from sluice.server.request import AnswerFormat, Conversation, Prompts, Request
+from sluice.server.request import AnswerFormat, Conversation, Json, Prompts, Request
 from sluice.server.service import Service
 from sluice.server.settings import Settings
 from sluice.text.config import TextConfig
@@ -42,7 +43,9 @@ def serve(
     host: str,
     port: int,
     chat_template: str | None,
+    notes: Sequence[str] = (),
 ) -> None:
+    """`notes` are for the log."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("sluice").setLevel(logging.INFO)
     try:
@@ -50,8 +53,11 @@ def serve(
     except ApiError as error:
         raise PlanError(f"the default for {error.message}") from None
     # Under mpirun every rank runs this, and all but the first stay inside the Engine.
-    is_front = os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0"
+    is_front = _core.launcher_rank(core_options(options)) == 0
     listening = reserve_port(host, port) if is_front else None
+    for note in notes if is_front else ():
+        logger.info("%s", note)
+    raise_descriptor_limit()
 
     folder = locate_model(model, options)
     text = TextModel(folder, chat_template)
@@ -66,13 +72,27 @@ def serve(
         engine = _core.Engine(os.fspath(folder), core_options(options), progress)
     assert listening
     with closing(engine), listening:
-        _log_plan(engine)
-        if (
-            not settings.api_keys
-            and not ipaddress.ip_address(listening.getsockname()[0]).is_loopback
-        ):
-            logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
+        plan = json.loads(engine.plan_json())
+        if plan["sampling"]["max_tokens"] and not settings.checkpoint_limits_tokens:
+            no_limit = {"max_tokens": engine.max_model_len()}
+            settings = replace(settings, sampling={**no_limit, **settings.sampling})
+        _log_plan(plan, settings)
+        if is_loopback(listening):
+            settings = replace(settings, allowed_hosts=[*settings.allowed_hosts, host])
+        else:
+            settings = _without_path(settings, model)
+            if not settings.api_keys:
+                logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
         asyncio.run(_run(engine, text, settings, listening))
+
+
+def _without_path(settings: Settings, model: str) -> Settings:
+    """/v1/models and /metrics show the model's name, which by default may be a local path."""
+    if list(settings.model_names) != [model] or not os.path.isabs(model):
+        return settings
+    name = os.path.basename(os.path.normpath(model))
+    logger.info("The model is listed as %s; see --served-model-name", name)
+    return replace(settings, model_names=[name], unlisted_names=[model])
 
 
 async def _run(
@@ -115,8 +135,7 @@ def _warm_up(service: Service) -> None:
                 logger.warning("A trial request failed: %s", output.error)
 
 
-def _log_plan(engine: _core.Engine) -> None:
-    plan = json.loads(engine.plan_json())
+def _log_plan(plan: Json, settings: Settings) -> None:
     model = plan["model"]
     size = format_parameters(model["parameters"])
     memory = format_bytes(plan["memory"]["total_bytes"])
@@ -124,5 +143,8 @@ def _log_plan(engine: _core.Engine) -> None:
     for section in ("device", "moe", "limits"):
         if chosen := [f"{k}={v}" for k, v in plan[section].items() if v is not None]:
             logger.info("Plan for %s: %s", section, " ".join(chosen))
+    sampling = {**plan["sampling"], **settings.sampling}
+    defaults = (f"{name}={value!a}" for name, value in sampling.items() if value is not None)
+    logger.info("Sampling, unless a request says otherwise: %s", " ".join(defaults))
     for warning in plan["warnings"]:
         logger.warning("%s", warning)

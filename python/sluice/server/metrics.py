@@ -1,6 +1,8 @@
 """What /metrics shows."""
 
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from sluice import _core
 from sluice.server.health import Monitor
+from sluice.server.vllm_metrics import Ending, VllmMetrics
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
@@ -35,9 +38,21 @@ _COUNTERS = {
 }
 
 
+@dataclass(slots=True)
+class Progress:
+    """Of one sequence. Times are those of `time.monotonic`."""
+
+    arrival: float
+    prompt_tokens: int
+    tokens: int = 0
+    first_token: float | None = None
+    last_token: float = 0
+
+
 class Metrics:
-    def __init__(self, engine: _core.Engine, monitor: Monitor) -> None:
+    def __init__(self, engine: _core.Engine, monitor: Monitor, model_name: str) -> None:
         self.registry = CollectorRegistry()
+        self._vllm = VllmMetrics(engine, model_name, self.registry)
         self.registry.register(_EngineCollector(engine, monitor))
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
@@ -47,8 +62,41 @@ class Metrics:
             registry=self.registry,
         )
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.")
-        self.inter_token = self._seconds("inter_token", "Between the tokens of a sequence.")
+        self._inter_token = self._seconds("inter_token", "Between the tokens of a sequence.")
         self.duration = self._seconds("request", "From arrival to the end of a generated reply.")
+
+    def advance(self, sequence: Progress, tokens: int) -> None:
+        now, gaps = time.monotonic(), tokens
+        if sequence.first_token is None:
+            sequence.first_token = sequence.last_token = now
+            self._vllm.first_token.observe(now - sequence.arrival)
+            gaps -= 1
+        for _ in range(gaps):
+            seconds = (now - sequence.last_token) / gaps
+            self._inter_token.observe(seconds)
+            self._vllm.inter_token.observe(seconds)
+        sequence.tokens += tokens
+        sequence.last_token = now
+
+    def finish(self, sequence: Progress, ending: Ending) -> None:
+        self._vllm.endings[ending].inc()
+        if sequence.first_token is None or ending not in ("stop", "length"):
+            return
+        decoding = sequence.last_token - sequence.first_token
+        self._vllm.latency.observe(sequence.last_token - sequence.arrival)
+        self._vllm.decode_time.observe(decoding)
+        if sequence.tokens > 1:
+            self._vllm.time_per_token.observe(decoding / (sequence.tokens - 1))
+        self._vllm.prompt_tokens.observe(sequence.prompt_tokens)
+        self._vllm.generation_tokens.observe(sequence.tokens)
+
+    def complete(self, sequences: list[Progress], n: int) -> None:
+        """All of a request's sequences have finished: `n` for each prompt in turn."""
+        for start in range(0, len(sequences), n):
+            self._vllm.choices.observe(n)
+            self._vllm.longest_generation.observe(
+                max(s.tokens for s in sequences[start : start + n])
+            )
 
     def _seconds(self, name: str, description: str) -> Histogram:
         name = f"sluice_{name}_seconds"

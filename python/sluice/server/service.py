@@ -22,6 +22,7 @@ T = TypeVar("T")
 _LARGE_BODY = limits.MIB
 _LARGE_BODY_THREADS = 2
 _SMALL_BODY_THREADS = 16
+_WRITER_THREADS = 2  # they hold the GIL, so more would only slow the event loop
 
 
 class Service:
@@ -34,10 +35,12 @@ class Service:
         self.created = int(time.time())
         self.preparer = Preparer(text, settings, engine.vocab_size(), self.context)
         self.monitor = Monitor(engine, settings.stall_seconds)
-        self.metrics = Metrics(engine, self.monitor)
+        self.metrics = Metrics(engine, self.monitor, settings.model_names[0])
         self.dispatcher = Dispatcher(engine, self.metrics)
         self.draining = False
         self.exchanges = 0  # requests that have been accepted and not yet answered
+        self.most_exchanges = limits.CONNECTIONS  # the listener lowers it to what it has room for
+        self.writers = ThreadPoolExecutor(_WRITER_THREADS, "sluice-write")  # for large replies
         self.body_bytes = 0  # of those that are being received or prepared
         self._preparing = 0
         self._small = ThreadPoolExecutor(_SMALL_BODY_THREADS, "sluice-prepare")

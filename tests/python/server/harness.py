@@ -114,7 +114,7 @@ class ServerProcess(Server):
 
         def ready():
             assert process.poll() is None, self.log
-            return re.search(r"Ready at http://127.0.0.1:(\d+)", self.log)
+            return re.search(r"Ready at https?://127.0.0.1:(\d+)", self.log)
 
         super().__init__(int(eventually(ready)[1]), api_key)
 

@@ -9,16 +9,15 @@ import sys
 from contextlib import closing
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from server.harness import MODEL, PATIENCE_S, eventually, read_answer, serve
 from server.samples import CHAT, COMPLETIONS, MESSAGES, ROUTES, request
-from sluice import PlanError
-from sluice.cli.vllm_flags import translate
 from synthetic.configs import tiny_config
 from test_mpi import MPIRUN, ON_THIS_HOST
 from test_ranks import children
 
-KEY = "sesame"
+KEY = "open sesame"
 ENDLESS = request(COMPLETIONS, max_tokens=10**6, ignore_eos=True)
 VLLM_LINE = [
     *("-tp", 1, "--data-parallel-size", 2, "--enable-expert-parallel"),
@@ -30,7 +29,9 @@ VLLM_LINE = [
         "qwen3_coder",
     ),
     *("--language-model-only", "--trust-remote-code", "--enable-prefix-caching", "--dtype", "auto"),
-    *("--default-chat-template-kwargs", '{"enable_thinking": false}', "--max-model-len", 100_000),
+    *("--default-chat-template-kwargs", '{"enable_thinking": false}', "--max_model_len", "100k"),
+    *("--gpu-memory-utilization", 0.9, "--block-size", 128, "--generation-config", "vllm"),
+    *("--override-generation-config.max_new_tokens", 2),
 ]
 
 
@@ -60,7 +61,7 @@ def test_the_api_key(narrow):
         return narrow.post(path, body, {"x-api-key": ""} | headers).status
 
     for path, body in [*((r, request(r)) for r in ROUTES), ("/v1/models", None), ("/tokenize", {})]:
-        for wrong in ("", "Bearer", "Bearer sesam", "Bearer é", f"Basic {KEY}"):
+        for wrong in ("", "Bearer", "Bearer open", "Bearer é", f"Basic {KEY}"):
             assert status(path, body, authorization=wrong) == 401
     assert status("/health", None) == status("/metrics", None) == 200
     assert narrow.openai.completions.create(**request(COMPLETIONS)).choices
@@ -83,7 +84,10 @@ def test_the_queue_is_bounded_and_leaving_cancels(narrow, stream):
     with closing(narrow.send(COMPLETIONS, body)):
         wait_for(narrow, running=1)
         with closing(narrow.send(COMPLETIONS, body)):
-            wait_for(narrow, running=1, waiting=1)
+            metrics = wait_for(narrow, running=1, waiting=1)
+            assert metrics["vllm:num_requests_running"] == metrics["vllm:num_requests_waiting"] == 1
+            share = metrics["kv_pages_used"] / metrics["kv_pages"]
+            assert metrics["vllm:kv_cache_usage_perc"] == pytest.approx(share, abs=1e-3)
             for route in ROUTES:
                 answer = narrow.post(route, request(route, stream=stream))
                 assert (answer.status, answer.json["error"]["type"]) == (429, "rate_limit_error")
@@ -136,6 +140,44 @@ def test_metrics_and_the_log_tell_of_a_request(server):
     eventually(lambda: "GET /forged%0Aline 404" in server.log)
     assert "secret" not in server.log
     assert "Plan for limits: max_model_len=509" in server.log
+    assert "Sampling, unless a request says otherwise: temperature=" in server.log
+
+
+def test_vllms_metrics(server):
+    def scrape():
+        families = text_string_to_metric_families(server.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name.startswith("vllm:")]
+        assert {(s.labels["model_name"], s.labels["engine"]) for s in samples} == {(MODEL, "0")}
+        return {(s.name[5:], s.labels.get("finished_reason")): s for s in samples}
+
+    body = request(COMPLETIONS, [11] * 100, max_tokens=5, ignore_eos=True)
+    server.post(COMPLETIONS, body)
+    before = scrape()
+    usage = server.post(COMPLETIONS, body | {"n": 2}).json["usage"]
+    after, own = scrape(), server.metrics()
+    grown = {key: sample.value - before[key].value for key, sample in after.items()}
+    expected = {
+        "prompt_tokens_total": 200,
+        "prefix_cache_queries_total": 200,
+        "prefix_cache_hits_total": 2 * usage["prompt_tokens_details"]["cached_tokens"],
+        "generation_tokens_total": 10,
+        "request_prompt_tokens_sum": 200,
+        "request_generation_tokens_sum": 10,
+        "request_max_num_generation_tokens_sum": 5,
+        "request_params_n_sum": 2,
+        "time_to_first_token_seconds_count": 2,
+        "e2e_request_latency_seconds_count": 2,
+        "inter_token_latency_seconds_count": 8,
+        "time_per_output_token_seconds_count": 8,
+        "num_requests_running": 0,
+    }
+    assert {name: grown[name, None] for name in expected} == expected
+    assert [grown["request_success_total", why] for why in ("length", "stop")] == [2, 0]
+    waits = ("time_to_first_token_seconds_sum", "request_decode_time_seconds_sum")
+    total = grown["e2e_request_latency_seconds_sum", None]
+    assert sum(grown[name, None] for name in waits) == pytest.approx(total)
+    cache = after["cache_config_info", None].labels
+    assert (cache["block_size"], int(cache["num_gpu_blocks"])) == ("64", own["kv_pages"])
 
 
 def test_sigterm_lets_requests_finish(endless_model):
@@ -169,7 +211,10 @@ def test_requests_that_outlast_the_shutdown_timeout_get_an_error(endless_model):
 
 def test_a_dead_rank_of_an_idle_server(endless_model):
     with serve(endless_model, *VLLM_LINE, "--threads", 1) as server:
-        assert server.post(CHAT, request(CHAT)).status == server.get("/health").status == 200
+        assert "--block-size has no meaning here: the plan lays out the cache" in server.log
+        assert "otherwise: temperature=1.0 top_k=0 top_p=1.0 " in server.log
+        capped = server.post(CHAT, request(CHAT, ignore_eos=True))
+        assert (capped.json["usage"]["completion_tokens"], server.get("/health").status) == (2, 200)
         [worker] = children(server.process.pid)
         os.kill(worker, signal.SIGKILL)
         eventually(lambda: server.get("/health").status == 503)
@@ -212,24 +257,6 @@ def test_a_taken_port_is_reported_before_the_model_is_read(cli):
         1,
         True,
     )
-
-
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [
-        ({"tensor_parallel_size": "4"}, "--ep-size 4"),
-        ({"data_parallel_size": 4}, "--ep-size 4"),
-        ({"data_parallel_size": 4, "enable_expert_parallel": True}, "disagree"),
-        ({"quantization": "fp8"}, "--quantize w8a8"),
-        ({"speculative_config": '{"method": "eagle"}'}, "--num-speculative-tokens 1"),
-        ({"gpu_memory_utilization": "0.9"}, "--cache-memory"),
-        ({"tool_call_parser": "mistral"}, "qwen3_coder"),
-        ({"default_chat_template_kwargs": "[]"}, "JSON object"),
-    ],
-)
-def test_flags_of_vllm_that_mean_something_else(flags, advice):
-    with pytest.raises(PlanError, match=advice):
-        translate(flags, {"ep_size": 2})
 
 
 def test_other_commands_do_not_load_the_servers_packages():

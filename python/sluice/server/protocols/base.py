@@ -1,48 +1,56 @@
 """What a protocol provides: a body that becomes a request, and a writer for the reply."""
 
-import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from sluice.server.errors import ApiError
 from sluice.server.events import Delta, Reply
+from sluice.server.protocols.encoding import json_pieces
+from sluice.server.protocols.encoding import to_json as to_json
 from sluice.server.protocols.fields import Options, Reading, Sampling
 from sluice.server.request import Json, Request
-
-# ASCII only: some clients also split lines at U+2028 and U+0085.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def event_pieces(event: Json) -> Iterator[str]:
+    yield f"event: {event['type']}\ndata: "
+    yield from json_pieces(event)
+    yield "\n\n"
+
+
 def named_event(event: Json) -> str:
-    return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
+    return "".join(event_pieces(event))
 
 
 class Writer(ABC):
-    """Writes one reply: as a whole, or as server-sent events from `start` to `end` or `fail`."""
+    """Writes one reply: as a whole, or as server-sent events from `start` to `end` or `fail`.
+
+    Text comes in pieces, which must be read to their end before the next call.
+    """
 
     @abstractmethod
-    def whole(self, deltas: Sequence[Delta]) -> Json: ...
+    def whole(self, deltas: Iterable[Delta]) -> Json:
+        """`deltas` are in order of choice. The result is for `json_pieces`."""
 
     @abstractmethod
-    def start(self) -> str: ...
+    def start(self) -> Iterable[str]: ...
 
     @abstractmethod
-    def write(self, delta: Delta) -> str: ...
+    def write(self, delta: Delta) -> Iterable[str]: ...
 
     @abstractmethod
-    def keep_alive(self) -> str: ...
+    def keep_alive(self) -> Iterable[str]: ...
 
     @abstractmethod
-    def end(self) -> str: ...
+    def end(self) -> Iterable[str]: ...
 
     @abstractmethod
-    def fail(self, error: ApiError) -> str: ...
+    def fail(self, error: ApiError) -> Iterable[str]: ...
 
 
 class Body(Options):

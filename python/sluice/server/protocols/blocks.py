@@ -1,12 +1,12 @@
 """Replies that are a list of blocks, which open, grow and close: messages and responses."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from sluice.server.events import Delta, Finish, Reply
-from sluice.server.protocols.base import Writer, named_event
+from sluice.server.protocols.base import Writer, event_pieces
 from sluice.server.request import Json
 from sluice.text.reply import CallStart, Reasoning, Text
 
@@ -45,14 +45,15 @@ class BlockWriter(Writer):
     @abstractmethod
     def _snapshot(self) -> Json: ...
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
+    def whole(self, deltas: Iterable[Delta]) -> Json:
         for delta in deltas:
             for _ in self._events(delta):
                 pass
         return self._snapshot()
 
-    def write(self, delta: Delta) -> str:
-        return "".join(map(named_event, self._events(delta)))
+    def write(self, delta: Delta) -> Iterator[str]:
+        for event in self._events(delta):
+            yield from event_pieces(event)
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         for part in delta.parts:

@@ -1,10 +1,12 @@
 """POST /v1/chat/completions: writing the reply."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from sluice.server.events import Delta, Reply
 from sluice.server.protocols.base import new_id
 from sluice.server.protocols.content import function_call
+from sluice.server.protocols.encoding import mapped
 from sluice.server.protocols.openai import ChoicesBody, ChoicesWriter
 from sluice.server.request import Json
 from sluice.text.reply import CallArguments, CallStart, Reasoning, Text
@@ -19,10 +21,11 @@ class ChatWriter(ChoicesWriter):
         self._with_logprobs = with_logprobs
         self._calls: Counter[int] = Counter()  # begun so far, by choice
 
-    def write(self, delta: Delta) -> str:
+    def write(self, delta: Delta) -> Iterator[str]:
         """OpenAI's client files choices in order of arrival, so earlier ones are opened first."""
         openings = [Delta(choice) for choice in range(len(self._begun), delta.choice)]
-        return "".join(map(super().write, [*openings, delta]))
+        for each in [*openings, delta]:
+            yield from super().write(each)
 
     def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
@@ -50,5 +53,5 @@ class ChatWriter(ChoicesWriter):
 
         logprobs = None
         if self._with_logprobs:
-            logprobs = {"content": list(map(self._names.entry, delta.tokens, delta.logprobs))}
+            logprobs = {"content": mapped(self._names.entry, delta.tokens, delta.logprobs)}
         return {"message" if whole else "delta": message, "logprobs": logprobs}

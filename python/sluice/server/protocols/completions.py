@@ -4,9 +4,9 @@ import codecs
 from collections import defaultdict
 from typing import Any, ClassVar
 
-from sluice import _core
-from sluice.server.events import Delta, Reply
+from sluice.server.events import Delta, Logprobs, Reply
 from sluice.server.protocols.base import Writer
+from sluice.server.protocols.encoding import mapped
 from sluice.server.protocols.fields import Items, Reading, Token, TokenLimit, TopLogprobs
 from sluice.server.protocols.openai import (
     INERT_FIELDS,
@@ -87,24 +87,23 @@ class _CompletionWriter(ChoicesWriter):
         # Nothing predicts the first token.
         scores = [None, *delta.prompt_logprobs, *delta.logprobs] if echoes else [*delta.logprobs]
         offsets, tokenizer = self._offsets[delta.choice], self._reply.tokenizer
-        spellings = [  # the echo shows special tokens, and the continuation does not
-            self._names.spelling(token)
-            if index < len(prompt) or (tokenizer and tokenizer.has_text(token))
-            else b""
-            for index, token in enumerate(tokens)
-        ]
+
+        def offset(index: int, token: int) -> int:
+            # The echo shows special tokens, and the continuation does not.
+            is_shown = index < len(prompt) or (tokenizer and tokenizer.has_text(token))
+            return offsets.advance(self._names.spelling(token) if is_shown else b"")
+
         return {
-            "tokens": list(map(self._names.name, tokens)),
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [
-                score and self._top(token, score)
-                for token, score in zip(tokens, scores, strict=True)
-            ],
-            "text_offset": list(map(offsets.advance, spellings)),
+            "tokens": mapped(self._names.name, tokens),
+            "token_logprobs": mapped(lambda score: score and score.logprob, scores),
+            "top_logprobs": mapped(self._top, tokens, scores),
+            "text_offset": mapped(offset, range(len(tokens)), tokens),
         }
 
-    def _top(self, token: int, score: _core.Logprobs) -> dict[str, float]:
+    def _top(self, token: int, score: Logprobs | None) -> dict[str, float] | None:
         """The best tokens, and the token itself."""
+        if score is None:
+            return None
         top: dict[str, float] = {}
         for alternative, logprob in [*score.top, (token, score.logprob)]:
             top.setdefault(self._names.name(alternative), logprob)

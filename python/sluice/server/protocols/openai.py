@@ -1,16 +1,17 @@
 """What OpenAI's routes share: errors, logprobs, and the chunks of the two completion routes."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from sluice import _core
 from sluice.server import limits
 from sluice.server.errors import ApiError, invalid
-from sluice.server.events import Delta, Reply, whole_choices
-from sluice.server.protocols.base import GenerationBody, Writer, to_json
+from sluice.server.events import Delta, Logprobs, Reply, whole_choices
+from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.protocols.encoding import LazyList, json_pieces, to_json
 from sluice.server.protocols.fields import Options
 from sluice.server.request import Json
 from sluice.text.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ INERT_FIELDS = frozenset(
     }
 )
 
+_REMEMBERED_TOKENS = 1024
 _USE_RESPONSE_FORMAT = (None, "use a JSON schema in the response_format of a chat")
 
 # Mostly vLLM's.
@@ -65,15 +67,16 @@ def error_body(error: ApiError) -> Json:
     }
 
 
+def _spelling(tokenizer: Tokenizer | None, token: int) -> bytes:
+    return tokenizer.token_bytes(token) if tokenizer else b""
+
+
 class TokenNames:
     """How tokens appear in logprobs."""
 
     def __init__(self, tokenizer: Tokenizer | None, *, as_ids: bool = False) -> None:
-        self._tokenizer = tokenizer
         self._as_ids = as_ids
-
-    def spelling(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        self.spelling = lru_cache(_REMEMBERED_TOKENS)(partial(_spelling, tokenizer))
 
     def name(self, token: int) -> str:
         spelling = self.spelling(token)
@@ -84,7 +87,7 @@ class TokenNames:
         except UnicodeDecodeError:  # a part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def entry(self, token: int, scores: _core.Logprobs) -> Json:
+    def entry(self, token: int, scores: Logprobs) -> Json:
         """In the form of the chat and responses routes."""
         top = [self._entry(*alternative) for alternative in scores.top]
         return self._entry(token, scores.logprob) | {"top_logprobs": top}
@@ -137,29 +140,29 @@ class ChoicesWriter(Writer):
     def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
         """The route's own fields of a choice."""
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        choices = [self._choice(delta, whole=True) for delta in whole_choices(deltas)]
+    def whole(self, deltas: Iterable[Delta]) -> Json:
+        choices = LazyList(lambda: map(partial(self._choice, whole=True), whole_choices(deltas)))
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
-    def start(self) -> str:
-        return ""
+    def start(self) -> Iterable[str]:
+        return []
 
-    def write(self, delta: Delta) -> str:
+    def write(self, delta: Delta) -> Iterator[str]:
         is_news = delta.parts or delta.finish or delta.logprobs or self._with_token_ids
-        if not is_news and delta.choice in self._begun:
-            return ""
-        choice = self._choice(delta, whole=False)
-        return self._chunk([choice], with_usage=self._options.continuous_usage_stats)
+        if is_news or delta.choice not in self._begun:
+            choice = self._choice(delta, whole=False)
+            yield from self._chunk([choice], with_usage=self._options.continuous_usage_stats)
 
-    def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
+    def keep_alive(self) -> Iterator[str]:
+        yield ": keep-alive\n\n"
 
-    def end(self) -> str:
-        usage = self._chunk([], with_usage=True) if self._options.include_usage else ""
-        return usage + "data: [DONE]\n\n"
+    def end(self) -> Iterator[str]:
+        if self._options.include_usage:
+            yield from self._chunk([], with_usage=True)
+        yield "data: [DONE]\n\n"
 
-    def fail(self, error: ApiError) -> str:
-        return f"data: {to_json(error_body(error))}\n\ndata: [DONE]\n\n"
+    def fail(self, error: ApiError) -> Iterator[str]:
+        yield f"data: {to_json(error_body(error))}\n\ndata: [DONE]\n\n"
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         first = delta.choice not in self._begun
@@ -174,9 +177,11 @@ class ChoicesWriter(Writer):
                 choice["prompt_token_ids"] = self._reply.prompts[delta.choice]
         return choice
 
-    def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
+    def _chunk(self, choices: list[Json], *, with_usage: bool) -> Iterator[str]:
         usage = f',"usage":{to_json(self._usage())}' if with_usage else ""
-        return f'data: {self._chunk_head},"choices":{to_json(choices)}{usage}}}\n\n'
+        yield f'data: {self._chunk_head},"choices":'
+        yield from json_pieces(choices)
+        yield f"{usage}}}\n\n"
 
     def _usage(self) -> Json:
         usage = self._reply.usage

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from itertools import count
 
 from sluice.server.errors import ApiError
-from sluice.server.events import Delta, Reply
-from sluice.server.protocols.base import named_event, new_id
+from sluice.server.events import Delta, Logprobs, Reply
+from sluice.server.protocols.base import event_pieces, new_id
 from sluice.server.protocols.blocks import Block, BlockWriter
 from sluice.server.protocols.content import read_arguments, seal
+from sluice.server.protocols.encoding import mapped
 from sluice.server.protocols.openai import TokenNames, error_body
 from sluice.server.protocols.responses_tools import CUSTOM_INPUT, Toolbox
 from sluice.server.request import Json
@@ -19,6 +20,8 @@ _ITEMS = {
     "function_call": ("fc_", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc_", "response.custom_tool_call_input", "input"),
 }
+
+_Scored = tuple[int, Logprobs]  # a token
 
 
 class ResponseWriter(BlockWriter):
@@ -35,28 +38,30 @@ class ResponseWriter(BlockWriter):
         self._item: Json = {}  # the open one
         self._pieces: list[str] = []  # of its text, as sent
         self._sent = 0  # their total length
-        self._logprobs: list[Json] = []  # of its tokens
-        self._pending_logprobs: list[Json] = []  # of tokens whose text has not come out yet
+        self._logprobs: list[_Scored] = []  # of its tokens
+        self._pending_logprobs: list[_Scored] = []  # of tokens whose text has not come out yet
 
-    def start(self) -> str:
-        return self._lifecycle("created") + self._lifecycle("in_progress")
+    def start(self) -> Iterator[str]:
+        yield from self._lifecycle("created")
+        yield from self._lifecycle("in_progress")
 
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> Iterator[str]:
         # Codex times the gaps between events, and a comment is not one.
         return self._lifecycle("in_progress")
 
-    def end(self) -> str:
+    def end(self) -> Iterator[str]:
         return self._lifecycle(self._status())
 
-    def fail(self, error: ApiError) -> str:
+    def fail(self, error: ApiError) -> Iterator[str]:
         fields = error_body(error)["error"]
         failure = {"code": error.code or "server_error", "message": error.message}
         # The openai package raises for the first event, by its `error`; Codex reads the second.
         event = self._event("error", **failure, param=error.field, error=fields)
-        return named_event(event) + self._lifecycle("failed", status="failed", error=failure)
+        yield from event_pieces(event)
+        yield from self._lifecycle("failed", status="failed", error=failure)
 
     def _events(self, delta: Delta) -> Iterator[Json]:
-        self._pending_logprobs += map(self._names.entry, delta.tokens, delta.logprobs)
+        self._pending_logprobs += zip(delta.tokens, delta.logprobs, strict=False)
         return super()._events(delta)
 
     def _open(self, block: Block) -> Iterator[Json]:
@@ -82,7 +87,7 @@ class ResponseWriter(BlockWriter):
     def _grow(self, block: Block, text: str) -> Iterator[Json]:
         extra = {}
         if block.kind == "text":
-            extra["logprobs"] = self._take_logprobs(text)
+            extra["logprobs"] = self._entries(self._take_logprobs(text))
         elif self._item["type"] == "custom_tool_call":
             written = (read_arguments(block.text, unfinished=True) or {}).get(CUSTOM_INPUT)
             text = written[self._sent :] if isinstance(written, str) else ""
@@ -96,7 +101,7 @@ class ResponseWriter(BlockWriter):
         _, stem, field = _ITEMS[self._item["type"]]
         text = "".join(self._pieces)
         item = self._item | {"status": "incomplete" if self._finish == "length" else "completed"}
-        extra = {"logprobs": self._logprobs} if block.kind == "text" else {}
+        extra = {"logprobs": self._entries(self._logprobs)} if block.kind == "text" else {}
         yield self._item_event(f"{stem}.done", block, **{field: text}, **extra)
         if block.kind == "call":
             item[field] = text
@@ -108,21 +113,25 @@ class ResponseWriter(BlockWriter):
         self._output.append(item)
         yield self._event("response.output_item.done", output_index=block.index, item=item)
 
-    def _take_logprobs(self, text: str) -> list[Json]:
+    def _take_logprobs(self, text: str) -> list[_Scored]:
         """Of the latest tokens, which spell `text`. Any before them were thinking or markup."""
         taken, missing = [], len(text.encode())
         while self._pending_logprobs and missing > 0:
             taken.append(self._pending_logprobs.pop())
-            missing -= len(taken[-1]["bytes"])
+            missing -= len(self._names.spelling(taken[-1][0]))
         taken.reverse()
         self._pending_logprobs.clear()
         self._logprobs += taken
         return taken
 
+    def _entries(self, tokens: list[_Scored]) -> object:
+        return mapped(lambda scored: self._names.entry(*scored), tokens)
+
     def _part(self, text: str) -> Json:
         if self._item["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+        logprobs = self._entries(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def _status(self) -> str:
         return {None: "in_progress", "length": "incomplete"}.get(self._finish, "completed")
@@ -149,8 +158,8 @@ class ResponseWriter(BlockWriter):
             },
         }
 
-    def _lifecycle(self, stage: str, **changes: object) -> str:
-        return named_event(self._event(f"response.{stage}", response=self._snapshot() | changes))
+    def _lifecycle(self, stage: str, **changes: object) -> Iterator[str]:
+        return event_pieces(self._event(f"response.{stage}", response=self._snapshot() | changes))
 
     def _item_event(self, kind: str, block: Block, **fields: object) -> Json:
         place = {"item_id": self._item["id"], "output_index": block.index}
