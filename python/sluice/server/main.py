@@ -77,12 +77,12 @@ def serve(
             no_limit = {"max_tokens": engine.max_model_len()}
             settings = replace(settings, sampling={**no_limit, **settings.sampling})
         _log_plan(plan, settings)
+        if settings.allowed_hosts or not is_loopback(listening):  # others can reach it
+            settings = _without_path(settings, model)
         if is_loopback(listening):
             settings = replace(settings, allowed_hosts=[*settings.allowed_hosts, host])
-        else:
-            settings = _without_path(settings, model)
-            if not settings.api_keys:
-                logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
+        elif not settings.api_keys:
+            logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
         asyncio.run(_run(engine, text, settings, listening))
 
 
@@ -143,7 +143,10 @@ def _log_plan(plan: Json, settings: Settings) -> None:
     for section in ("device", "moe", "limits"):
         if chosen := [f"{k}={v}" for k, v in plan[section].items() if v is not None]:
             logger.info("Plan for %s: %s", section, " ".join(chosen))
-    sampling = {**plan["sampling"], **settings.sampling}
+    # The engine takes a filter to mean sampling, even if the checkpoint is greedy.
+    has_filter = not settings.sampling.keys().isdisjoint({"top_k", "top_p", "min_p"})
+    temperature = plan["sampling"]["temperature"] or int(has_filter)
+    sampling = {**plan["sampling"], "temperature": temperature, **settings.sampling}
     defaults = (f"{name}={value!a}" for name, value in sampling.items() if value is not None)
     logger.info("Sampling, unless a request says otherwise: %s", " ".join(defaults))
     for warning in plan["warnings"]:

@@ -259,6 +259,21 @@ def test_a_taken_port_is_reported_before_the_model_is_read(cli):
     )
 
 
+def test_a_foreign_launcher_is_reported_before_the_model_is_read(cli):
+    result = cli("serve", "no-such-model", "--port", 0, env={"PMI_SIZE": "2", "PMI_RANK": "1"})
+    assert (result.returncode, "PMI_SIZE=2" in result.stderr) == (1, True)
+
+
+def test_vllms_generation_config_leaves_the_checkpoints_out(make_model):
+    folder = make_model()
+    (folder / "generation_config.json").write_text('{"do_sample": false, "max_new_tokens": 3}')
+    with serve(folder, "--threads", 1, "--generation-config", "vllm") as server:
+        body = request(CHAT, max_tokens=None, ignore_eos=True)
+        one, other = (server.post(CHAT, body).json for _ in range(2))
+        assert one["usage"]["completion_tokens"] > 3
+        assert one["choices"] != other["choices"]
+
+
 def test_other_commands_do_not_load_the_servers_packages():
     program = "import sys, sluice.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
