@@ -1,10 +1,12 @@
-"""Reads a checkpoint's small files, with errors that name the file."""
+"""Reads small files, with errors that name the file, and keeps inputs from being overwritten."""
 
 import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sluice.errors import CheckpointError
+from sluice.errors import CheckpointError, Error
 
 
 def read_text(path: Path) -> str:
@@ -24,3 +26,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return value
+
+
+def refuse_to_overwrite(out: Path, inputs: Iterable[Path]) -> None:
+    """Raises if `out` is one of `inputs`, under any spelling or through any link."""
+    target = Path(os.path.realpath(out))
+    for path in inputs:
+        if target.exists() and path.exists() and target.samefile(path):
+            raise Error(f"cannot write {out}: it would overwrite the input {path}")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, SupportsIndex
 
 from sluice import _core
-from sluice.errors import PlanError
+from sluice.errors import CheckpointError, PlanError
+from sluice.files import read_json_object
 
 
 class Imbalance(NamedTuple):
@@ -15,6 +16,16 @@ class Imbalance(NamedTuple):
 
     before: float
     after: float
+
+
+def is_placement_file(path: Path) -> bool:
+    try:
+        return (
+            path.suffix != ".safetensors"  # too large to read
+            and read_json_object(path).get("format") == "sluice-expert-placement"
+        )
+    except CheckpointError:
+        return False
 
 
 def write_placement(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -83,3 +84,27 @@ class TestBalanceCommand:
         result = cli("balance", model, "--text", text, "--out", tmp_path / out, "--ep-size", 2)
         assert (result.returncode, cause in result.stderr) == (1, True)
         assert list(tmp_path.iterdir()) == [text]
+
+    @pytest.mark.parametrize(
+        "out",
+        ["sample.txt", "link", "hard", "~/model/../sample.txt", "model/config.json", "weights"],
+    )
+    def test_it_overwrites_no_input(self, cli, model, tmp_path, monkeypatch, out):
+        monkeypatch.chdir(tmp_path)
+        folder, text = shutil.copytree(model, tmp_path / "model"), tmp_path / "sample.txt"
+        text.write_text("A sample.")
+        (tmp_path / "link").symlink_to(text)
+        (tmp_path / "hard").hardlink_to(text)
+        (tmp_path / "weights").symlink_to(min(folder.glob("*.safetensors")))
+        before = {path: path.read_bytes() for path in [text, *folder.iterdir()]}
+        flags = ["--text", text, "--out", out, "--ep-size", 2]
+        result = cli("balance", folder, *flags, env={"HOME": str(tmp_path)})
+        assert (result.returncode, "would overwrite the input" in result.stderr) == (1, True)
+        assert {path: path.read_bytes() for path in before} == before
+
+    def test_it_replaces_a_placement_that_is_kept_with_the_model(self, cli, model, tmp_path):
+        folder, text = shutil.copytree(model, tmp_path / "model"), tmp_path / "sample.txt"
+        text.write_text("A sample.")
+        write_placement(out := folder / "placement.json", [[1, 2]], ep_size=2)
+        assert cli("balance", folder, "--text", text, "--out", out, "--ep-size", 2).returncode == 0
+        assert len(json.loads(out.read_text())["layers"]) == LAYERS

@@ -10,10 +10,10 @@ from sluice.api import LLM
 from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, FlagGroup
 from sluice.cli.terminal import printable
 from sluice.errors import Error, PlanError, RequestError
-from sluice.files import read_text
+from sluice.files import read_text, refuse_to_overwrite
 from sluice.locate import locate_model, plan_model
 from sluice.options import EngineOptions, SamplingParams
-from sluice.placement import write_placement
+from sluice.placement import is_placement_file, write_placement
 from sluice.text.tokenizer import Tokenizer
 
 PROMPT_TOKENS = 1024
@@ -41,12 +41,17 @@ def balance(
     sample = read_text(text)
     if not sample.strip():
         raise RequestError(f"{text} holds no text")
+    out = out.expanduser()
+    refuse_to_overwrite(out, [text])
     if not os.access(out.resolve().parent, os.W_OK):
         raise Error(f"cannot write {out}: its folder is missing or read-only")
     if plan_model(model, engine)["moe"]["path"] is None:
         raise PlanError("the model has no routed experts to place")
 
     folder = locate_model(model, engine)
+    # An earlier placement may be kept with the model, and is there to be replaced.
+    if not is_placement_file(out):
+        refuse_to_overwrite(out, folder.rglob("*"))
     tokens = Tokenizer(folder / "tokenizer.json").encode(sample, add_special_tokens=False)
     with LLM(folder, **engine) as llm:
         length = max(1, min(PROMPT_TOKENS, llm.plan["limits"]["max_model_len"] - 1))
