@@ -23,7 +23,8 @@ struct Engine::Impl {
       : vocab_size(checkpoint.spec.vocab_size),
         ranks(checkpoint, options),
         plan(make_plan(checkpoint, ranks.device(), ranks.options())),
-        loop(ranks.load(std::move(checkpoint), ranks.options(), plan, progress)) {
+        loop(ranks.load(std::move(checkpoint), ranks.options(), plan, progress)),
+        watch(ranks.watch_front(step_deadlines(plan.device))) {
     const ScopedAffinity pinned = ranks.pin_to_front_node();
     std::optional<int64_t> most_requests = options.max_queued_requests;
     if (most_requests) *most_requests += int64_t{plan.ranks} * plan.limits.max_sequences;
@@ -34,6 +35,7 @@ struct Engine::Impl {
   RankGroup ranks;
   Plan plan;
   std::unique_ptr<StepLoop> loop;
+  std::unique_ptr<StallWatch> watch;
   std::unique_ptr<Runner> runner;
 };
 

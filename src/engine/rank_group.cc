@@ -15,7 +15,6 @@
 #include "comm/shared_memory.h"
 #include "engine/launcher.h"
 #include "engine/orders.h"
-#include "engine/stall_watch.h"
 
 namespace sluice {
 namespace {
@@ -114,8 +113,7 @@ void load_and_follow(Transport& transport, std::optional<Checkpoint> checkpoint)
   checkpoint.reset();
   message.clear();
   message.send(transport, 0);
-  watch.set_deadlines(device.capabilities.name == "cpu" ? kCpuStepDeadlines
-                                                        : kAcceleratorStepDeadlines);
+  watch.set_deadlines(step_deadlines(device));
   follow_orders(transport, *backend, decoder, readout);
   watch.set_deadlines(kLoadDeadlines);  // for unloading
 }
@@ -209,9 +207,15 @@ ScopedAffinity RankGroup::pin_to_front_node() const {
   return ScopedAffinity(numa_cpus_of_rank(0, ranks));
 }
 
+std::unique_ptr<StallWatch> RankGroup::watch_front(StallDeadlines deadlines) const {
+  return is_under_mpirun_ ? std::make_unique<StallWatch>(*transport_, deadlines) : nullptr;
+}
+
 std::unique_ptr<StepLoop> RankGroup::load(Checkpoint checkpoint, const EngineOptions& options,
                                           const Plan& plan, const LoadProgress& progress) {
   check_can_run(plan);
+  const std::unique_ptr<StallWatch> watch = watch_front(kLoadDeadlines);
+  if (watch) note_progress_on_reads(checkpoint);
   if (plan.ranks > 1 && transport_ == nullptr) {
     const std::string name = concat("engine-", getpid(), '-', std::random_device()());
     workers_.emplace(name, plan.ranks);

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/affinity.h"
+#include "engine/stall_watch.h"
 #include "engine/step_loop.h"
 #include "engine/workers.h"
 
@@ -39,6 +40,9 @@ class RankGroup {
 
   // For the calling thread and those that it starts, while the result lives.
   ScopedAffinity pin_to_front_node() const;
+  // A stuck front cannot report itself, but under mpirun the others can end the job. Elsewhere this
+  // is null. It must not outlive the group.
+  std::unique_ptr<StallWatch> watch_front(StallDeadlines deadlines) const;
 
  private:
   void join_mpi(const Checkpoint& checkpoint);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/progress.h"
 #include "base/text.h"
 
 namespace sluice {
@@ -88,7 +89,11 @@ bool Runner::exchange(bool is_stuck) {
   Lock lock(mailbox_->mutex);
   const auto now = Mailbox::Clock::now();
   const auto last_step = now - std::exchange(mailbox_->busy_since, std::nullopt).value_or(now);
-  if (is_stuck) mailbox_->work_arrived.wait(lock, [&] { return mailbox_->nudged; });
+  note_progress();
+  while (is_stuck && !mailbox_->nudged) {
+    mailbox_->work_arrived.wait_for(lock, std::chrono::seconds(1));
+    note_progress();  // having nothing to do is no stall
+  }
   mailbox_->nudged = false;
 
   for (const auto& ticket : mailbox_->arrivals) {

@@ -33,6 +33,12 @@ class NotedRows : public RowSource {
 
 }  // namespace
 
+StallDeadlines step_deadlines(const Device& device) {
+  if (device.capabilities.name == "cpu") return {kRankDeadline, std::chrono::seconds(60)};
+  // The host sees nothing of a queued step until it ends.
+  return {std::chrono::minutes(5), std::chrono::minutes(5)};
+}
+
 StallWatch::~StallWatch() {
   {
     const std::lock_guard lock(mutex_);

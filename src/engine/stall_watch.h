@@ -7,6 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "comm/transport.h"
+#include "spec/device.h"
 
 namespace sluice {
 
@@ -19,10 +20,8 @@ struct StallDeadlines {
 // A read from a network's disk may sleep for long.
 inline constexpr StallDeadlines kLoadDeadlines = {std::chrono::seconds(60),
                                                   std::chrono::seconds(60)};
-inline constexpr StallDeadlines kCpuStepDeadlines = {kRankDeadline, std::chrono::seconds(60)};
-// The host sees nothing of a queued step until it ends.
-inline constexpr StallDeadlines kAcceleratorStepDeadlines = {std::chrono::minutes(5),
-                                                             std::chrono::minutes(5)};
+
+StallDeadlines step_deadlines(const Device& device);
 
 // A thread that fails the group if this process stops noting progress. Heartbeats cannot show that,
 // since their thread outlives a deadlock in the others. A process has one at a time.

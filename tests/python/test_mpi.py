@@ -47,6 +47,33 @@ if world.allreduce(1) == world.size and world.rank == 0:
     print("equal")
 """
 
+DEADLOCK = """
+import ctypes, os, signal, sys
+from pathlib import Path
+import sluice
+
+pid_file = Path(sys.argv[2])
+if os.environ["OMPI_COMM_WORLD_RANK"] == "2":
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGUSR1, libc.pause)  # holds the main thread, and no other, for ever
+    pid_file.write_text(str(os.getpid()))
+with sluice.LLM(sys.argv[1], threads=1) as llm:
+    os.kill(int(pid_file.read_text()), signal.SIGUSR1)
+    llm.logits([1, 2, 3])
+"""
+
+DEADLOCKED_FRONT = """
+import ctypes, os, signal, sys
+import sluice
+
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGUSR1, libc.pause)
+with sluice.LLM(sys.argv[1], threads=1) as llm:
+    stepping_thread = max(map(int, os.listdir("/proc/self/task")))  # the last to be started
+    libc.tgkill(os.getpid(), stepping_thread, signal.SIGUSR1)
+    llm.logits([1, 2, 3])
+"""
+
 
 def launch(*command):
     return subprocess.run(
@@ -92,6 +119,18 @@ def test_ranks_with_different_models_are_refused(model, make_model):
     result = launch(*MPIRUN, *ON_THIS_HOST, *run, model, *GREEDY, ":", *run, other, *GREEDY)
     assert result.returncode != 0
     assert "rank 1" in result.stderr
+
+
+def test_a_deadlocked_rank_ends_the_job(model, tmp_path):
+    result = python_on_ranks(3, "-c", DEADLOCK, model, tmp_path / "pid")
+    assert result.returncode != 0
+    assert "DeviceError: the engine has stopped: rank 2 " in result.stderr
+
+
+def test_a_deadlocked_front_ends_the_job(model):
+    result = python_on_ranks(2, "-c", DEADLOCKED_FRONT, model)
+    assert result.returncode != 0
+    assert "rank 1 failed: rank 0 " in result.stderr
 
 
 @needs_mpi4py
