@@ -66,7 +66,8 @@ target_compile_definitions(sluice_tests PRIVATE
 sluice_add_test(sluice_allocation_tests allocation_test.cc)
 target_link_options(sluice_allocation_tests PRIVATE LINKER:--wrap=aligned_alloc)
 
-sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc serving_test.cc)
+sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc serving_test.cc
+  stall_watch_test.cc)
 add_dependencies(sluice_rank_tests sluice_worker)
 
 # ThreadSanitizer cannot join the other sanitizers, and needs only the exchange and its transport.

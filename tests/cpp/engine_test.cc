@@ -22,6 +22,10 @@ class EngineApi : public testing::Test {
     return Engine(folder_.path(), options, progress);
   }
 
+  void write_generation_config(const std::string& json) const {
+    folder_.write("generation_config.json", json);
+  }
+
   static Request request(int prompt_length, int max_tokens = 12) {
     return test::sampled_request(test::random_tokens(prompt_length), max_tokens);
   }
@@ -55,6 +59,18 @@ TEST_F(EngineApi, GreedyTokensAreTheBestLogits) {
     EXPECT_EQ(std::ranges::max_element(last) - last.begin(), token);
     tokens.push_back(token);
   }
+}
+
+TEST_F(EngineApi, ASeedDoesNotTurnSamplingOn) {
+  write_generation_config(R"({"do_sample": false})");
+  Engine engine = load();
+  Request seeded = request(5, 40);
+  const std::vector<Token> sampled = engine.generate({seeded})[0].tokens;
+  seeded.params.temperature = 0;
+  const std::vector<Token> greedy = engine.generate({seeded})[0].tokens;
+  EXPECT_NE(sampled, greedy);
+  seeded.params.temperature.reset();
+  EXPECT_EQ(engine.generate({seeded})[0].tokens, greedy);
 }
 
 TEST_F(EngineApi, ConcurrentCallersGetWhatTheyWouldAlone) {

@@ -22,6 +22,7 @@ class Host : public testing::Test {
   }
   int cpus() const { return usable_cpus(root_.path()); }
   int64_t memory() const { return available_memory(root_.path()); }
+  int64_t total() const { return total_memory(root_.path()); }
 
  private:
   test::ScratchFolder root_;
@@ -72,6 +73,15 @@ TEST_F(Host, MemoryIsWhatCgroupV2LeavesWithFileCacheCountedAsFree) {
   EXPECT_EQ(memory(), 132000);
   set("pod/memory.current", "900000");
   EXPECT_EQ(memory(), 0);
+}
+
+TEST_F(Host, TotalMemoryIsTheHostsOrTheTightestLimit) {
+  join("0::/pod/container\n");
+  set("pod/container/memory.max", "max");
+  EXPECT_EQ(total(), 9000 * 1024);
+  set("pod/memory.max", "500000");
+  set("pod/memory.current", "400000");
+  EXPECT_EQ(total(), 500000);
 }
 
 TEST_F(Host, MemoryIsWhatCgroupV1Leaves) {

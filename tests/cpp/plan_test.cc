@@ -3,7 +3,9 @@
 #include "plan/plan.h"
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/isa.h"
 #include "backend/devices.h"
+#include "base/numbers.h"
 #include "diagnostics/shapes.h"
 #include "plan/placement_file.h"
 #include "sluice/error.h"
@@ -26,6 +28,8 @@ class Planner : public testing::Test {
     EXPECT_THAT([&] { plan_with(available_bytes); }, test::refuses<PlanError>(cause));
   }
 
+  int panel_width() const { return cpu::isa_named(device_.isa).kernels->panel_width; }
+
   Checkpoint checkpoint_ = shaped_checkpoint("qwen3.5-35b-a3b", 4);  // 8.2 GiB in BF16
   Device device_ = cpu::find_device();
   EngineOptions options_;
@@ -39,11 +43,86 @@ TEST_F(Planner, SizesTheCachesFromTheShapes) {
   // One attention layer: keys and values of two heads of 256, in BF16.
   EXPECT_EQ(plan.memory.kv_cache_bytes, 32 * kPageTokens * 2 * 2 * 256 * 2);
   // Three DeltaNet layers, in FP32: 32 heads of 128 x 128, a window of eight tokens with 16 keys
-  // and 32 updates each, and three past inputs of 8192 channels.
-  constexpr int64_t kSlotBytes = int64_t{3} * (32 * 128 * 128 + 8 * (16 + 32) * 128 + 3 * 8192) * 4;
-  EXPECT_EQ(plan.memory.state_bytes, (2 + 12) * kSlotBytes);  // running, and snapshots
+  // and 32 updates each, and three past inputs of 8192 channels. Each of 16 key heads also has a
+  // count and 16 decays, in whole vectors.
+  const int decays = 16 * round_up(17, panel_width() / 4);
+  const int64_t slot_bytes =
+      int64_t{3} * (32 * 128 * 128 + 8 * (16 + 32) * 128 + 3 * 8192 + decays) * 4;
+  EXPECT_EQ(plan.memory.state_bytes, (2 + 12) * slot_bytes);  // running, and snapshots
   options_.enable_prefix_caching = false;
-  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 2 * kSlotBytes);
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 2 * slot_bytes);
+}
+
+TEST_F(Planner, TheCpuCountsValuesInWholePanels) {
+  for (const int head_dim : {80, 7, 72}) {
+    checkpoint_.spec.attention.head_dim = head_dim;
+    const Plan plan = plan_with(64 * kGiB);
+    const int stored = round_up(head_dim, 2) + round_up(head_dim, panel_width());
+    EXPECT_EQ(plan.memory.kv_cache_bytes / plan.limits.kv_pages, kPageTokens * 2 * stored * 2);
+  }
+}
+
+TEST_F(Planner, StatesAreCountedAsEachDeviceStoresThem) {
+  options_.max_num_seqs = 2;
+  options_.enable_prefix_caching = false;
+  const int64_t on_cpu = plan_with(64 * kGiB).memory.state_bytes;
+  DeltaSpec& delta = checkpoint_.spec.delta;
+  delta.key_dim = 125;
+  delta.value_dim = 121;
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, on_cpu);
+
+  delta.conv_width = 2;
+  const int64_t channels = delta.conv_channels();
+  device_ = find_device("cuda:sm90");
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes,
+            (32 * 128 * 128 * 4 + 3 * channels * 2) * 3 * 2);
+
+  device_ = find_device("ascend:a3");
+  const int64_t slot_bytes = (32 * 125 * 121 * 4 + channels * 2) * 3;
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 8 * slot_bytes);
+  options_.max_num_seqs = 20;
+  EXPECT_EQ(plan_with(64 * kGiB).memory.state_bytes, 21 * slot_bytes);
+}
+
+TEST_F(Planner, WeightsAreCountedAsEachDeviceStoresThem) {
+  for (const char* name : {"cpu", "cuda:sm90", "ascend:a3"}) {
+    device_ = find_device(name);
+    Weight& gate = checkpoint_.weights.layers[0].moe.experts[0].gate;
+    gate.rows = 512;
+    const int64_t whole = plan_with(64 * kGiB).memory.weight_bytes;
+    gate.rows = 500;
+    EXPECT_EQ(plan_with(64 * kGiB).memory.weight_bytes, whole) << name;
+  }
+}
+
+TEST_F(Planner, UtilizationIsAShareOfTheWholeDevice) {
+  device_ = find_device("cuda:sm90");
+  device_.total_bytes = 80 * kGiB;
+  options_.gpu_memory_utilization = 0.25;
+  for (const int64_t available : {79 * kGiB, 30 * kGiB}) {
+    const Plan plan = plan_with(available);
+    EXPECT_THAT(plan.memory.total_bytes(),
+                testing::AllOf(testing::Le(20 * kGiB), testing::Gt(19 * kGiB)));
+    EXPECT_THAT(plan.reasons.at("memory.available_bytes"),
+                testing::HasSubstr("0.25 allows 20.0 GiB of 80.0 GiB"));
+  }
+  options_.gpu_memory_utilization = 0.1;
+  expect_refusal(79 * kGiB, "0.1 allows 8.0 GiB of 80.0 GiB; raise it to 0.1[0-9]");
+  EXPECT_FALSE(make_estimate(checkpoint_, device_, options_).fits);
+  options_.cache_memory = "20GiB";
+  EXPECT_GT(plan_with(79 * kGiB).memory.total_bytes(), 28 * kGiB);
+}
+
+TEST_F(Planner, UtilizationNeverPlansMoreThanIsFree) {
+  device_.total_bytes = 64 * kGiB;
+  options_.gpu_memory_utilization = 0.95;
+  const Plan plan = plan_with(9 * kGiB + kGiB / 4);
+  EXPECT_LE(plan.memory.total_bytes(), 9 * kGiB);
+  EXPECT_LT(plan.limits.max_model_len, 262144);
+
+  options_.gpu_memory_utilization = 0.5;
+  options_.ep_size = 4;
+  EXPECT_LE(4 * plan_with(60 * kGiB).memory.total_bytes(), 32 * kGiB);
 }
 
 TEST_F(Planner, QuantizesAllButTheSmallMatrices) {
@@ -147,6 +226,8 @@ TEST_F(Planner, EachRankHasAnAcceleratorToItself) {
   expect_refusal(7 * kGiB, "A higher --ep-size spreads the experts");
   options_.ep_size = 4;
   EXPECT_GT(plan_with(7 * kGiB).memory.total_bytes(), 5 * kGiB);
+  device_.sharing_ranks = 4;  // as under mpirun
+  EXPECT_GT(plan_with(7 * kGiB).memory.total_bytes(), 5 * kGiB);
   options_.ep_size = 17;
   expect_refusal(64 * kGiB, "on cuda it must be from 1 to 16");
 }
@@ -180,7 +261,7 @@ TEST_F(Planner, KeepsWithinCacheMemory) {
   EXPECT_THAT(plan.memory.kv_cache_bytes + plan.memory.state_bytes,
               testing::AllOf(testing::Le(40'000'000), testing::Gt(39'000'000)));
   options_.max_num_seqs = 16;
-  expect_refusal(64 * kGiB, "cache_memory is 38.1 MiB, but .* state 109.5 MiB");
+  expect_refusal(64 * kGiB, "cache_memory is 38.1 MiB, but .* state 109.[56] MiB");
 }
 
 TEST_F(Planner, AdviceForAModelThatIsTooBigWorks) {

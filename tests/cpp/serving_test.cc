@@ -1,6 +1,9 @@
 // What a server asks of the engine: logprobs, steering, thinking, a bounded queue and ranks.
 
+#include <signal.h>
+
 #include <cmath>
+#include <fstream>
 #include <numeric>
 
 #include "sluice/engine.h"
@@ -123,6 +126,19 @@ TEST_P(Serving, TheBudgetClosesThinkingOnceAndTheModelReadsTheCloser) {
   EXPECT_EQ(run_twice(engine, request).tokens, std::vector(tokens.begin() + 5, tokens.end()));
 }
 
+TEST_P(Serving, TheBudgetClosesThinkingAsTheTemplateDoes) {
+  Engine engine = load();
+  Request request = sampled_request(random_tokens(5), 7);
+  request.params.logit_bias = {{20, 100.0F}};
+  request.thinking = {kOpen, kClose, true, 2, {11, 12}};
+  EXPECT_EQ(run_twice(engine, request).tokens,
+            (std::vector<Token>{20, 20, 11, 12, kClose, 20, 20}));
+  request.thinking->budget = 0;
+  EXPECT_EQ(run_guided(engine, request, 0), (std::vector<Token>{11, 12, kClose, 0, 0, 0, 0}));
+  request.thinking->before_end = {test::kTinyVocabulary};
+  EXPECT_THAT([&] { engine.generate({request}); }, test::refuses<RequestError>("before_end"));
+}
+
 TEST_P(Serving, TheBudgetLeavesThinkingThatEndsByItself) {
   Engine engine = load();
   Request request = sampled_request(random_tokens(5), 12);
@@ -142,6 +158,29 @@ TEST_P(Serving, MasksBindOnlyTheAnswer) {
   EXPECT_EQ(run_guided(engine, request, 0), (std::vector<Token>{20, 20, kClose, 0, 0}));
   request.params.stop_token_ids = {20};
   EXPECT_EQ(run_guided(engine, request, 0), (std::vector<Token>{kClose, 0, 0, 0, 0}));
+}
+
+TEST_P(Serving, AllowAnyRunsUnguidedUpToATrigger) {
+  Engine engine = load();
+  Request request = sampled_request(random_tokens(5), 40);
+  const std::vector<Token> free = run_twice(engine, request).tokens;
+  const auto trigger = std::ranges::find(free, free[10]);
+  std::vector<Token> expected(free.begin(), trigger + 1);
+  expected.resize(free.size(), 1);
+
+  request.guided = true;
+  request.grammar_triggers = {*trigger};
+  std::vector<Token> tokens;
+  size_t asked = 0;
+  for (Stream stream = engine.submit({request}); !stream.done();) {
+    for (const Output& output : stream.next()) {
+      std::ranges::copy(output.tokens, std::back_inserter(tokens));
+      if (!output.wants_mask) continue;
+      asked++ == 0 ? stream.allow_any(0) : stream.allow(0, std::vector<uint32_t>{2});
+    }
+  }
+  EXPECT_EQ(tokens, expected);
+  EXPECT_EQ(asked, static_cast<size_t>(free.end() - trigger));
 }
 
 TEST_P(Serving, ARequestThatAwaitsItsMaskStallsNoOther) {
@@ -175,6 +214,83 @@ TEST_P(Serving, TheQueueIsBounded) {
     for (const Output& output : stream.next()) ended |= output.finish_reason != FinishReason::kNone;
   }
   EXPECT_NO_THROW(engine.submit({endless}));
+}
+
+Request salted_request(uint64_t salt) {
+  Request request = sampled_request(random_tokens(150), 4);
+  request.cache_salt = salt;
+  return request;
+}
+
+TEST_P(Serving, OnlyEqualSaltsShareAPrefix) {
+  Engine engine = load();
+  std::vector<int> cached;
+  std::vector<int> matched;
+  for (const uint64_t salt : {1, 1, 2, 0, 2}) {
+    const Output output = engine.generate({salted_request(salt)})[0];
+    cached.push_back(output.cached_tokens);
+    matched.push_back(output.matched_tokens);
+  }
+  EXPECT_EQ(cached, (std::vector{0, 149, 0, 0, 149}));
+  EXPECT_EQ(matched, (std::vector{0, 150, 0, 0, 150}));
+}
+
+TEST_P(Serving, RequestsThatArriveTogetherShareOnlyWithinTheirSalt) {
+  Engine engine = load();
+  const std::vector<Output> outputs =
+      engine.generate({salted_request(1), salted_request(2), salted_request(3), salted_request(1)});
+  for (const int index : {0, 1, 2}) EXPECT_EQ(outputs[index].cached_tokens, 0);
+  // On several ranks, the twins may be given to different ones.
+  if (GetParam() == 1) {
+    EXPECT_EQ(outputs[3].cached_tokens, 149);
+  }
+  for (const Output& output : outputs) EXPECT_EQ(output.tokens, outputs[0].tokens);
+}
+
+TEST(ServingADenseModel, OnlyEqualSaltsShareAPrefix) {
+  const test::ScratchFolder folder;
+  test::write_checkpoint(folder, R"({"model_type": "qwen3", "hidden_size": 32, "head_dim": 16,
+    "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "intermediate_size": 48, "vocab_size": 131, "max_position_embeddings": 256})");
+  Engine engine(folder.path());
+  std::vector<int> cached;
+  for (const uint64_t salt : {1, 1, 2})
+    cached.push_back(engine.generate({salted_request(salt)})[0].cached_tokens);
+  EXPECT_EQ(cached, (std::vector{0, 149, 0}));
+}
+
+TEST_P(Serving, NoTokensAtAllOnlyCachesThePrompt) {
+  Engine engine = load();
+  Request request = sampled_request(random_tokens(100), 0);
+  const Output output = engine.generate({request})[0];
+  EXPECT_EQ(output.finish_reason, FinishReason::kLength);
+  EXPECT_TRUE(output.tokens.empty());
+  request.params.max_tokens = 1;
+  EXPECT_EQ(engine.generate({request})[0].cached_tokens, 99);
+  request.prompt.resize(120, 1);
+  EXPECT_EQ(engine.generate({request})[0].cached_tokens, 100);
+}
+
+void kill_child_processes() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream children(thread.path() / "children");
+    for (pid_t child = 0; children >> child;) kill(child, SIGKILL);
+  }
+}
+
+TEST(ServingOnTwoRanks, ALostRankIsNoRequestsFault) {
+  const test::ScratchFolder folder;
+  test::write_checkpoint(folder, test::tiny_config());
+  EngineOptions options;
+  options.ep_size = 2;
+  const auto expect_device_error = [&](const auto& use) {
+    Engine engine(folder.path(), options);
+    kill_child_processes();
+    EXPECT_THAT([&] { use(engine); }, test::refuses<DeviceError>("rank 1 has died"));
+    EXPECT_THAT(engine.stats().failure, testing::HasSubstr("rank 1 has died"));
+  };
+  expect_device_error([](Engine& engine) { engine.generate({sampled_request({1, 2}, 9)}); });
+  expect_device_error([](Engine& engine) { engine.logits({1, 2}); });
 }
 
 TEST_P(Serving, EachConversationReturnsToTheRankThatHoldsIt) {

@@ -30,6 +30,7 @@ Request narrow_request(std::vector<Token> prompt, int max_tokens, int variant) {
   if (variant % 4 == 1) request.params.stop_token_ids = {kStop};
   if (variant % 2 == 0)
     request.thinking = {.start = kOpen, .end = kClose, .open = true, .budget = 3 + variant};
+  if (request.thinking && variant % 4 == 2) request.thinking->before_end = {1, 2, 9};
   return request;
 }
 
@@ -89,6 +90,33 @@ INSTANTIATE_TEST_SUITE_P(, Speculation, testing::Bool(),
 
 TEST_P(Speculation, ChangesNoTokenOrLogprob) {
   for (const int drafts : {1, 4}) expect_same_conversations(plan_with(drafts));
+}
+
+// After each trigger, two tokens are held to a mask.
+TEST_P(Speculation, NorAroundAGrammarsTriggers) {
+  static constexpr Token kTrigger = kClose;
+  static constexpr Token kForced = 9;
+  const auto run_with = [](int drafts) {
+    const Plan plan = plan_with(drafts);
+    StepLoop loop(random_checkpoint(test::tiny_config()), plan, cpu::make_backend(plan));
+    Request request = narrow_request(random_tokens(9), 300, 11);
+    request.guided = true;
+    request.grammar_triggers = {kTrigger};
+    const auto sequence = loop.factory().to_generate(request);
+    sequence->mask[0] = 1U << kForced;
+    for (loop.add(*sequence); !loop.idle(); loop.retire()) {
+      if (sequence->awaits_mask()) {
+        const bool is_held = std::ranges::count(std::span(sequence->tokens).last(2), kTrigger) > 0;
+        (is_held ? sequence->has_mask : sequence->allows_any) = true;
+      }
+      loop.step();
+    }
+    EXPECT_EQ(loop.stats().accepted_tokens > 20, drafts > 0);
+    return sequence->tokens;
+  };
+  const std::vector<Token> plain = run_with(0);
+  EXPECT_GT(std::ranges::count(plain, kForced), 4);
+  EXPECT_EQ(run_with(4), plain);
 }
 
 TEST_P(Speculation, NorWhenPagesSlotsAndRowsRunShort) {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, random_tokens
-from sluice import LLM, Error, SamplingParams, write_placement
+from sluice import LLM, DeviceError, SamplingParams, write_placement
 from stand_in import SOC_NAMES, Machine, thorough
 from synthetic.configs import MODEL_TYPES, tiny_config
 from synthetic.storage import MODELSLIM, Layout, dequantized, write_hollow_model
@@ -281,7 +281,7 @@ def test_a_lost_rank_is_an_error_that_names_it(machine, wide):
         stream = llm.stream([1, 2, 3], SamplingParams(ignore_eos=True))
         next(stream)
         os.kill(worker_of_rank(1), signal.SIGKILL)
-        with pytest.raises(Error, match="rank 1 has died"):
+        with pytest.raises(DeviceError, match="rank 1 has died"):
             list(stream)
 
 

@@ -109,12 +109,24 @@ def test_large_published_configs_on_any_number_of_ranks(test_data, tmp_path, nam
         ({"max_model_len": 510}, "509"),
         ({"max_num_seqs": -1}, "max_num_seqs"),
         ({"max_num_batched_tokens": 0}, "max_num_batched_tokens"),
-        ({"gpu_memory_utilization": 0.9}, "gpu_memory_utilization"),
+        ({"gpu_memory_utilization": 0.0}, "gpu_memory_utilization is 0; it must be above 0"),
+        ({"gpu_memory_utilization": 90.0}, "gpu_memory_utilization is 90"),
+        ({"gpu_memory_utilization": float("nan")}, "gpu_memory_utilization is nan"),
+        ({"gpu_memory_utilization": 1e-9}, "gpu_memory_utilization of 1e-09 allows .*raise it"),
+        ({"swap_space": 4}, "swap_space"),
     ],
 )
 def test_bad_option(model, options, cause):
     with pytest.raises(PlanError, match=cause):
         LLM(model, **options)
+
+
+@pytest.mark.parametrize("utilization", [0.5, 0.95, 1.0])
+def test_a_gpus_utilization_starts_on_the_cpu(model, utilization):
+    with LLM(model, gpu_memory_utilization=utilization) as llm:
+        memory = llm.plan["memory"]
+        assert memory["total_bytes"] < memory["available_bytes"]
+        assert "gpu_memory_utilization" in llm.plan["reasons"]["memory.available_bytes"]
 
 
 def test_unknown_instruction_set(model, monkeypatch):

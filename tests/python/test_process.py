@@ -37,6 +37,33 @@ with sluice.LLM(sys.argv[1], quantize=sys.argv[2], max_num_seqs=1) as llm:
     print(json.dumps(llm.plan["memory"] | {"peak_bytes": 1024 * int(peak_kib)}))
 """
 
+MEMORY_GROWTH = """
+import json, re, sys
+import sluice
+from sluice import _core
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+options, params = _core.EngineOptions(), _core.SamplingParams()
+options.cache_memory, options.max_num_seqs, options.max_num_batched_tokens = "32MiB", 2, 64
+engine = _core.Engine(sys.argv[1], options, lambda done, total: None)
+plan = json.loads(engine.plan_json())
+before = resident("VmRSS")
+if sys.argv[2] == "fill":
+    params.max_tokens = 1
+    prompts = [[page % 100, page // 100] for page in range(plan["limits"]["kv_pages"])]
+    stream = engine.submit([_core.Request(prompt, params) for prompt in prompts])
+    while engine.stats().generated_tokens < len(prompts):
+        stream.next(1.0)
+else:
+    params.logprobs, params.ignore_eos = 20, True
+    stream = engine.submit([_core.Request([1, 2], params) for _ in range(1024)])
+    while engine.stats().generated_tokens < 600:
+        stream.next(1.0)
+print(json.dumps(plan["memory"] | {"growth": resident("VmHWM") - before}))
+"""
+
 INTERRUPTED_LOGITS = """
 import signal, sys
 import sluice
@@ -81,6 +108,21 @@ def test_peak_memory(large_model, quantize):
     assert memory["weight_bytes"] == pytest.approx(resident, rel=0.02)
     caches = memory["kv_cache_bytes"] + memory["state_bytes"]
     assert memory["peak_bytes"] <= 1.15 * resident + caches + 400e6
+
+
+@pytest.mark.parametrize("head_dim", [8, 80])
+def test_a_full_cache_stays_within_the_plan(make_model, head_dim):
+    config = tiny_config(head_dim=head_dim, num_attention_heads=8, num_key_value_heads=8)
+    memory = json.loads(run_python("-c", MEMORY_GROWTH, make_model(config), "fill"))
+    huge_pages = 3 << 21  # each pool may end in one that it only partly uses
+    assert memory["kv_cache_bytes"] / 2 < memory["growth"]
+    assert memory["growth"] < memory["total_bytes"] - memory["weight_bytes"] + huge_pages
+
+
+def test_queued_requests_touch_no_memory_for_tokens_to_come(make_model):
+    folder = make_model(tiny_config(max_position_embeddings=1 << 16))
+    memory = json.loads(run_python("-c", MEMORY_GROWTH, folder, "queue"))
+    assert memory["growth"] < 64 << 20  # their logprobs could come to 10 GiB
 
 
 def test_interrupting_a_load(large_model):

@@ -1,5 +1,6 @@
 """The whole model over worker processes: placements, faults and what is left behind."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from accuracy import random_tokens
-from sluice import LLM, DeviceError, Error, SamplingParams
+from sluice import LLM, DeviceError, SamplingParams
 from synthetic.configs import tiny_config
 from synthetic.storage import MODELSLIM, Layout, write_json
 
@@ -89,10 +90,36 @@ def test_a_lost_rank_is_an_error_that_names_it(make_model, sent, cause):
         stream = llm.stream([1, 2, 3], ENDLESS)
         next(stream)
         os.kill(worker_of_rank(2), sent)
-        with pytest.raises(Error, match=f"rank 2 {cause}"):
+        with pytest.raises(DeviceError, match=f"rank 2 {cause}"):
             list(stream)
         with pytest.raises(DeviceError, match=f"rank 2 {cause}"):
             llm.logits([1])
+    assert children() == before
+
+
+def test_a_rank_that_dies_during_generate_is_a_device_error(model):
+    with LLM(model, ep_size=2) as llm:
+        os.kill(worker_of_rank(1), signal.SIGKILL)
+        with pytest.raises(DeviceError, match="rank 1 has died"):
+            llm.generate(PROMPTS, SAMPLED)
+
+
+def freeze_main_thread(pid):
+    """Unlike SIGSTOP, this leaves the thread that sends heartbeats running."""
+    ptrace_seize, ptrace_interrupt = 0x4206, 0x4207
+    ptrace = ctypes.CDLL(None).ptrace
+    if ptrace(ptrace_seize, pid, None, None) != 0:
+        pytest.skip("needs the right to trace a child process")
+    assert ptrace(ptrace_interrupt, pid, None, None) == 0
+    os.waitpid(pid, 0)
+
+
+def test_a_deadlocked_rank_is_named_and_not_those_that_wait_for_it(model):
+    before = children()
+    with LLM(model, ep_size=3) as llm:
+        freeze_main_thread(worker_of_rank(2))
+        with pytest.raises(DeviceError, match="rank 2 failed: it is stuck"):
+            llm.generate(PROMPTS, SAMPLED)
     assert children() == before
 
 
