@@ -9,6 +9,7 @@ from typing import Any
 from sluice import _core
 from sluice.errors import CheckpointError
 from sluice.options import EngineOptions, core_options
+from sluice.text.model import TextModel
 
 Model = str | os.PathLike[str]
 
@@ -21,16 +22,16 @@ def locate_model(model: Model, options: EngineOptions) -> Path:
         return _local_path(model)
     from sluice.hub import HubModel
 
-    return HubModel(os.fspath(model)).download(core_options(options))
+    return HubModel(os.fspath(model), options.get("revision")).download(core_options(options))
 
 
-def locate_source(model: Model) -> Path:
+def locate_source(model: Model, revision: str | None = None) -> Path:
     """The folder of a model that is to be converted, and so need not fit in memory."""
     if not _is_hub_id(model):
         return _local_path(model)
     from sluice.hub import HubModel
 
-    return HubModel(os.fspath(model)).download_to_convert()
+    return HubModel(os.fspath(model), revision).download_to_convert()
 
 
 def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
@@ -38,9 +39,12 @@ def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
     if _is_hub_id(model):
         from sluice.hub import HubModel
 
-        text = HubModel(os.fspath(model)).plan_json(core_options(options))
+        hub_model = HubModel(os.fspath(model), options.get("revision"))
+        folder, text = hub_model.folder, hub_model.plan_json(core_options(options))
     else:
-        text = _core.plan_json(_local_path(model), core_options(options))
+        folder = _local_path(model)
+        text = _core.plan_json(folder, core_options(options))
+    TextModel(folder)  # refuses a damaged tokenizer, as loading would
     plan: dict[str, Any] = json.loads(text)
     return plan
 

@@ -1,10 +1,14 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
+#include <map>
 #include <system_error>
 
 #include "base/text.h"
+#include "checkpoint/config_overrides.h"
 #include "checkpoint/generation_config.h"
 #include "checkpoint/model_config.h"
+#include "checkpoint/model_tensors.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/random_tensors.h"
 #include "checkpoint/stored_tensors.h"
@@ -42,6 +46,10 @@ void check_is_model_folder(const fs::path& folder) {
   }
   if (!fs::exists(folder / "config.json", error)) {
     refuse_other_formats(folder);
+    if (fs::exists(folder / "adapter_config.json", error)) {
+      throw CheckpointError(
+          concat(folder.string(), " holds a LoRA adapter; merge it into its base model first"));
+    }
     throw CheckpointError(concat(folder.string(), " has no config.json"));
   }
 }
@@ -66,42 +74,71 @@ void imply_weights(const Fields& config, const DeclaredQuantization& declared,
   checkpoint.estimate = true;
 }
 
+// Zero points, the order of groups and the like show only in a quantised tensor's values. A writer
+// treats the matrices of a role alike, so the first few show what loading would refuse.
+template <typename Described>
+void read_samples(const Described& weights) {
+  constexpr int64_t kBytesPerRole = 4 << 20;
+  constexpr int64_t kBytesPerMatrix = 256 << 10;
+  std::map<Role, int64_t> bytes_read;
+  weights.for_each([&](const Weight& weight) {
+    if (!is_quantized(weight.stored) || bytes_read[weight.role] >= kBytesPerRole) return;
+    const int64_t stride = row_bytes(weight.stored, weight.cols);
+    const int64_t rows = std::clamp<int64_t>(kBytesPerMatrix / stride, 1, weight.rows);
+    std::vector<std::byte> values(rows * stride);
+    std::vector<float> scales(rows * weight.stored_scaling.per_row(weight.cols));
+    weight.source->read(0, static_cast<int>(rows), values.data(), scales.data());
+    bytes_read[weight.role] += std::ssize(values);
+  });
+}
+
 // Only those who speculate need hear of a damaged head.
 void find_draft_head(StoredTensors& tensors, Checkpoint& checkpoint) {
-  if (!tensors.has("mtp.fc.weight") && !tensors.has("model.mtp.fc.weight")) return;
+  if (!tensors.has("mtp.fc.weight")) return;
   try {
-    checkpoint.draft = describe_draft_head(checkpoint.spec, tensors);
+    DraftWeights draft = describe_draft_head(checkpoint.spec, tensors);
+    read_samples(draft);
+    checkpoint.draft = std::move(draft);
   } catch (const CheckpointError& error) {
     checkpoint.draft_problem = error.what();
   }
 }
 
+Json overridden(Json config, const std::optional<std::string>& hf_overrides) {
+  if (hf_overrides) apply_hf_overrides(parse_json_object(*hf_overrides, "hf_overrides"), config);
+  return config;
+}
+
 }  // namespace
 
 Checkpoint open_checkpoint(const fs::path& folder, Weights weights,
-                           const std::optional<std::string>& /*hf_overrides*/) {
+                           const std::optional<std::string>& hf_overrides) {
   check_is_model_folder(folder);
   const fs::path config_file = folder / "config.json";
-  const Json json = read_json_object(config_file);
-  const Fields config(json, config_file.string() + ": ");
+  const Json json = overridden(read_json_object(config_file), hf_overrides);
+  const Fields config(json, config_file.string() + (hf_overrides ? " with hf_overrides: " : ": "));
 
   Checkpoint checkpoint;
   checkpoint.origin.folder = fs::absolute(folder);
+  checkpoint.origin.hf_overrides = hf_overrides;
   checkpoint.spec = read_model_spec(config);
   read_generation_config(folder, config, checkpoint);
 
   const DeclaredQuantization declared(folder, config);
-  TensorIndex index = read_tensor_index(folder);
-  if (index.empty()) {
+  ModelTensors found = find_model_tensors(folder, config);
+  checkpoint.has_cache_scales = found.has_cache_scales || declared.quantizes_cache();
+  checkpoint.draft_problem = found.draft_problem;
+  if (found.index.empty()) {
     refuse_other_formats(folder);
     if (weights == Weights::kRequired) {
       throw CheckpointError(concat(folder.string(), " has no .safetensors files"));
     }
     imply_weights(config, declared, checkpoint);
   } else {
-    StoredTensors tensors(std::move(index), declared);
+    StoredTensors tensors(std::move(found.index), declared);
     checkpoint.weights = describe_weights(checkpoint.spec, tensors);
     tensors.check_all_taken();
+    read_samples(checkpoint.weights);
     find_draft_head(tensors, checkpoint);
   }
   return checkpoint;
@@ -118,8 +155,11 @@ Checkpoint random_checkpoint(const std::string& config_json) {
 }
 
 Checkpoint reopen_checkpoint(const CheckpointOrigin& origin) {
-  return origin.folder.empty() ? random_checkpoint(origin.random_config)
-                               : open_checkpoint(origin.folder);
+  if (!origin.folder.empty()) {
+    return open_checkpoint(origin.folder, Weights::kRequired, origin.hf_overrides);
+  }
+  const Json config = parse_json_object(origin.random_config, "the config");
+  return random_checkpoint(overridden(config, origin.hf_overrides).dump());
 }
 
 }  // namespace sluice

@@ -40,7 +40,7 @@ class MatrixDescriber {
     const std::string& dtype = matrix_.values.dtype;
     if (matrix_.values.name.ends_with(".qweight") && may_be_quantized) {
       gptq();
-    } else if (matrix_.values.name != name_ && may_be_quantized) {
+    } else if (matrix_.values.name.ends_with("_packed") && may_be_quantized) {
       dtype == "U8" ? mxfp4() : packed_int4();
     } else if (is_float(matrix_.values)) {
       floats();
@@ -116,9 +116,6 @@ class MatrixDescriber {
   }
 
   void mxfp4() {
-    if (const StoredTensor* global = take_(name_ + "_global_scale")) {
-      refuse_tensor(*global, "belongs to NVFP4, which is not implemented");
-    }
     values_are(DType::kFp4, with_cols(ceil_div(matrix_.cols, 2)));
     mx_scales_are(require(name_ + "_scale"));
   }
@@ -170,6 +167,7 @@ class MatrixDescriber {
   }
 
   static int64_t scales_per_row(const StoredTensor& scales) {
+    if (scales.shape.size() == 4) return scales.shape[2];  // ModelOpt's blocks: [n, 1, k, 1]
     return scales.shape.size() < 2 ? 1 : scales.shape.back();
   }
 

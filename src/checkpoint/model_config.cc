@@ -5,7 +5,9 @@
 #include <cmath>
 
 #include "base/text.h"
+#include "checkpoint/config_overrides.h"
 #include "checkpoint/rope_config.h"
+#include "sluice/error.h"
 
 namespace sluice {
 namespace {
@@ -65,6 +67,29 @@ const Family& find_family(const Fields& config) {
   config.refuse("model_type", "the implemented architectures are " + join(known));
 }
 
+// Settings of related architectures, each with the value at which it does nothing.
+constexpr const char* kForeignSettings = R"({
+  "attention_chunk_size": null, "attn_logit_softcapping": null, "dual_chunk_attention_config": null,
+  "final_logit_softcapping": null, "hidden_activation": "silu", "logit_scale": 1, "n_group": 1,
+  "no_rope_layers": [], "per_layer_config": null, "query_pre_attn_scalar": null,
+  "routed_scaling_factor": 1, "scoring_func": "softmax", "swiglu_limit": null})";
+
+void refuse_foreign_settings(const Fields& config, const Family& family) {
+  Json foreign = Json::parse(kForeignSettings);
+  if (family.type != "olmoe") foreign["clip_qkv"] = nullptr;
+  if (family.type != "granitemoe") {
+    foreign["attention_multiplier"] = nullptr;
+    for (const char* key : {"embedding_multiplier", "residual_multiplier", "logits_scaling"}) {
+      foreign[key] = 1;
+    }
+  }
+  for (const auto& [key, neutral] : foreign.items()) {
+    if (config.has(key) && *config.find(key) != neutral) {
+      config.refuse(key, concat("that is not implemented for ", family.type));
+    }
+  }
+}
+
 void refuse_unimplemented(const Fields& config, const Family& family) {
   const std::string activation = config.text("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") {
@@ -81,10 +106,7 @@ void refuse_unimplemented(const Fields& config, const Family& family) {
   if (config.has("sliding_window") && !family.type.starts_with("qwen")) {
     config.refuse("sliding_window", "sliding-window attention is not implemented");
   }
-  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping",
-                          "dual_chunk_attention_config", "per_layer_config"}) {
-    if (config.has(key)) config.refuse(key, "that is not implemented");
-  }
+  refuse_foreign_settings(config, family);
   const auto require = [&](const char* key, bool implemented) {
     if (config.flag(key, implemented) != implemented) {
       config.refuse(key, concat("that is not implemented for ", family.type));
@@ -117,8 +139,9 @@ std::vector<LayerSpec> read_layers(const Fields& config, const Family& family) {
     if (types != nullptr) {
       const Json& type = (*types)[index];
       const std::string name = type.is_string() ? type.get<std::string>() : "";
-      attends = name == "full_attention";
-      const bool known = attends || (family.hybrid && name == "linear_attention");
+      attends = name == "full_attention" || name == "attention";
+      const bool known =
+          attends || (family.hybrid && (name == "linear_attention" || name == "mamba"));
       if (!known) {
         config.refuse("layer_types", concat(type.dump(), " is not implemented for ", family.type));
       }
@@ -187,28 +210,7 @@ void read_granite_multipliers(const Fields& config, ModelSpec& spec) {
   spec.logit_scale = static_cast<float>(1 / config.positive("logits_scaling", 1));
 }
 
-// YaRN is switched on to go past the trained context, often without raising the stated one.
-int read_context(const Fields& config, int stated) {
-  for (const char* key : {"rope_scaling", "rope_parameters"}) {
-    if (!config.has(key)) continue;
-    const Fields rope = config.object(key);
-    if (rope.text("rope_type", rope.text("type", "")) != "yarn") break;
-    const double stretched =
-        rope.positive("original_max_position_embeddings", stated) * rope.positive("factor", 1);
-    return static_cast<int>(std::clamp<double>(stretched, stated, kMaxPositions));
-  }
-  return stated;
-}
-
-}  // namespace
-
-Fields text_config(const Fields& config) {
-  return config.has("text_config") ? config.object("text_config") : config;
-}
-
-ModelSpec read_model_spec(const Fields& config) {
-  const Family& family = find_family(config);
-  const Fields text = text_config(config);
+ModelSpec read_text_model(const Fields& text, const Family& family) {
   refuse_unimplemented(text, family);
 
   ModelSpec spec;
@@ -216,12 +218,12 @@ ModelSpec read_model_spec(const Fields& config) {
   spec.vocab_size = text.integer("vocab_size", 1, kMaxVocabulary);
   spec.hidden_size = text.integer("hidden_size", 1, kMaxWidth);
   spec.max_positions = text.integer("max_position_embeddings", 1, kMaxPositions);
-  spec.tied_head = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false));
   spec.norm_eps = static_cast<float>(text.positive("rms_norm_eps", family.norm_eps));
   spec.zero_centred_norms = family.hybrid;
   spec.layers = read_layers(text, family);
   spec.attention = read_attention(text, family, spec);
-  spec.max_positions = read_context(text, spec.max_positions);
+  spec.max_positions = static_cast<int>(std::clamp<double>(
+      stretched_context(text, spec.max_positions), spec.max_positions, kMaxPositions));
   if (spec.count(Mixer::kGatedDelta) > 0) spec.delta = read_delta(text, spec.norm_eps);
   if (const int layers = spec.count(FeedForward::kMoe); layers > 0) {
     spec.moe = read_moe(text, family, layers);
@@ -232,6 +234,42 @@ ModelSpec read_model_spec(const Fields& config) {
   }
   spec.declares_draft_head = family.hybrid && text.integer("mtp_num_hidden_layers", 0, 64, 0) > 0;
   if (family.type == "granitemoe") read_granite_multipliers(text, spec);
+  return spec;
+}
+
+// Nothing reads the text model's settings from beside its text_config, so one that would make a
+// difference in there was put in the wrong place.
+void refuse_misplaced(const Fields& config, const Family& family, const ModelSpec& spec) {
+  for (const auto& [key, value] : config.json().items()) {
+    if (value.is_null() || key == "text_config") continue;
+    Json text = config.object("text_config").json();
+    replace_setting(key, value, text);
+    try {
+      if (read_text_model(Fields(text, ""), family) == spec) continue;
+    } catch (const CheckpointError& error) {
+      config.refuse(key, concat("it belongs in text_config, where ", error.what()));
+    }
+    config.refuse(key, key.starts_with("rope_")
+                           ? "it belongs in text_config.rope_parameters, so move it there"
+                           : "it belongs in text_config, which says otherwise; move or remove it");
+  }
+}
+
+}  // namespace
+
+Fields text_config(const Fields& config) {
+  return config.has("text_config") ? config.object("text_config") : config;
+}
+
+bool has_tied_head(const Fields& config) {
+  return config.flag("tie_word_embeddings", text_config(config).flag("tie_word_embeddings", false));
+}
+
+ModelSpec read_model_spec(const Fields& config) {
+  const Family& family = find_family(config);
+  ModelSpec spec = read_text_model(text_config(config), family);
+  if (config.has("text_config")) refuse_misplaced(config, family, spec);
+  spec.tied_head = has_tied_head(config);
   return spec;
 }
 

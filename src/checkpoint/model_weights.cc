@@ -8,6 +8,15 @@
 namespace sluice {
 namespace {
 
+struct FfnNames {
+  const char* gate;
+  const char* up;
+  const char* down;
+};
+
+constexpr FfnNames kUsualNames = {"gate_proj", "up_proj", "down_proj"};
+constexpr FfnNames kGraniteNames = {"w1", "w3", "w2"};  // of its experts, where they are separate
+
 // Knows the tensor names of every family. Layouts are told apart by the names that are present.
 class Describer {
  public:
@@ -16,8 +25,6 @@ class Describer {
 
   ModelWeights model() {
     const std::string trunk = trunk_prefix();
-    const std::string head =
-        trunk == "language_model.model." ? "language_model.lm_head" : "lm_head";
     ModelWeights weights;
     weights.embedding = linear(trunk + "embed_tokens", spec_.vocab_size, hidden_, Role::kEmbedding);
     for (size_t index = 0; index < spec_.layers.size(); ++index) {
@@ -25,14 +32,14 @@ class Describer {
     }
     weights.final_norm = norm(trunk + "norm", hidden_);
     // As in transformers, a stored head wins even where the config says that it is tied.
-    if (!spec_.tied_head || tensors_.has(head + ".weight")) {
-      weights.head = linear(head, spec_.vocab_size, hidden_, Role::kHead);
+    if (!spec_.tied_head || tensors_.has("lm_head.weight")) {
+      weights.head = linear("lm_head", spec_.vocab_size, hidden_, Role::kHead);
     }
     return weights;
   }
 
   DraftWeights draft_head() {
-    const std::string prefix = tensors_.has("model.mtp.fc.weight") ? "model.mtp." : "mtp.";
+    const std::string prefix = "mtp.";
     const Weight both = linear(prefix + "fc", hidden_, 2 * hidden_, Role::kAttention);
     return {.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_),
             .hidden_norm = norm(prefix + "pre_fc_norm_hidden", hidden_),
@@ -44,12 +51,9 @@ class Describer {
 
  private:
   std::string trunk_prefix() const {
-    for (const char* prefix : {"model.language_model.", "language_model.model."}) {
-      const bool present = tensors_.has(concat(prefix, "embed_tokens.weight")) ||
-                           tensors_.has(concat(prefix, "norm.weight"));
-      if (present) return prefix;
-    }
-    return "model.";
+    const bool nested = tensors_.has("model.language_model.embed_tokens.weight") ||
+                        tensors_.has("model.language_model.norm.weight");
+    return nested ? "model.language_model." : "model.";
   }
 
   Weight vector(const std::string& name, int size) {
@@ -150,10 +154,11 @@ class Describer {
     return weights;
   }
 
-  FfnWeights ffn(const std::string& prefix, int width, Role role, bool bias = false) {
-    return {linear(prefix + "gate_proj", width, hidden_, role, bias),
-            linear(prefix + "up_proj", width, hidden_, role, bias),
-            linear(prefix + "down_proj", hidden_, width, role, bias)};
+  FfnWeights ffn(const std::string& prefix, int width, Role role, bool bias = false,
+                 const FfnNames& names = kUsualNames) {
+    return {linear(prefix + names.gate, width, hidden_, role, bias),
+            linear(prefix + names.up, width, hidden_, role, bias),
+            linear(prefix + names.down, hidden_, width, role, bias)};
   }
 
   MoeWeights moe(const std::string& prefix) {
@@ -178,9 +183,11 @@ class Describer {
     }
     std::vector<FfnWeights> experts;
     experts.reserve(spec_.moe.experts);
+    const FfnNames& names =
+        tensors_.has(prefix + "experts.0.w1.weight") ? kGraniteNames : kUsualNames;
     for (int expert = 0; expert < spec_.moe.experts; ++expert) {
-      experts.push_back(
-          ffn(concat(prefix, "experts.", expert, '.'), spec_.moe.width, Role::kExperts));
+      experts.push_back(ffn(concat(prefix, "experts.", expert, '.'), spec_.moe.width,
+                            Role::kExperts, /*bias=*/false, names));
     }
     return experts;
   }

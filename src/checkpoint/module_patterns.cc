@@ -1,6 +1,10 @@
 #include "checkpoint/module_patterns.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+
+#include "checkpoint/tensor_names.h"
 
 namespace sluice {
 
@@ -14,8 +18,16 @@ void ModulePatterns::add_list(const Json* list) {
     } else if (text.starts_with("re:")) {
       add_expression(text.substr(3));
     } else {
-      paths_.insert(text);
+      add_path(text);
     }
+  }
+}
+
+void ModulePatterns::add_path(const std::string& path) {
+  if (path.find('*') != std::string::npos) {
+    wildcards_.push_back(path);
+  } else {
+    paths_.insert(published_name(path, /*nested=*/true));
   }
 }
 
@@ -46,6 +58,9 @@ bool ModulePatterns::matches(const std::string& module) const {
   for (size_t end = module.size(); end != std::string::npos && end > 0;
        end = module.rfind('.', end - 1)) {
     if (paths_.contains(module.substr(0, end))) return true;
+  }
+  for (const std::string& wildcard : wildcards_) {
+    if (fnmatch(wildcard.c_str(), module.c_str(), 0) == 0) return true;
   }
   return std::ranges::any_of(expressions_, [&](const std::shared_ptr<regex_t>& expression) {
     return regexec(expression.get(), module.c_str(), 0, nullptr, 0) == 0;

@@ -17,6 +17,8 @@ class ModulePatterns {
  public:
   // Entries are paths, "Linear" for every module, or "re:" and an expression. Null adds nothing.
   void add_list(const Json* list);
+  // It may hold the wildcard `*`.
+  void add_path(const std::string& path);
   // It must match from the start of a path.
   void add_expression(std::string expression);
   void add_all() { all_ = true; }
@@ -26,6 +28,7 @@ class ModulePatterns {
  private:
   bool all_ = false;
   std::set<std::string> paths_;
+  std::vector<std::string> wildcards_;
   std::vector<std::shared_ptr<regex_t>> expressions_;
 };
 

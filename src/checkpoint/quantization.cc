@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_names.h"
 
 namespace sluice {
 namespace {
@@ -16,6 +17,9 @@ constexpr const char* kImplemented =
     "sluice reads floats, W8A8, W4A8, FP8, MXFP8, MXFP4, and symmetric W4A16 from GPTQ or "
     "compressed-tensors; download one of those, such as the BF16 release, which --quantize "
     "converts on loading";
+constexpr const char* kNoActivationOrdering =
+    "activation ordering by group is not implemented; download a release without it";
+constexpr const char* kNoNvfp4 = "NVFP4 is not implemented. ";
 constexpr Scaling kMxScaling = {.group = kScaleBlock, .type = ScaleType::kE8m0};
 
 struct ModelSlimType {
@@ -66,7 +70,7 @@ bool is_int8(const Fields& scheme) {
   return scheme.text("type", "int") == "int" && scheme.number("num_bits", 8) == 8;
 }
 
-DType weight_dtype(const Fields& group) {
+DType weight_dtype(const Fields& group, bool marked_for_int8) {
   const Fields weights = group.object("weights");
   const std::string type = weights.text("type", "int");
   const double bits = weights.number("num_bits", 8);
@@ -79,20 +83,24 @@ DType weight_dtype(const Fields& group) {
 
   const bool int8_inputs =
       group.has("input_activations") && is_int8(group.object("input_activations"));
-  if (bits == 4) return int8_inputs ? DType::kW4a8 : DType::kInt4;
+  if (bits == 4) return int8_inputs || marked_for_int8 ? DType::kW4a8 : DType::kInt4;
   if (!int8_inputs) group.refuse("input_activations", kImplemented);
   return DType::kInt8;
 }
 
 Scaling weight_scaling(const Fields& weights, DType dtype) {
   const std::string strategy = weights.text("strategy", "channel");
-  if (strategy == "tensor_group") weights.refuse("strategy", "NVFP4 is not implemented");
+  if (strategy == "tensor_group") weights.refuse("strategy", concat(kNoNvfp4, kImplemented));
   if (strategy == "channel" || strategy == "tensor") return {};
   if (dtype == DType::kInt8) {
     weights.refuse("strategy", "INT8 is implemented with channel and tensor scales");
   }
   if (strategy == "block") return {read_block_size(weights, "block_structure"), ScaleType::kBf16};
   if (strategy != "group") weights.refuse("strategy", "that is not implemented");
+  const Json* order = weights.find("actorder");
+  if (order != nullptr && (*order == true || *order == "group" || *order == "dynamic")) {
+    weights.refuse("actorder", kNoActivationOrdering);
+  }
   const int group = read_group_size(weights);
   const bool is_mx = group == kScaleBlock && (dtype == DType::kFp8 || dtype == DType::kFp4);
   return is_mx ? kMxScaling : Scaling{group, ScaleType::kBf16};
@@ -128,44 +136,78 @@ int read_rotation(const Fields& config) {
   return block;
 }
 
+// `settings` is GPTQ's config, or its exceptions for some modules.
+void check_gptq_settings(const Fields& settings, const Fields& config) {
+  if (settings.number("bits", config.number("bits")) != 4) settings.refuse("bits", kImplemented);
+  if (!settings.flag("sym", true)) settings.refuse("sym", "only symmetric weights are implemented");
+  const int group = read_group_size(settings.has("group_size") ? settings : config);
+  if (settings.flag("desc_act", false) && group > 0 && !config.flag("static_groups", false)) {
+    settings.refuse("desc_act", kNoActivationOrdering);
+  }
+}
+
 // The same tensor in a release that has a vision tower.
-std::string nested_name(const std::string& name) {
-  return name.starts_with("model.") ? "model.language_model" + name.substr(name.find('.')) : name;
+std::string nested_name(const std::string& name) { return published_name(name, /*nested=*/true); }
+
+// As in vLLM, the first of these counts.
+std::optional<Fields> find_quantization_config(const Fields& config) {
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    for (const Fields& holder : {config, text_config(config)}) {
+      if (is_set(holder, key)) return holder.object(key);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 DeclaredQuantization::DeclaredQuantization(const std::filesystem::path& folder,
                                            const Fields& config) {
-  for (const auto& file : find_files(folder, "quant_model_description", ".json")) {
-    modelslim_types_ = read_json_object(file);
-    read_modelslim(Fields(modelslim_types_, file.string() + ": "));
-  }
-  for (const Fields& holder : {config, text_config(config)}) {
-    if (!is_set(holder, "quantization_config")) continue;
-    const Fields declared = holder.object("quantization_config");
-    const std::string method = declared.text("quant_method");
-    if (method == "compressed-tensors") {
-      read_compressed_tensors(declared);
-    } else if (method == "fp8") {
-      read_block_fp8(declared);
-    } else if (method == "gptq") {
-      read_gptq(declared);
-    } else {
-      declared.refuse("quant_method", kImplemented);
+  const auto read_files = [&](const char* stem, auto read) {
+    for (const auto& file : find_files(folder, stem, ".json")) {
+      const Json json = read_json_object(file);
+      (this->*read)(Fields(json, file.string() + ": "));
     }
+  };
+  read_files("quant_model_description", &DeclaredQuantization::read_modelslim);
+  if (const std::optional<Fields> declared = find_quantization_config(config)) {
+    read_quantization_config(*declared);
+  } else {
+    read_files("hf_quant_config", &DeclaredQuantization::read_modelopt);
+    read_files("quantize_config", &DeclaredQuantization::read_quantization_config);
+  }
+}
+
+void DeclaredQuantization::read_quantization_config(const Fields& config) {
+  // ModelOpt and older GPTQ tools do not always name themselves.
+  const bool has_algorithm = config.has("quant_algo") || config.has("quantization");
+  const std::string method =
+      config.text("quant_method", config.has("bits") && config.has("sym") ? "gptq" : "");
+  if (method == "compressed-tensors") {
+    read_compressed_tensors(config);
+  } else if (method == "fp8") {
+    read_block_fp8(config);
+  } else if (method == "gptq") {
+    read_gptq(config);
+  } else if (method.starts_with("modelopt") || (method.empty() && has_algorithm)) {
+    read_modelopt(config);
+  } else {
+    config.refuse("quant_method", kImplemented);
   }
 }
 
 void DeclaredQuantization::read_modelslim(const Fields& description) {
   for (const auto& item : description.json().items()) {
     const std::string& name = item.key();
-    if (name.find('.') == std::string::npos || item.value() == "FLOAT") continue;
-    if (find_modelslim_type(description.text(name)) == nullptr)
-      description.refuse(name, kImplemented);
+    if (name.find('.') == std::string::npos || item.value() == "FLOAT" || is_cache_scale(name)) {
+      continue;
+    }
+    const std::string type = description.text(name);
+    if (find_modelslim_type(type) == nullptr) description.refuse(name, kImplemented);
+    modelslim_types_[nested_name(name)] = type;
   }
   for (const char* key : {"kv_cache_type", "kv_quant_type", "fa_quant_type"}) {
-    if (is_set(description, key)) description.refuse(key, "that is not implemented");
+    quantizes_cache_ |= is_set(description, key);
   }
   constexpr const char* kRotated = "checkpoints rotated by QuaRot are not implemented";
   if (is_set(description, "is_rot_used")) description.refuse("is_rot_used", kRotated);
@@ -177,28 +219,35 @@ void DeclaredQuantization::read_modelslim(const Fields& description) {
 }
 
 void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
-  constexpr std::array kFormats = {"int-quantized",  "float-quantized",      "naive-quantized",
-                                   "pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
-                                   "mixed-precision"};
+  constexpr std::array kFormats = {
+      "int-quantized",        "float-quantized", "naive-quantized", "pack-quantized",
+      "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"};
   const auto check_format = [&](const Fields& holder) {
-    if (std::ranges::count(kFormats, holder.text("format", kFormats[0])) == 0) {
-      holder.refuse("format", kImplemented);
-    }
+    const std::string format = holder.text("format", kFormats[0]);
+    if (std::ranges::count(kFormats, format) > 0) return;
+    holder.refuse("format", concat(format.starts_with("nvfp4") ? kNoNvfp4 : "", kImplemented));
   };
   check_format(config);
-  if (is_set(config, "kv_cache_scheme"))
-    config.refuse("kv_cache_scheme", "that is not implemented");
+  if (is_set(config, "sparsity_config")) {
+    const Fields sparsity = config.object("sparsity_config");
+    if (sparsity.text("format", "dense") != "dense") {
+      sparsity.refuse("format", "sparse storage is not implemented");
+    }
+  }
+  quantizes_cache_ |= is_set(config, "kv_cache_scheme");
   if (is_set(config, "transform_config")) rotation_ = read_rotation(config);
   ignored_.add_list(config.find("ignore"));
 
+  if (!config.has("config_groups")) return;
   const Fields groups = config.object("config_groups");
   for (const auto& item : groups.json().items()) {
     const Fields group = groups.object(item.key());
+    if (!group.has("weights")) continue;  // it rounds only activations, such as attention's
     check_format(group);
     if (group.has("output_activations"))
       group.refuse("output_activations", "that is not implemented");
     Scheme scheme;
-    scheme.dtype = weight_dtype(group);
+    scheme.dtype = weight_dtype(group, config.flag(kInt8InputsField, false));
     scheme.scaling = weight_scaling(group.object("weights"), scheme.dtype);
     scheme.targets.add_list(group.find("targets"));
     schemes_.insert(scheme.targets.matches("") ? schemes_.end() : schemes_.begin(), scheme);
@@ -219,8 +268,7 @@ void DeclaredQuantization::read_block_fp8(const Fields& config) {
 }
 
 void DeclaredQuantization::read_gptq(const Fields& config) {
-  if (config.number("bits") != 4) config.refuse("bits", kImplemented);
-  if (!config.flag("sym", true)) config.refuse("sym", "only symmetric weights are implemented");
+  check_gptq_settings(config, config);
   const std::string format = config.text("checkpoint_format", "gptq");
   if (format != "gptq" && format != "gptq_v2") config.refuse("checkpoint_format", kImplemented);
   Scheme& scheme = schemes_.emplace_back();
@@ -230,13 +278,48 @@ void DeclaredQuantization::read_gptq(const Fields& config) {
   if (!config.has("dynamic")) return;
   const Fields exceptions = config.object("dynamic");
   for (const auto& item : exceptions.json().items()) {
-    if (item.key().starts_with("-:")) ignored_.add_expression(item.key().substr(2));
+    if (item.key().starts_with("-:")) {
+      ignored_.add_expression(item.key().substr(2));
+    } else if (item.value().is_object()) {
+      check_gptq_settings(exceptions.object(item.key()), config);
+    }
   }
 }
 
+void DeclaredQuantization::read_modelopt(const Fields& config) {
+  const Fields settings = config.has("quantization") ? config.object("quantization") : config;
+  quantizes_cache_ |=
+      is_set(settings, "kv_cache_quant_algo") || is_set(settings, "kv_cache_scheme");
+  for (const char* key : {"exclude_modules", "ignore"}) ignored_.add_list(settings.find(key));
+  if (settings.text("quant_algo", "") == "MIXED_PRECISION") {
+    const Fields layers = settings.object("quantized_layers");
+    for (const auto& item : layers.json().items()) {
+      add_modelopt_scheme(layers.object(item.key())).targets.add_path(item.key());
+    }
+  } else if (settings.has("quant_algo")) {
+    add_modelopt_scheme(settings).targets.add_all();
+  }
+}
+
+DeclaredQuantization::Scheme& DeclaredQuantization::add_modelopt_scheme(const Fields& holder) {
+  const std::string algorithm = holder.text("quant_algo");
+  Scheme& scheme = schemes_.emplace_back();
+  scheme.dtype = DType::kFp8;
+  if (algorithm == "MXFP8") {
+    scheme.scaling = kMxScaling;
+  } else if (algorithm == "FP8_PB_WO" || algorithm == "FP8_BLOCK_SCALES") {
+    scheme.scaling = {128, ScaleType::kF32};
+  } else if (algorithm != "FP8" && algorithm != "FP8_PER_CHANNEL_PER_TOKEN") {
+    const bool is_nvfp4 = algorithm.find("NVFP4") != std::string::npos;
+    holder.refuse("quant_algo", concat(is_nvfp4 ? kNoNvfp4 : "", kImplemented));
+  }
+  return scheme;
+}
+
 std::string DeclaredQuantization::listed_type(const std::string& tensor) const {
-  const auto type = modelslim_types_.find(tensor);
-  return type != modelslim_types_.end() && type->is_string() ? type->get<std::string>() : "FLOAT";
+  if (modelslim_types_.empty()) return "FLOAT";
+  const auto type = modelslim_types_.find(nested_name(tensor));
+  return type != modelslim_types_.end() ? type->second : "FLOAT";
 }
 
 bool DeclaredQuantization::declares(DType dtype) const {
@@ -247,8 +330,9 @@ const DeclaredQuantization::Scheme* DeclaredQuantization::scheme_for(const Weigh
   if (weight.role == Role::kEmbedding || weight.role == Role::kHead || weight.role == Role::kRouter)
     return nullptr;
   const std::string module = weight.name.substr(0, weight.name.rfind('.'));
+  const std::string nested = nested_name(module);
   const auto names = [&](const ModulePatterns& patterns) {
-    return patterns.matches(module) || patterns.matches(nested_name(module));
+    return patterns.matches(module) || patterns.matches(nested);
   };
   const auto found = std::ranges::find_if(schemes_, names, &Scheme::targets);
   return found == schemes_.end() || names(ignored_) ? nullptr : &*found;
@@ -264,10 +348,8 @@ void DeclaredQuantization::imply_storage(ModelWeights& weights) const {
       weight.stored_scaling = scaling.per_row(weight.cols) > 1 ? scaling : Scaling();
       weight.stored_rotation = weight.rotation = rotation_;
     };
-    for (const std::string& name : {weight.name, nested_name(weight.name)}) {
-      if (const ModelSlimType* type = find_modelslim_type(listed_type(name))) {
-        return store_as(type->dtype, type->scaling);
-      }
+    if (const ModelSlimType* type = find_modelslim_type(listed_type(weight.name))) {
+      return store_as(type->dtype, type->scaling);
     }
     const std::string layer = weight.name.substr(0, weight.name.find(".experts."));
     const auto [known, is_new] = schemes_by_name.try_emplace(layer);

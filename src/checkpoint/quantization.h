@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,10 @@
 #include "checkpoint/module_patterns.h"
 
 namespace sluice {
+
+// A field of a compressed-tensors config. Where it is true, 4-bit weights that the config declares
+// as weight-only, for other engines' sake, were made for INT8 inputs.
+inline constexpr const char* kInt8InputsField = "sluice_int8_inputs";
 
 // What a checkpoint's metadata says about quantisation. Precision itself comes from the tensors;
 // this refuses the schemes whose tensors would be misread, says what they cannot, and informs
@@ -31,6 +36,7 @@ class DeclaredQuantization {
   }
   // The block that every quantised matrix is rotated in, or 0.
   int rotation() const { return rotation_; }
+  bool quantizes_cache() const { return quantizes_cache_; }
 
   // Marks the weights as they would probably be stored. They can no longer be read.
   void imply_storage(ModelWeights& weights) const;
@@ -42,17 +48,21 @@ class DeclaredQuantization {
     ModulePatterns targets;
   };
 
+  void read_quantization_config(const Fields& config);
   void read_modelslim(const Fields& description);
   void read_compressed_tensors(const Fields& config);
   void read_block_fp8(const Fields& config);
   void read_gptq(const Fields& config);
+  void read_modelopt(const Fields& config);
+  Scheme& add_modelopt_scheme(const Fields& holder);
   bool declares(DType dtype) const;
   const Scheme* scheme_for(const Weight& weight) const;
 
-  Json modelslim_types_ = Json::object();
-  std::vector<Scheme> schemes_;  // the most particular first
+  std::map<std::string, std::string> modelslim_types_;  // by nested name
+  std::vector<Scheme> schemes_;                         // the most particular first
   ModulePatterns ignored_;
   bool is_block_fp8_ = false;
+  bool quantizes_cache_ = false;
   int rotation_ = 0;
 };
 

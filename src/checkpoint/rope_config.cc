@@ -14,11 +14,20 @@ float stretched(float frequency, double factor, double share) {
   return static_cast<float>(std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0)));
 }
 
-void apply_llama3(const Fields& rope, int max_positions, AttentionSpec& attention) {
+const char* rope_type_key(const Fields& rope) {
+  return rope.has("rope_type") ? "rope_type" : "type";
+}
+
+// As in transformers, a value beside the rope object outranks the one in it.
+double trained_context(const Fields& config, int max_positions) {
+  constexpr const char* kKey = "original_max_position_embeddings";
+  return config.positive(kKey, rope_parameters(config).positive(kKey, max_positions));
+}
+
+void apply_llama3(const Fields& rope, double context, AttentionSpec& attention) {
   const double factor = rope.positive("factor");
   const double low = rope.positive("low_freq_factor");
   const double high = rope.positive("high_freq_factor");
-  const double context = rope.positive("original_max_position_embeddings", max_positions);
   if (high <= low) rope.refuse("high_freq_factor", "it must exceed low_freq_factor");
   for (float& frequency : attention.rope_frequencies) {
     const double turns = context * frequency / kTurn;
@@ -26,8 +35,12 @@ void apply_llama3(const Fields& rope, int max_positions, AttentionSpec& attentio
   }
 }
 
-void apply_yarn(const Fields& rope, double theta, int max_positions, AttentionSpec& attention) {
-  const double context = rope.positive("original_max_position_embeddings", max_positions);
+void apply_yarn(const Fields& rope, double theta, double context, int max_positions,
+                AttentionSpec& attention) {
+  // vLLM reads these, and transformers does not.
+  for (const char* key : {"attn_factor", "extrapolation_factor"}) {
+    if (rope.number(key, 1) != 1) rope.refuse(key, "that is not implemented");
+  }
   const double factor = rope.positive("factor", max_positions / context);
   const auto pairs = static_cast<double>(attention.rope_frequencies.size());
 
@@ -59,14 +72,27 @@ void apply_yarn(const Fields& rope, double theta, int max_positions, AttentionSp
 
 }  // namespace
 
+Fields rope_parameters(const Fields& config) {
+  static const Json kNone = Json::object();
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (!config.has(key) || *config.find(key) == kNone) continue;
+    const Fields rope = config.object(key);
+    return rope.has("full_attention") ? rope.object("full_attention") : rope;
+  }
+  return {kNone, ""};
+}
+
+double stretched_context(const Fields& config, int max_positions) {
+  const Fields rope = rope_parameters(config);
+  if (rope.text(rope_type_key(rope), "") != "yarn") return max_positions;
+  return trained_context(config, max_positions) * rope.positive("factor", 1);
+}
+
 void read_rope(const Fields& config, bool partial_rotary, int max_positions,
                AttentionSpec& attention) {
   // Newer configs hold everything in rope_parameters; older ones use rope_scaling and the top
   // level.
-  const Json none = Json::object();
-  const Fields rope = config.has("rope_scaling")      ? config.object("rope_scaling")
-                      : config.has("rope_parameters") ? config.object("rope_parameters")
-                                                      : Fields(none, "");
+  const Fields rope = rope_parameters(config);
   const auto holder_of = [&](const char* key) { return rope.has(key) ? rope : config; };
   if (config.has("rope_scaling") && config.has("rope_parameters") &&
       !holder_of("rope_theta").has("rope_theta")) {
@@ -89,15 +115,23 @@ void read_rope(const Fields& config, bool partial_rotary, int max_positions,
     attention.rope_frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
   }
 
-  const char* type_key = rope.has("rope_type") ? "rope_type" : "type";
+  const char* type_key = rope_type_key(rope);
   const std::string type = rope.text(type_key, "default");
+  const std::string older_type = rope.text("type", type);
+  if (older_type != type && older_type != "default" && older_type != "mrope") {
+    rope.refuse("type", "rope_type says otherwise, so keep one of the two");
+  }
+  if (!rope.has(type_key) && rope.number("factor", 1) != 1) {
+    rope.refuse("factor", "it needs a rope_type, such as yarn");
+  }
+  const double context = trained_context(config, max_positions);
   if (type == "linear") {
     const double factor = rope.positive("factor");
     for (float& frequency : attention.rope_frequencies) frequency = stretched(frequency, factor, 1);
   } else if (type == "llama3") {
-    apply_llama3(rope, max_positions, attention);
+    apply_llama3(rope, context, attention);
   } else if (type == "yarn") {
-    apply_yarn(rope, theta, max_positions, attention);
+    apply_yarn(rope, theta, context, max_positions, attention);
   } else if (type != "default") {
     rope.refuse(type_key, "only default, linear, llama3 and yarn are implemented");
   }

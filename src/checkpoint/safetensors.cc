@@ -56,6 +56,10 @@ std::string read_header(const Shard& shard) {
   }
   uint64_t length = 0;
   shard.read(0, kLengthBytes, &length);
+  if (length == 0) {
+    throw CheckpointError(concat(shard.name(), " is damaged: it starts with zeros, as after a ",
+                                 "download that did not finish; download it again"));
+  }
   if (length > kMaxJsonBytes) {
     throw CheckpointError(
         concat(shard.name(), " is not a safetensors file: its header claims ", length, " bytes"));
@@ -136,8 +140,17 @@ TensorIndex read_indexed_shards(const fs::path& index_file) {
     }
     files.insert(file.string());
   }
+  // Tools that merge the shards may leave the old index behind.
+  const fs::path folder = index_file.parent_path();
+  const auto is_present = [&](const std::string& file) {
+    std::error_code ignored;
+    return fs::exists(folder / file, ignored);
+  };
+  if (std::ranges::none_of(files, is_present) && is_present("model.safetensors")) {
+    return read_shard_index(folder / "model.safetensors");
+  }
   TensorIndex index;
-  for (const std::string& file : files) add_shard(index_file.parent_path() / file, index);
+  for (const std::string& file : files) add_shard(folder / file, index);
   for (const auto& item : map.json().items()) {
     if (!index.contains(item.key())) map.refuse(item.key(), "that file has no such tensor");
   }
@@ -176,6 +189,23 @@ void Shard::read(int64_t offset, int64_t bytes, void* out) const {
     }
     done += got;
   }
+}
+
+int64_t Shard::next_hole(int64_t offset) const {
+  const int64_t found = lseek(descriptor_, offset, SEEK_HOLE);
+  return found < 0 ? size() : found;
+}
+
+int64_t Shard::next_data(int64_t offset) const {
+  const int64_t found = lseek(descriptor_, offset, SEEK_DATA);
+  if (found >= 0) return found;
+  return errno == ENXIO ? size() : offset;
+}
+
+TensorIndex read_shard_index(const fs::path& file) {
+  TensorIndex index;
+  add_shard(file, index);
+  return index;
 }
 
 std::vector<fs::path> find_files(const fs::path& folder, std::string_view prefix,

@@ -20,6 +20,9 @@ class Shard {
   std::string name() const { return path_.string(); }
   int64_t size() const;
   void read(int64_t offset, int64_t bytes, void* out) const;
+  // Where the next hole of a sparse file, or the next data, starts from `offset` on; else the size.
+  int64_t next_hole(int64_t offset) const;
+  int64_t next_data(int64_t offset) const;
 
  private:
   std::filesystem::path path_;
@@ -40,6 +43,8 @@ using TensorIndex = std::map<std::string, StoredTensor>;
 // The tensors of a model folder, with every header checked against its file. Empty if the folder
 // has no safetensors file and no index.
 TensorIndex read_tensor_index(const std::filesystem::path& folder);
+
+TensorIndex read_shard_index(const std::filesystem::path& file);
 
 // The files of `folder` whose names start and end so, in order.
 std::vector<std::filesystem::path> find_files(const std::filesystem::path& folder,

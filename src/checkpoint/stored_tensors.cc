@@ -1,26 +1,26 @@
 #include "checkpoint/stored_tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/text.h"
 #include "checkpoint/matrix_formats.h"
+#include "checkpoint/tensor_names.h"
 
 namespace sluice {
-
-bool is_outside_text_model(const std::string& name) {
-  constexpr std::array kPrefixes = {"model.visual.", "visual.", "mtp.", "model.mtp."};
-  return name.ends_with("rotary_emb.inv_freq") ||
-         std::ranges::any_of(kPrefixes,
-                             [&](const char* prefix) { return name.starts_with(prefix); });
-}
 
 StoredTensors::StoredTensors(TensorIndex index, const DeclaredQuantization& declared)
     : index_(std::move(index)), declared_(declared) {
   for (const auto& [name, tensor] : index_) {
-    const bool smooths = name.ends_with(".div.mul_scale") || name.ends_with("norm.bias");
-    if (smooths && !is_outside_text_model(name)) {
+    if (is_outside_text_model(name)) continue;
+    if (name.ends_with(".weight_global_scale") || name.ends_with(".weight_scale_2")) {
+      refuse_tensor(tensor, "belongs to NVFP4, which is not implemented");
+    }
+    if (name.find(".lora_A.") != std::string::npos) {
+      refuse_tensor(tensor, "belongs to a LoRA adapter; merge the adapter into the model first");
+    }
+    if (name.ends_with(".div.mul_scale") || name.ends_with(".pre_quant_scale") ||
+        name.ends_with("norm.bias")) {
       refuse_tensor(tensor,
                     "comes from smoothing that was not folded into the weights, which is not "
                     "implemented; download a release without it");

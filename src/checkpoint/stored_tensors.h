@@ -9,13 +9,10 @@
 
 namespace sluice {
 
-// The vision tower, the draft head, and the RoPE tables that old checkpoints saved.
-bool is_outside_text_model(const std::string& name);
-
 // The tensors in a checkpoint's files. Each one's own dtype and companions decide how it is read.
 class StoredTensors : public TensorProvider {
  public:
-  // Throws if a tensor shows a kind of smoothing that is not implemented.
+  // `index` is by published name. Throws if a tensor shows a scheme that is not implemented.
   StoredTensors(TensorIndex index, const DeclaredQuantization& declared);
 
   bool has(const std::string& name) const override;

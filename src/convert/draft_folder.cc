@@ -5,9 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "base/text.h"
 #include "sluice/error.h"
@@ -23,6 +25,16 @@ namespace fs = std::filesystem;
 
 [[noreturn]] void cannot_write(const fs::path& path) {
   cannot_write(path, std::generic_category().message(errno));
+}
+
+fs::path real_place(const fs::path& place) {
+  const fs::path real = fs::weakly_canonical(fs::absolute(place));
+  return real.has_filename() ? real : real.parent_path();
+}
+
+bool holds_only(const fs::path& folder, const fs::path& entry) {
+  return std::ranges::all_of(fs::directory_iterator(folder),
+                             [&](const fs::path& found) { return found == entry; });
 }
 
 }  // namespace
@@ -47,13 +59,17 @@ void DraftFile::flush() const {
   if (fsync(descriptor_.number()) != 0) cannot_write(finished_);
 }
 
+fs::path DraftFolder::draft_of(const fs::path& place) {
+  const fs::path real = real_place(place);
+  return (fs::is_directory(real) ? real : real.parent_path()) /
+         concat('.', real.filename().string(), ".partial");
+}
+
 DraftFolder::DraftFolder(const fs::path& place, int64_t bytes)
-    : place_(fs::weakly_canonical(fs::absolute(place))) {
-  if (!place_.has_filename()) place_ = place_.parent_path();
-  if (fs::exists(place_) && !(fs::is_directory(place_) && fs::is_empty(place_))) {
+    : place_(real_place(place)), draft_(draft_of(place)) {
+  if (fs::exists(place_) && !(fs::is_directory(place_) && holds_only(place_, draft_))) {
     cannot_write(place_, "it exists already; name a new folder");
   }
-  draft_ = place_.parent_path() / concat('.', place_.filename().string(), ".partial");
   if (mkdir(draft_.c_str(), 0777) != 0 && errno != EEXIST) cannot_write(place_);
   lock_ = FileDescriptor(open(draft_.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (lock_.number() < 0) cannot_write(draft_);
@@ -89,9 +105,25 @@ void DraftFolder::write(const fs::path& name, const std::string& content) const 
   file.flush();
 }
 
+void DraftFolder::move_files_up() const {
+  if (!holds_only(place_, draft_)) cannot_write(place_, "something else has written into it");
+  std::vector<fs::path> files(fs::directory_iterator(draft_), {});
+  // Until config.json arrives, nothing takes the folder for a model.
+  std::ranges::partition(files,
+                         [](const fs::path& file) { return file.filename() != "config.json"; });
+  for (const fs::path& file : files) {
+    if (rename(file.c_str(), (place_ / file.filename()).c_str()) != 0) cannot_write(place_);
+  }
+  discard();
+}
+
 void DraftFolder::commit() {
-  if (fsync(lock_.number()) != 0 || rename(draft_.c_str(), place_.c_str()) != 0)
+  if (fsync(lock_.number()) != 0) cannot_write(place_);
+  if (draft_.parent_path() == place_) {
+    move_files_up();
+  } else if (rename(draft_.c_str(), place_.c_str()) != 0) {
     cannot_write(place_);
+  }
   committed_ = true;
 }
 

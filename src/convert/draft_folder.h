@@ -22,7 +22,8 @@ class DraftFile {
 };
 
 // A folder that appears whole or not at all. It is built under a hidden name beside its place, and
-// removed unless it is committed. One that a killed process left is reused.
+// removed unless it is committed. One that a killed process left is reused. Where the place is an
+// empty folder already, that folder stays: the draft is built inside it, and its files move up.
 class DraftFolder {
  public:
   // Throws Error if `place` exists and is not an empty folder, or its disk lacks `bytes`.
@@ -31,6 +32,8 @@ class DraftFolder {
   DraftFolder& operator=(const DraftFolder&) = delete;
   ~DraftFolder();
 
+  static std::filesystem::path draft_of(const std::filesystem::path& place);
+
   DraftFile create(const std::filesystem::path& name) const;
   void write(const std::filesystem::path& name, const std::string& content) const;
   // Its files must have been flushed.
@@ -38,6 +41,7 @@ class DraftFolder {
 
  private:
   void discard() const;
+  void move_files_up() const;
 
   std::filesystem::path place_;
   std::filesystem::path draft_;

@@ -7,6 +7,7 @@
 #include "base/int4.h"
 #include "base/text.h"
 #include "checkpoint/stored_rows.h"
+#include "checkpoint/tensor_names.h"
 #include "sluice/error.h"
 
 namespace sluice {
@@ -40,7 +41,7 @@ class TakenTensors : public TensorProvider {
 // quantisation their releases leave out too.
 bool stays_float(const Weight& weight) {
   return weight.role == Role::kEmbedding || weight.role == Role::kHead ||
-         weight.name.starts_with("mtp.") || weight.name.starts_with("model.mtp.");
+         is_in_draft_head(weight.name);
 }
 
 // For the module of this weight in any layer, under whatever prefix an engine gives the model.
@@ -53,6 +54,17 @@ std::string module_pattern(const std::string& name) {
   return pattern + '$';
 }
 
+// The prefix and the names of the modules that vLLM reads in place of a stack of experts.
+std::pair<std::string, std::vector<std::string>> expert_modules(const std::string& stack) {
+  const std::string prefix = stack.substr(0, stack.rfind('.') + 1);
+  if (stack.ends_with("gate_up_proj")) return {prefix, {"gate_proj", "up_proj"}};
+  if (stack.ends_with("down_proj")) return {prefix, {"down_proj"}};
+  const std::string granite =
+      stack.substr(0, stack.find("block_sparse_moe.")) + "block_sparse_moe.experts.";
+  if (stack.ends_with("input_linear.weight")) return {granite, {"w1", "w3"}};
+  return {granite, {"w2"}};
+}
+
 Json config_group(int bits, const std::string& target) {
   Json group = Json::parse(R"({
     "format": "int-quantized",
@@ -62,7 +74,9 @@ Json config_group(int bits, const std::string& target) {
   group["targets"].push_back(target);
   group["weights"]["num_bits"] = bits;
   if (bits == 4) {
+    // vLLM takes packed 4-bit weights only as weight-only.
     group["format"] = "pack-quantized";
+    group["input_activations"] = nullptr;
     group["weights"]["strategy"] = "group";
     group["weights"]["group_size"] = kInt4Scaling.group;
   }
@@ -91,7 +105,7 @@ Export::Export(const ModelSpec& spec, StoredTensors& source, Quantize quantize, 
       add(source.take(name, tensor.shape, Role::kHead), tensor.shape, source);
   }
   for (const auto& [name, tensor] : source.index()) {
-    if (!source.is_taken(name)) add_copy(tensor);
+    if (!source.is_taken(name)) add_copy(name, tensor);
   }
   if (rotate) rotate_quantized();
 }
@@ -104,21 +118,17 @@ void Export::add(Weight weight, const Shape& shape, const StoredTensors& source)
   weight.format = stays_float(weight) ? DType::kBf16 : quantized_format(floats, quantize_);
   weight.rotation = 0;
   if (is_quantized(weight.format)) {
-    const bool has_names_by_expert = !weight.name.ends_with(".weight");
-    return has_names_by_expert ? add_stacked_experts(weight, shape) : add_converted(weight, shape);
+    return shape.size() == 3 ? add_stacked_experts(weight, shape) : add_converted(weight, shape);
   }
   if (weight.role != Role::kVector && !stays_float(weight))
     ignored_.insert(module_pattern(weight.name));
   is_quantized(weight.stored) ? add_converted(weight, shape)
-                              : add_copy(source.index().at(weight.name));
+                              : add_copy(weight.name, source.index().at(weight.name));
 }
 
 // Quantised releases have a module for each expert's gate, up and down.
 void Export::add_stacked_experts(const Weight& stack, const Shape& shape) {
-  const std::string prefix = stack.name.substr(0, stack.name.rfind('.') + 1);
-  const std::vector<std::string> parts = stack.name.ends_with("gate_up_proj")
-                                             ? std::vector<std::string>{"gate_proj", "up_proj"}
-                                             : std::vector<std::string>{"down_proj"};
+  const auto [prefix, parts] = expert_modules(stack.name);
   const auto rows = static_cast<int>(shape[1] / std::ssize(parts));
   for (int index = 0; index < stack.rows / rows; ++index) {
     Weight part = stack.slice_rows(index * rows, rows);
@@ -149,9 +159,9 @@ void Export::add_converted(const Weight& weight, const Shape& shape) {
   tensors_.push_back({weight.name + "_shape", "I64", {std::ssize(shape)}, 8 * std::ssize(shape)});
 }
 
-void Export::add_copy(const StoredTensor& tensor) {
+void Export::add_copy(const std::string& name, const StoredTensor& tensor) {
   items_.push_back({.tensor = tensors_.size(), .weight = {}, .copied = &tensor});
-  tensors_.push_back({tensor.name, tensor.dtype, tensor.shape, tensor.bytes});
+  tensors_.push_back({name, tensor.dtype, tensor.shape, tensor.bytes});
 }
 
 // The config has room for one block size, so it must suit every matrix.
@@ -177,9 +187,9 @@ Json Export::quantization_config() const {
   for (const std::string& pattern : ignored_) config["ignore"].push_back(pattern);
   config["config_groups"]["group_0"] = config_group(8, "Linear");
   if (quantize_ == Quantize::kW4a8) {
-    config["config_groups"]["group_1"] = config_group(
-        4,
-        R"(re:.*\.(experts\.\d+\.(gate|up|down)_proj|block_sparse_moe\.(input|output)_linear)$)");
+    config[kInt8InputsField] = true;
+    config["config_groups"]["group_1"] =
+        config_group(4, R"(re:.*\.experts\.\d+\.((gate|up|down)_proj|w[123])$)");
   }
   if (rotation_ == 0) return config;
   Json scheme = Json::parse(R"({"type": "hadamard", "randomize": false, "apply": [

@@ -42,7 +42,7 @@ class Export {
   void add(Weight weight, const Shape& shape, const StoredTensors& source);
   void add_stacked_experts(const Weight& stack, const Shape& shape);
   void add_converted(const Weight& weight, const Shape& shape);
-  void add_copy(const StoredTensor& tensor);
+  void add_copy(const std::string& name, const StoredTensor& tensor);
   void rotate_quantized();
 
   Quantize quantize_;

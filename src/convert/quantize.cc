@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "base/thread_pool.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/model_tensors.h"
 #include "convert/export.h"
 #include "sluice/error.h"
 
@@ -22,7 +23,25 @@ bool is_carried_over(const fs::path& file) {
   const bool is_wanted = std::ranges::count(kExtensions, file.extension().string()) > 0 ||
                          name.starts_with("LICENSE") || name.starts_with("NOTICE");
   return is_wanted && name != "config.json" && !name.ends_with(".index.json") &&
-         !name.starts_with("quant") && fs::is_regular_file(file);
+         !name.starts_with("quant") && name != "hf_quant_config.json" && fs::is_regular_file(file);
+}
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  const auto real = [](const fs::path& any) { return fs::weakly_canonical(fs::absolute(any)); };
+  return *real(path).lexically_relative(real(folder)).begin() != "..";
+}
+
+void check_source_is_safe(const fs::path& source, const fs::path& out) {
+  if (is_within(out, source)) {
+    throw PlanError(concat(out.string(), " is inside the source model; name a folder elsewhere"));
+  }
+  // Whatever is in the draft's place is taken for the remains of an earlier run, and removed.
+  const fs::path draft = DraftFolder::draft_of(out);
+  for (const fs::path& file : find_files(source, "", "")) {
+    if (!is_within(file, draft) && !is_within(source, draft)) continue;
+    throw PlanError(concat(out.string(), " is built in ", draft.string(),
+                           ", which holds the source model; name another folder"));
+  }
 }
 
 void copy_side_files(const fs::path& source, const DraftFolder& out) {
@@ -67,18 +86,18 @@ void quantize_checkpoint(const fs::path& source, const fs::path& out, const std:
     throw PlanError(concat("to is \"", to, "\"; it must be w8a8 or w4a8"));
   }
   const ModelSpec spec = open_checkpoint(source).spec;
-  const fs::path inside =
-      fs::weakly_canonical(fs::absolute(out)).lexically_relative(fs::canonical(source));
-  if (*inside.begin() != "..") {
-    throw PlanError(concat(out.string(), " is inside the source model; name a folder elsewhere"));
-  }
+  check_source_is_safe(source, out);
 
   Json config = read_json_object(source / "config.json");
-  const DeclaredQuantization declared(source, Fields(config, "config.json: "));
-  StoredTensors tensors(read_tensor_index(source), declared);
+  const Fields fields(config, "config.json: ");
+  const DeclaredQuantization declared(source, fields);
+  ModelTensors found = find_model_tensors(source, fields);
+  if (!found.draft_problem.empty()) throw CheckpointError(found.draft_problem);
+  StoredTensors tensors(std::move(found.index), declared);
   const Export exported(spec, tensors, parse_quantize(to), rotate);
-  if (config.contains("text_config") && config["text_config"].is_object()) {
-    config["text_config"].erase("quantization_config");
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    config.erase(key);
+    if (fields.has("text_config")) config["text_config"].erase(key);
   }
   config["quantization_config"] = exported.quantization_config();
 

@@ -300,8 +300,14 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
                                         const LoadProgress& progress) {
   std::ranges::for_each(benchmarks, check_options);
   const BenchmarkOptions& first = benchmarks.at(0);
-  Checkpoint checkpoint = first.shape.empty() ? open_checkpoint(first.model)
-                                              : shaped_checkpoint(first.shape, first.layers);
+  CheckpointOrigin origin;
+  if (first.shape.empty()) {
+    origin.folder = first.model;
+  } else {
+    origin = shaped_checkpoint(first.shape, first.layers).origin;
+  }
+  origin.hf_overrides = options.hf_overrides;
+  Checkpoint checkpoint = reopen_checkpoint(origin);
   const ModelSpec spec = checkpoint.spec;
   auto ranks = std::make_unique<RankGroup>(checkpoint, options);
   EngineOptions planned = ranks->options();

@@ -10,7 +10,7 @@ namespace sluice {
 
 std::vector<float> draft_logits(const std::filesystem::path& model, const EngineOptions& options,
                                 const std::vector<Token>& tokens) {
-  Checkpoint checkpoint = open_checkpoint(model);
+  Checkpoint checkpoint = open_checkpoint(model, Weights::kRequired, options.hf_overrides);
   const Plan plan = make_plan(checkpoint, find_device(options.device), options);
   const int rows = static_cast<int>(tokens.size()) - 1;
   if (!plan.speculation.uses_head || rows < 1 || rows > plan.limits.max_batched_tokens)

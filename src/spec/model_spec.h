@@ -28,6 +28,7 @@ struct AttentionSpec {
   int value_offset() const { return key_offset() + kv_width(); }
   int projected_width() const { return value_offset() + kv_width(); }
   int output_width() const { return heads * head_dim; }
+  bool operator==(const AttentionSpec&) const = default;
 };
 
 inline constexpr int kMaxConvWidth = 16;
@@ -48,6 +49,7 @@ struct DeltaSpec {
   int b_offset() const { return z_offset() + output_width(); }
   int a_offset() const { return b_offset() + value_heads; }
   int projected_width() const { return a_offset() + value_heads; }
+  bool operator==(const DeltaSpec&) const = default;
 };
 
 struct MoeSpec {
@@ -68,6 +70,8 @@ enum class FeedForward { kDense, kMoe };
 struct LayerSpec {
   Mixer mixer = Mixer::kAttention;
   FeedForward feed_forward = FeedForward::kDense;
+
+  bool operator==(const LayerSpec&) const = default;
 };
 
 // Everything about a model's mathematics. Every supported family is a setting of this.
@@ -97,6 +101,7 @@ struct ModelSpec {
   // The most columns that come out of a branch's first matrix, and that go into its last.
   int widest_projection() const;
   int widest_branch() const;
+  bool operator==(const ModelSpec&) const = default;
 };
 
 }  // namespace sluice

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sluice import LLM, CheckpointError
+from sluice.locate import plan_model
 from synthetic.configs import tiny_config
 from synthetic.storage import (
     COMPRESSED_TENSORS,
@@ -23,12 +24,21 @@ ROUTER = "model.layers.1.mlp.gate.weight"
 EXPERT = "model.language_model.layers.2.mlp.experts.5.up_proj.weight"
 
 
-def assert_refused(folder, *causes):
+def assert_not_loaded(folder, *causes):
     with pytest.raises(CheckpointError) as refusal:
         LLM(folder)
     for cause in causes:
         assert cause in str(refusal.value)
     assert "\n" not in str(refusal.value)
+    return str(refusal.value)
+
+
+def assert_refused(folder, *causes):
+    """By loading and by planning, in the same words."""
+    message = assert_not_loaded(folder, *causes)
+    with pytest.raises(CheckpointError) as refusal:
+        plan_model(folder, {})
+    assert str(refusal.value) == message
 
 
 def edit_header(path, edit):
@@ -191,11 +201,18 @@ def test_gguf(tmp_path):
     assert_refused(tmp_path / "model-Q4_K_M.gguf", "GGUF", "Download the safetensors")
 
 
+def test_an_adapter(tmp_path, make_model):
+    write_json(tmp_path / "adapter_config.json", {})
+    assert_refused(tmp_path, "LoRA", "merge")
+    lora = {"model.layers.1.self_attn.q_proj.lora_A.weight": np.ones((2, 198), np.float32)}
+    assert_refused(make_model(damage=lambda tensors: tensors.update(lora)), "LoRA", "merge")
+
+
 def test_no_model(tmp_path):
     assert_refused(tmp_path / "absent", "absent", "neither a folder nor a hub id")
     assert_refused(tmp_path, "config.json")
     write_json(tmp_path / "config.json", tiny_config())
-    assert_refused(tmp_path, "safetensors")
+    assert_not_loaded(tmp_path, "safetensors")  # the plan is an estimate
 
 
 def test_a_path_that_is_not_utf8_is_quoted(tmp_path):

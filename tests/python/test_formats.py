@@ -1,5 +1,6 @@
 """FP8, 4-bit and static checkpoints: their results, their plans and their faults."""
 
+import json
 import shutil
 from functools import cache
 
@@ -127,9 +128,10 @@ def test_w4a8_never_rounds_4_bits_again(written):
 
 
 def assert_refused(folder, *causes):
-    with pytest.raises(CheckpointError) as refusal:
-        LLM(folder)
-    assert all(cause in str(refusal.value) for cause in causes), refusal.value
+    for attempt in (LLM, plan_of):
+        with pytest.raises(CheckpointError) as refusal:
+            attempt(folder)
+        assert all(cause in str(refusal.value) for cause in causes), refusal.value
 
 
 def assert_damage_is_named(folder, name, suffix, damage, *causes):
@@ -177,6 +179,7 @@ def test_damaged_codes_and_scales(tmp_path, name):
         ("w4a16", "weight_zero_point", lambda _: np.ones((17, 2), np.int32), "symmetric"),
         ("w4a16", "weight_g_idx", lambda _: np.zeros(200, np.int32), "actorder"),
         ("mxfp4", "weight_global_scale", lambda _: np.ones(1, np.float32), "NVFP4"),
+        ("mxfp4", "weight_scale_2", lambda _: np.ones(1, np.float32), "NVFP4"),
         ("modelslim static", "input_scale", with_last(0), "zero"),
         ("modelslim static", "div.mul_scale", lambda _: np.ones(200, np.float32), "smoothing"),
         ("modelslim w4a8", "weight_offset", with_last(1), "symmetric"),
@@ -194,6 +197,10 @@ SPINQUANT = {"config_groups": {"R4": {"type": "random-hadamard", "head_dim": 64,
     [
         ("gptq", {"bits": 3}, "bits"),
         ("gptq", {"sym": False}, "sym"),
+        ("gptq", {"desc_act": True}, "desc_act"),
+        ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "bits"),
+        ("w4a16", compressed("pack-quantized", 4, "int", "group", actorder="group"), "actorder"),
+        ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         ("gptq", {"group_size": 96}, "group_size"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("block fp8", {"weight_block_size": [64, 64]}, "weight_block_size"),
@@ -213,3 +220,77 @@ def test_quarot_is_refused(tmp_path, field):
     write_json(tmp_path / "config.json", CONFIG)
     write_json(tmp_path / "quant_model_description.json", field)
     assert_refused(tmp_path, "QuaRot")
+
+
+def modelopt(algorithm, **settings):
+    settings |= {
+        "quant_algo": algorithm,
+        "exclude_modules": ["lm_head", "*in_proj_a", "*in_proj_b"],
+    }
+    return {"producer": {"name": "modelopt"}, "quantization": settings}
+
+
+@pytest.mark.parametrize(
+    ("file", "declared", "cause"),
+    [
+        ("hf_quant_config.json", modelopt("NVFP4", group_size=16), "NVFP4 is not implemented"),
+        ("hf_quant_config.json", modelopt("W4A16_AWQ"), "W4A16_AWQ"),
+        (
+            "hf_quant_config.json",
+            modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W4A16_NVFP4"}}),
+            "NVFP4 is not implemented",
+        ),
+        ("quantize_config.json", FORMATS["gptq"].declared | {"desc_act": True}, "desc_act"),
+    ],
+)
+def test_variant_in_a_side_file_is_refused(tmp_path, file, declared, cause):
+    write_json(tmp_path / "config.json", CONFIG)
+    write_json(tmp_path / file, declared)
+    assert_refused(tmp_path, file, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "declared"),
+    [
+        ("static fp8", "hf_quant_config.json", modelopt("FP8", kv_cache_quant_algo="FP8")),
+        ("modelslim mxfp8", "hf_quant_config.json", modelopt("MXFP8")),
+        ("gptq", "quantize_config.json", FORMATS["gptq"].declared),
+    ],
+)
+def test_a_format_that_only_a_side_file_declares(written, tmp_path, name, file, declared):
+    source, _ = written(name)
+    folder = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("quant*"))
+    edit_json(folder / "config.json", quantization_config=None)
+    write_json(folder / file, declared)
+    np.testing.assert_array_equal(logits_of(folder)[1], logits_of(source)[1])
+
+    expected = [(module["role"], module["stored"]) for module in plan_of(folder)["modules"]]
+    for weights in folder.glob("*.safetensors*"):
+        weights.unlink()
+    assert [(module["role"], module["stored"]) for module in plan_of(folder)["modules"]] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "scales"),
+    [
+        ("fp8 by channel", ["k_scale", "v_scale", "q_scale"]),
+        ("static fp8", ["k_proj.k_scale", "v_proj.v_scale"]),
+        ("modelslim static", ["k_proj.kv_cache_scale", "k_proj.kv_cache_offset"]),
+    ],
+)
+def test_scales_for_a_quantised_cache_go_unused(written, tmp_path, name, scales):
+    names = [f"model.language_model.layers.1.self_attn.{scale}" for scale in scales]
+    extra = dict.fromkeys(names, np.float32([0.02]))
+    write_in_format(tmp_path, CONFIG, TENSORS, FORMATS[name], lambda stored: stored.update(extra))
+    if name.startswith("modelslim"):
+        types = dict.fromkeys([*names, "kv_cache_type"], "C8")
+        edit_json(tmp_path / "quant_model_description.json", **types)
+    else:
+        declared = json.loads((tmp_path / "config.json").read_bytes())["quantization_config"]
+        fp8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+        declared["kv_cache_scheme"] = fp8
+        declared["config_groups"]["queries"] = {"targets": ["Attention"], "input_activations": fp8}
+        edit_json(tmp_path / "config.json", quantization_config=declared)
+    np.testing.assert_array_equal(logits_of(tmp_path)[1], logits_of(written(name)[0])[1])
+    plan = plan_of(tmp_path)
+    assert f"cache is kept in {plan['state']['kv_dtype']}" in plan["reasons"]["state.kv_dtype"]

@@ -5,12 +5,15 @@ import re
 import threading
 
 import pytest
+from safetensors.numpy import save
 
 from fake_hub import REPO, FakeHub
 from synthetic.configs import tiny_config
 from synthetic.storage import MODELSLIM
+from synthetic.weights import draft_head_tensors
 
 RUN = ["hi", "--temperature", "0", "--max-tokens", "8"]
+FIRST_SHARD, SECOND_SHARD = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 
 
 @pytest.fixture
@@ -28,6 +31,7 @@ def sluice(cli, hub, tmp_path):
         "HF_ENDPOINT": hub.url,
         "HF_HOME": str(tmp_path),
         "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "0",
@@ -44,6 +48,10 @@ def refusal(result):
 
 def weights_of(hub):
     return [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def with_a_bit_changed(content):
+    return content[:-2] + bytes([content[-2] ^ 1]) + content[-1:]
 
 
 def test_downloads_what_it_needs_once_and_then_works_offline(hub, sluice, cli, model):
@@ -102,6 +110,51 @@ def test_too_big_for_the_disk(hub, sluice):
     message = refusal(sluice("run", REPO, *RUN))
     assert re.search(r"TiB more than is free.*HF_HUB_CACHE.*a model of up to", message)
     assert not weights_of(hub)
+
+
+def test_a_new_commit_leaves_the_complete_copy_usable(hub, sluice):
+    expected = sluice("run", REPO, *RUN).stdout
+    hub.push({SECOND_SHARD: with_a_bit_changed(hub.files[SECOND_SHARD])})
+    assert json.loads(sluice("plan", REPO, "--json").stdout)["estimate"]
+    hub.claimed_sizes[SECOND_SHARD] = 1 << 60
+    assert "of disk" in refusal(sluice("run", REPO, *RUN))
+    assert sluice("run", REPO, *RUN, HF_HUB_OFFLINE="1").stdout == expected
+
+    # The first shard is the same in both commits, so it needs neither disk nor a download.
+    hub.claimed_sizes = {FIRST_SHARD: 1 << 60}
+    assert sluice("run", REPO, *RUN).returncode == 0
+    assert weights_of(hub) == [FIRST_SHARD, SECOND_SHARD, SECOND_SHARD]
+
+
+def test_revision(hub, sluice, tmp_path):
+    hub.tags["v1"] = hub.commit
+    hub.push({"config.json": b'{"model_type": "mamba"}'})
+    assert "mamba" in refusal(sluice("plan", REPO))
+    assert "no revision 'v2'" in refusal(sluice("plan", REPO, "--revision", "v2"))
+    converted = sluice("quantize", REPO, tmp_path / "out", "--to", "w8a8", "--revision", "v1")
+    assert converted.returncode == 0
+    assert sluice("run", REPO, *RUN, "--revision", "v1", HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_shard_that_differs_from_the_hubs_hash(hub, sluice, tmp_path):
+    damaged = hub.damaged[SECOND_SHARD] = with_a_bit_changed(hub.files[SECOND_SHARD])
+    assert re.search(f"{SECOND_SHARD}.*hash", refusal(sluice("run", REPO, *RUN)))
+    hub.damaged = {}
+    assert sluice("run", REPO, *RUN).returncode == 0
+
+    [cached] = tmp_path.glob(f"hub/*/snapshots/*/{SECOND_SHARD}")
+    cached.write_bytes(damaged)
+    for result in (sluice("plan", REPO), sluice("run", REPO, *RUN, HF_HUB_OFFLINE="1")):
+        assert re.search(f"{SECOND_SHARD}.*hash", refusal(result))
+
+
+def test_side_files_are_downloaded(hub, sluice, make_model):
+    hub.publish(make_model())
+    hub.files["mtp.safetensors"] = save(draft_head_tensors(tiny_config()))
+    hub.files["chat_template.json"] = b'{"chat_template": "{{ messages[0].content }}"}'
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"kv_cache_quant_algo": "FP8"}}'
+    assert sluice("run", REPO, *RUN).returncode == 0
+    assert sorted(hub.downloads) == sorted(hub.files)
 
 
 def test_gguf_names_the_original(hub, sluice):

@@ -1,8 +1,10 @@
 """Conversion to W8A8 and W4A8: on loading, and by `sluice quantize`."""
 
+import itertools
 import json
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from functools import cache
 import numpy as np
 import pytest
 from safetensors import deserialize
+from safetensors.numpy import load_file, save_file
 
 from accuracy import W8A8_LIMIT, distance, random_tokens
 from reference import import_transformers, reference_logits
@@ -19,7 +22,7 @@ from sluice import LLM, CheckpointError, Error, PlanError, _core
 from sluice.locate import plan_model
 from synthetic.configs import tiny_config
 from synthetic.formats import BF16, FORMATS, fp8, write_in_format
-from synthetic.storage import Layout, write_hollow_model
+from synthetic.storage import Layout, edit_json, write_hollow_model, write_json
 from synthetic.weights import random_tensors
 
 # Every matrix has a multiple of 32 inputs, and so can be rotated.
@@ -32,6 +35,9 @@ CONFIG = tiny_config(
     shared_expert_intermediate_size=96,
     num_experts=5,
     rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+)
+GRANITE = tiny_config(
+    "granitemoe", **SIZES | {"intermediate_size": 128}, num_attention_heads=4, num_key_value_heads=2
 )
 PROMPTS = [random_tokens(300)]
 PUBLISHED = Layout(stacked=True, nested=True, shards=2)
@@ -130,8 +136,7 @@ def test_same_bits_with_rotation(source, quantize):
 @pytest.mark.parametrize("to", ["w8a8", "w4a8"])
 def test_a_rotated_file_is_what_loading_makes(make_model, tmp_path, to):
     """Every matrix here has 128 or 256 inputs, so both use blocks of 128."""
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    source = make_model(tiny_config("granitemoe", **SIZES | heads | {"intermediate_size": 128}))
+    source = make_model(GRANITE)
     saved = convert(source, tmp_path / "out", to, rotate=True)
     np.testing.assert_array_equal(logits_of(saved, quantize=to), logits_of(source, quantize=to))
 
@@ -143,13 +148,13 @@ def test_compressed_tensors_reads_it(make_model, converted, to):
     ct = pytest.importorskip("compressed_tensors", reason="run `make setup-reference`")
     import torch
     from compressed_tensors.utils.match import is_match, match_targets
-    from safetensors.torch import load_file
+    from safetensors.torch import load_file as load_with_torch
 
     folder = converted(to, False)
     declared = json.loads((folder / "config.json").read_bytes())["quantization_config"]
     config = ct.quantization.QuantizationConfig.model_validate(declared)
     schemes = {t: scheme for scheme in config.config_groups.values() for t in scheme.targets}
-    stored, linear = load_file(folder / "model.safetensors"), torch.nn.Linear(1, 1)
+    stored, linear = load_with_torch(folder / "model.safetensors"), torch.nn.Linear(1, 1)
     values = {}
     for flat, original in random_tensors(CONFIG).items():
         name = flat.replace("model.", "model.language_model.")
@@ -174,6 +179,108 @@ def test_compressed_tensors_reads_it(make_model, converted, to):
             np.testing.assert_array_equal(values[flat], original)
     expected = reference_logits(make_model(CONFIG, Layout("f32"), tensors=values), PROMPTS)
     assert distance(logits_of(folder), expected, PROMPTS).within(W8A8_LIMIT)
+
+
+def declared_in(folder):
+    return json.loads((folder / "config.json").read_bytes())["quantization_config"]
+
+
+@pytest.mark.parametrize("to", ["w8a8", "w4a8"])
+@pytest.mark.parametrize("config", [CONFIG, GRANITE], ids=["qwen", "granite"])
+def test_it_keeps_to_what_vllm_loads(make_model, tmp_path, config, to):
+    """Packed weights are weight-only there, and each expert's matrices are modules of their own."""
+    folder = convert(make_model(config, Layout(stacked=True)), tmp_path / "out", to)
+    int8, *packed = declared_in(folder)["config_groups"].values()
+    assert (int8["format"], int8["input_activations"]["strategy"]) == ("int-quantized", "token")
+    experts = {
+        name.rpartition(".")[0]
+        for name in tensors_of(folder)
+        if re.search(r"\.experts\.|put_linear", name)
+    }
+    assert len(experts) == 2 * 3 * config.get("num_experts", config.get("num_local_experts"))
+    for group in packed:
+        assert (group["format"], group["input_activations"]) == ("pack-quantized", None)
+        [target] = group["targets"]
+        # It asks about this name, whatever the model calls its experts.
+        for module in [*experts, "model.layers.0.block_sparse_moe.experts.0.gate_proj"]:
+            assert re.match(target.removeprefix("re:"), module)
+    assert plan_model(folder, {})["moe"]["expert_format"] == to
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("config", [CONFIG, GRANITE], ids=["qwen", "granite"])
+def test_the_earlier_form_of_w4a8_means_the_same(make_model, tmp_path, config, rotate):
+    """It declared the experts' INT8 inputs in their group, and left Granite's experts stacked."""
+    folder = convert(make_model(config), tmp_path / "out", "w4a8", rotate=rotate)
+    expected = logits_of(folder)
+
+    declared = declared_in(folder)
+    del declared["sluice_int8_inputs"]
+    int8, packed = declared["config_groups"].values()
+    packed["input_activations"] = int8["input_activations"]
+    packed["targets"] = [
+        r"re:.*\.(experts\.\d+\.(gate|up|down)_proj|block_sparse_moe\.(input|output)_linear)$"
+    ]
+    edit_json(folder / "config.json", quantization_config=declared)
+    if config is GRANITE:
+        stack_granite_experts(folder / "model.safetensors")
+    assert plan_model(folder, {})["moe"]["expert_format"] == "w4a8"
+    np.testing.assert_array_equal(logits_of(folder), expected)
+
+
+def stack_granite_experts(shard):
+    stored = load_file(shard)
+    stacked = {name: tensor for name, tensor in stored.items() if ".experts." not in name}
+    for layer, (stack, parts), suffix in itertools.product(
+        range(GRANITE["num_hidden_layers"]),
+        [("input_linear", ["w1", "w3"]), ("output_linear", ["w2"])],
+        ["weight_packed", "weight_scale"],
+    ):
+        block = f"model.layers.{layer}.block_sparse_moe"
+        experts = [
+            np.concatenate([stored[f"{block}.experts.{expert}.{part}.{suffix}"] for part in parts])
+            for expert in range(GRANITE["num_local_experts"])
+        ]
+        stacked[f"{block}.{stack}.{suffix}"] = np.stack(experts)
+    save_file(stacked, shard)
+
+
+def test_the_sources_own_scheme_is_left_behind(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "source")
+    write_json(folder / "hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}})
+    edit_json(folder / "config.json", compression_config={"quant_method": "compressed-tensors"})
+    files = files_of(convert(folder, tmp_path / "out"))
+    assert "hf_quant_config.json" not in files
+    assert "compression_config" not in json.loads(files["config.json"])
+
+
+@pytest.mark.parametrize("name", [".", "../link"])
+def test_an_empty_folder_is_filled_and_not_replaced(cli, source, tmp_path, monkeypatch, name):
+    (out := tmp_path / "out").mkdir(mode=0o700)
+    (tmp_path / "link").symlink_to(out)
+    before = out.stat()
+    monkeypatch.chdir(out)
+    result = cli("quantize", source, name, "--to", "w8a8")
+    assert re.search(r"with [1-9][\d.]* [KM]iB of weights", result.stdout)
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert not list(out.glob(".*"))
+    assert not plan_model(out, {})["estimate"]
+
+
+def test_a_failure_leaves_an_empty_folder_as_it_was(source, tmp_path):
+    def interrupt(_done, _total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, tmp_path, progress=interrupt)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_source_is_not_taken_for_an_unfinished_run(source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / ".out.partial")
+    with pytest.raises(PlanError, match="holds the source model"):
+        convert(folder, tmp_path / "out")
+    assert files_of(folder) == files_of(source)
 
 
 def test_command_carries_everything_else_over(cli, source, tmp_path):

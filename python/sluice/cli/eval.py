@@ -61,6 +61,8 @@ def evaluate(
     if against is not None or changes:
         own = {name.removeprefix("against_"): value for name, value in changes.items()}
         options = {**runs[0][1], "quantize": None, "dispatch_dtype": None, **own}
+        if against not in (None, model):
+            options["revision"] = None  # it names a commit of MODEL's repository
         runs.append((against or model, cast(EngineOptions, options)))
     plans = [plan_model(name, options) for name, options in runs]
     context = min(plan["limits"]["max_model_len"] for plan in plans)

@@ -19,7 +19,7 @@ def plan(
     as_json: JsonFlag = False,
     engine: EngineOptions,
 ) -> None:
-    """Show what would run, why, and in how much memory. Reads only configs and headers."""
+    """Show what would run, why, and in how much memory. Loads no weights."""
     result = plan_model(model, engine)
     if as_json:
         print(json.dumps(result, indent=2))

@@ -22,23 +22,26 @@ class Target(enum.StrEnum):
 
 def quantize(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    out: Annotated[Path, typer.Argument(help="The folder to make.")],
+    out: Annotated[Path, typer.Argument(help="The folder to make, or an empty one to fill.")],
     *,
     to: Annotated[Target, typer.Option(help="w4a8 has the routed experts in 4 bits.")],
     rotate: Annotated[
         bool,
         typer.Option(help="Rotate as --quantize does: more accurate, but only for sluice."),
     ] = False,
+    revision: Annotated[
+        str | None, typer.Option(help="The branch, tag or commit of a hub model.")
+    ] = None,
 ) -> None:
     """Write a quantised copy of a model, which other engines read too."""
-    source = locate_source(model)
+    source = locate_source(model, revision)
     # As exceptions, these unwind the conversion, which removes its unfinished folder.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit)
     with loading_bar("Converting") as progress:
         _core.quantize_checkpoint(source, out, to.value, rotate, progress)
-    size = sum(shard.stat().st_size for shard in out.glob("*.safetensors"))
+    size = sum(shard.stat().st_size for shard in out.resolve().glob("*.safetensors"))
     print(f"Wrote {printable(str(out))}, with {format_bytes(size)} of weights.")
 
 

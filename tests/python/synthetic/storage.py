@@ -74,7 +74,7 @@ def write_model(folder, config, tensors, layout, damage=None):
 
 
 def write_hollow_model(folder, config):
-    """A BF16 model of any size whose weights are all zero, in a sparse file."""
+    """A BF16 model of any size in a sparse file. Each tensor is zero but for its first value."""
     header, end = {}, 0
     for name, shape in tensor_shapes(config).items():
         start, end = end, end + 2 * math.prod(shape)
@@ -82,7 +82,11 @@ def write_hollow_model(folder, config):
     _write_configs(folder, config)
     with open(folder / "model.safetensors", "wb") as file:
         file.write(pack_header(header))
-        file.truncate(file.tell() + end)
+        data_start = file.tell()
+        file.truncate(data_start + end)
+        for entry in header.values():
+            file.seek(data_start + entry["data_offsets"][0])
+            file.write(ml_dtypes.bfloat16(0.001).tobytes())
 
 
 def pack_header(header):
