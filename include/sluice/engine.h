@@ -63,6 +63,7 @@ struct Output {
   std::vector<Logprobs> prompt_logprobs;  // of all but the first; they come with the first token
   int cached_tokens = 0;                  // of the prompt, which were not computed
   int matched_tokens = 0;                 // where the prompt left the cache
+  double queue_seconds = 0;               // from its submission until it first ran
   bool wants_mask = false;                // the request is guided, and waits for `Stream::allow`
 };
 

@@ -11,7 +11,7 @@ from sluice.errors import (
     RequestError,
 )
 from sluice.options import SamplingParams
-from sluice.outputs import CompletionOutput, Logprob, RequestOutput
+from sluice.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from sluice.placement import write_placement
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ToolCall",
     "moe",
     "write_placement",
 ]

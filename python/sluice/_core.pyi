@@ -82,6 +82,7 @@ class Output:
     prompt_logprobs: list[Logprobs]
     cached_tokens: int
     matched_tokens: int
+    queue_seconds: float
     wants_mask: bool
 
 class Stats:

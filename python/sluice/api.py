@@ -9,12 +9,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack, cast
 
 from sluice import _core
-from sluice.errors import RequestError
-from sluice.generation import Completion, follow
+from sluice.errors import DeviceError, RequestError
+from sluice.generation import ChatCompletion, Completion, follow
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, SamplingParams, core_options
 from sluice.outputs import CompletionOutput, RequestOutput
 from sluice.progress import loading_bar
+from sluice.text.grammar import StrictCalls
 from sluice.text.model import ChatPrompt, TextModel
 from sluice.text.template import Message, Tool
 
@@ -133,6 +134,7 @@ class LLM:
             result.num_cached_tokens = completion.cached_tokens
         for index, completion in enumerate(completions):
             if completion.error is not None:
+                self._check_device()
                 error = RequestError(f"prompt {index} failed: {completion.error}")
                 error.outputs = results
                 raise error
@@ -148,17 +150,24 @@ class LLM:
         with closing(follow(stream, [completion])) as pieces:
             for _, piece in pieces:
                 if completion.error is not None:
+                    self._check_device()
                     raise RequestError(completion.error)
                 yield piece
+
+    def _check_device(self) -> None:
+        if failure := self._engine.stats().failure:
+            raise DeviceError(failure)
 
     def _completion(self, prompt: _Encoded, params: SamplingParams | None) -> Completion:
         params = SamplingParams() if params is None else params
         vocab_size = self._engine.vocab_size()
         eos_token_ids = [token for token in self._text.eos_token_ids if token < vocab_size]
-        completion = Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
-        if isinstance(prompt, ChatPrompt):
-            completion.request.thinking = prompt.thinking(budget=None)
-        return completion
+        if not isinstance(prompt, ChatPrompt):
+            return Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
+        strict = prompt.strict_tools
+        grammar = self._text.grammar(prompt, StrictCalls(strict)) if strict else None
+        tokenizer = self._text.require_tokenizer()
+        return ChatCompletion(prompt, params, tokenizer, eos_token_ids, grammar)
 
     def _encode(self, prompt: Prompt) -> _PlainPrompt:
         if not isinstance(prompt, str):
@@ -171,6 +180,9 @@ class LLM:
 
 def _append(whole: CompletionOutput, piece: CompletionOutput) -> None:
     whole.text += piece.text
+    whole.reasoning += piece.reasoning
+    whole.content += piece.content
+    whole.tool_calls += piece.tool_calls
     whole.token_ids += piece.token_ids
     whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
     if piece.logprobs is not None:

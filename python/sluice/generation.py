@@ -1,13 +1,25 @@
 """Runs requests on the engine and turns their tokens into pieces of text."""
 
+import json
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 from sluice import _core
 from sluice.errors import RequestError
 from sluice.options import SamplingParams, core_params, stop_strings
-from sluice.outputs import CompletionOutput, FinishReason, Logprob
-from sluice.text.stops import StopScanner
+from sluice.outputs import CompletionOutput, FinishReason, Logprob, ToolCall
+from sluice.text.grammar import Grammar, Guide
+from sluice.text.prompt import ChatPrompt
+from sluice.text.reply import (
+    CallArguments,
+    CallStart,
+    Event,
+    PlainParser,
+    Reasoning,
+    ReplyParser,
+    Text,
+)
 from sluice.text.tokenizer import Detokenizer, Tokenizer
 
 # Python handles Ctrl-C only between waits.
@@ -38,8 +50,7 @@ class Completion:
         self._stop_token_ids = native.stop_token_ids
         if not native.ignore_eos:
             native.stop_token_ids = [*self._stop_token_ids, *eos_token_ids]
-        self._scanner = StopScanner(stops)
-        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
+        self._parser: PlainParser | ReplyParser = PlainParser(tokenizer, prompt, stops)
         self._tokenizer = tokenizer
         self._prompt = prompt
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
@@ -48,6 +59,8 @@ class Completion:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self.cached_tokens = 0
         self.error: str | None = None
+        self.guide: Guide | None = None
+        self.unguided: list[int] = []  # the tokens since the last mask
 
     def advance(self, output: _core.Output) -> CompletionOutput:
         """The piece that these tokens add. None may follow one that has a finish reason."""
@@ -57,24 +70,29 @@ class Completion:
         piece = CompletionOutput(finish_reason=reason)
         for token in tokens:
             piece.token_ids.append(token)
-            if self._detokenizer:
-                piece.text += self._scanner.push(self._detokenizer.push(token))
-            if self._scanner.matched is not None:
+            self._add(piece, token, self._parser.push(token))
+            if self._parser.matched_stop is not None:
                 break
         else:
             if stop_token is not None:
                 piece.token_ids.append(stop_token)
                 piece.stop_reason = stop_token if stop_token in self._stop_token_ids else None
-            if reason and self._detokenizer:
-                piece.text += self._scanner.push(self._detokenizer.flush()) + self._scanner.flush()
+            if reason:
+                self._add(piece, None, self._parser.finish(cut=reason != "stop"))
 
-        if self._scanner.matched is not None:
-            piece.finish_reason, piece.stop_reason = "stop", self._scanner.matched
+        if self._parser.matched_stop is not None:
+            piece.finish_reason, piece.stop_reason = "stop", self._parser.matched_stop
         elif reason == "error":
             self.error = output.error
+        if self.guide:
+            self.unguided += tokens
         self.cached_tokens = output.cached_tokens
         self._add_logprobs(output, piece)
         return piece
+
+    def _add(self, piece: CompletionOutput, _token: int | None, events: list[Event]) -> None:
+        """Takes the events of a token, or with None those of the end."""
+        piece.text += "".join(event.text for event in events if isinstance(event, Text))
 
     def _add_logprobs(self, output: _core.Output, piece: CompletionOutput) -> None:
         if self._wants_prompt_logprobs and self.prompt_logprobs is None:
@@ -100,6 +118,70 @@ class Completion:
         return self._tokenizer.token_bytes(token).decode(errors="replace")
 
 
+class ChatCompletion(Completion):
+    """Its pieces have the parts of the reply, and beside them the text as the model wrote it."""
+
+    def __init__(
+        self,
+        prompt: ChatPrompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        eos_token_ids: Sequence[int],
+        grammar: Grammar | None,
+    ) -> None:
+        super().__init__(prompt.token_ids, params, tokenizer, eos_token_ids)
+        self._stops = stop_strings(params)
+        self._parser = ReplyParser(
+            tokenizer, prompt, stops=self._stops, skipped_tokens=eos_token_ids
+        )
+        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids)
+        self._unshown = ""  # text in which the parser may yet find a stop
+        self._call: tuple[str, list[str]] | None = None  # the name, and pieces of the arguments
+        self.request.thinking = prompt.thinking(budget=None)
+        if grammar:
+            self.request.guided, self.request.grammar_triggers = True, list(grammar.triggers)
+            self.guide = grammar.start()
+
+    def _add(self, piece: CompletionOutput, token: int | None, events: list[Event]) -> None:
+        self._unshown += (
+            self._detokenizer.flush() if token is None else self._detokenizer.push(token)
+        )
+        for event in events:
+            match event:
+                case Reasoning(text):
+                    piece.reasoning += text
+                    self._show_through(piece, text)
+                case Text(text):
+                    self._end_call(piece)
+                    piece.content += text
+                    self._show_through(piece, text)
+                case CallStart(name):
+                    self._end_call(piece)
+                    self._call = name, []
+                case CallArguments(text) if self._call:
+                    self._call[1].append(text)
+        stop = self._parser.matched_stop
+        if stop is not None:
+            piece.text += self._unshown.partition(stop)[0]
+        elif token is None or not self._stops:
+            piece.text, self._unshown = piece.text + self._unshown, ""
+        if stop is not None or token is None:
+            self._end_call(piece)
+
+    def _show_through(self, piece: CompletionOutput, passed: str) -> None:
+        """Shows the text up to the end of a part that the parser has passed."""
+        before, found, after = self._unshown.partition(passed)
+        if found:
+            piece.text, self._unshown = piece.text + before + found, after
+
+    def _end_call(self, piece: CompletionOutput) -> None:
+        if self._call:
+            name, arguments = self._call
+            with suppress(json.JSONDecodeError):  # the length limit cut it, so it must not be run
+                piece.tool_calls.append(ToolCall(name, json.loads("".join(arguments))))
+        self._call = None
+
+
 def follow(
     stream: _core.Stream, completions: Sequence[Completion]
 ) -> Generator[tuple[int, CompletionOutput], None, None]:
@@ -110,11 +192,16 @@ def follow(
             for output in stream.next(_LONGEST_WAIT):
                 if output.index not in running:  # computed before a stop string cancelled it
                     continue
-                piece = completions[output.index].advance(output)
+                completion = completions[output.index]
+                piece = completion.advance(output)
                 if piece.finish_reason:
                     running.remove(output.index)
                     stream.cancel(output.index)
-                yield output.index, piece
+                elif output.wants_mask and completion.guide:
+                    completion.guide.answer(stream, output.index, completion.unguided)
+                    completion.unguided = []
+                if piece.token_ids or piece.finish_reason:
+                    yield output.index, piece
     finally:
         for index in running:
             stream.cancel(index)

@@ -1,7 +1,7 @@
 """What generation returns, under vLLM's names."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -14,6 +14,12 @@ class Logprob:
     rank: int | None = None
     """1 for the likeliest token. None for a token that is not among the alternatives asked for."""
     decoded_token: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass
@@ -32,6 +38,10 @@ class CompletionOutput:
     """If asked for, one entry for each of `token_ids`: that token first, then its alternatives."""
     cumulative_logprob: float | None = None
     """With `logprobs`, the sum over all tokens so far."""
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """In a chat, these three are the parts of the reply, as the server returns them."""
 
 
 @dataclass

@@ -226,6 +226,7 @@ void bind_requests(nb::module_& module) {
       .def_ro("prompt_logprobs", &Output::prompt_logprobs, nb::rv_policy::copy)
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("matched_tokens", &Output::matched_tokens)
+      .def_ro("queue_seconds", &Output::queue_seconds)
       .def_ro("wants_mask", &Output::wants_mask);
 }
 

@@ -53,6 +53,7 @@ Stream Engine::submit(std::vector<Request> requests, const std::function<void()>
     try {
       tickets.push_back(std::make_shared<Ticket>(
           impl_->loop->factory().to_generate(std::move(request)), on_news));
+      tickets.back()->sequence->running_in_batch = tickets.front()->sequence->running_in_batch;
     } catch (const RequestError& error) {
       if (requests.size() == 1) throw;
       throw RequestError(concat("request ", tickets.size(), ": ", error.what()));

@@ -49,6 +49,7 @@ Step& Scheduler::schedule(int paced_rows, bool is_paced) {
   spare_rows_ = limits_.max_batched_tokens;
   spare_outputs_ = limits_.max_outputs;
 
+  share_among_batches();
   schedule_decoding();
   seat_waiting();
   schedule_prompts(is_paced ? std::min(paced_rows, spare_rows_) : spare_rows_, paced_rows);
@@ -56,6 +57,28 @@ Step& Scheduler::schedule(int paced_rows, bool is_paced) {
   spare_drafts_ = limits_.max_outputs - static_cast<int>(scheduled_.size());
   if (limits_.has_state) spare_drafts_ = std::min(spare_drafts_, limits_.draft_slots);
   return step_;
+}
+
+// A large batch must not keep others waiting. Each step moves at most one place between two.
+void Scheduler::share_among_batches() {
+  const auto running = [](const Sequence* sequence) { return *sequence->running_in_batch; };
+  const auto first = std::ranges::min_element(waiting_, {}, [&](const Sequence* sequence) {
+    return std::pair(sequence->awaits_mask(), running(sequence));
+  });
+  if (first == waiting_.end() || (*first)->awaits_mask()) return;
+  waiting_.splice(waiting_.begin(), waiting_, first);
+  if (std::ssize(running_) < limits_.max_sequences && *first != lacked_pages_) return;
+  const auto last = std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running);
+  if (last != running_.rend() && running(*last) > running(*first) + 1)
+    preempt(std::prev(last.base()), std::next(first));
+}
+
+void Scheduler::preempt(std::list<Sequence*>::iterator running,
+                        std::list<Sequence*>::iterator place) {
+  cache_.unseat(**running);
+  --*(*running)->running_in_batch;
+  waiting_.splice(place, running_, running);
+  ++totals_.preemptions;
 }
 
 void Scheduler::schedule_decoding() {
@@ -102,15 +125,14 @@ bool Scheduler::make_room_to_decode(Sequence& sequence) {
   if (sequence.length() <= std::ssize(sequence.pages) * kPageTokens) return true;
   while (!cache_.add_page(sequence)) {
     if (running_.back() == &sequence) return false;
-    cache_.unseat(*running_.back());
-    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-    ++totals_.preemptions;
+    preempt(std::prev(running_.end()), waiting_.begin());
   }
   return true;
 }
 
 // One that lacks pages holds up those behind it, or they could starve it.
 void Scheduler::seat_waiting() {
+  lacked_pages_ = nullptr;
   auto next = waiting_.begin();
   for (int passed_over = 0; next != waiting_.end() && passed_over < kMostPassedOver &&
                             std::ssize(running_) < limits_.max_sequences;) {
@@ -122,7 +144,11 @@ void Scheduler::seat_waiting() {
       ++passed_over;
       continue;
     }
-    if (!cache_.seat(sequence, match, step_.page_copies)) return;
+    if (!cache_.seat(sequence, match, step_.page_copies)) {
+      lacked_pages_ = &sequence;
+      return;
+    }
+    ++*sequence.running_in_batch;
     if (!sequence.has_started) note_start(sequence, match);
     running_.splice(running_.end(), waiting_, entry);
     prompts_.push_back(&sequence);
@@ -145,6 +171,8 @@ bool Scheduler::waits_for_shared_prefix(const Sequence& sequence, int resumable)
 
 void Scheduler::note_start(Sequence& sequence, const PrefixCache::Match& match) {
   sequence.has_started = true;
+  sequence.queue_seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - sequence.arrival).count();
   sequence.cached_tokens = match.resumable;
   sequence.matched_tokens = match.matched > 0 ? match.matched + limits_.cache_lookahead : 0;
   totals_.prompt_tokens += sequence.prompt_length;
@@ -254,7 +282,10 @@ void Scheduler::retire() {
   const auto has_ended = [&](Sequence* sequence) {
     if (sequence->cancelled && !sequence->finished())
       sequence->finish_reason = FinishReason::kCancelled;
-    if (sequence->finished() && sequence->is_seated()) cache_.unseat(*sequence);
+    if (sequence->finished() && sequence->is_seated()) {
+      cache_.unseat(*sequence);
+      --*sequence->running_in_batch;
+    }
     return sequence->finished();
   };
   running_.remove_if(has_ended);

@@ -57,6 +57,8 @@ class Scheduler {
   void add_stats_to(EngineStats& stats) const;
 
  private:
+  void share_among_batches();
+  void preempt(std::list<Sequence*>::iterator running, std::list<Sequence*>::iterator place);
   void schedule_decoding();
   bool make_room_to_decode(Sequence& sequence);
   void give_draft_rows(Scheduled& share);
@@ -72,7 +74,8 @@ class Scheduler {
   PrefixCache cache_;
   // Lists, so that sequences move between them with no allocation.
   std::list<Sequence*> waiting_;
-  std::list<Sequence*> running_;  // in the order in which they were seated
+  std::list<Sequence*> running_;            // in the order in which they were seated
+  const Sequence* lacked_pages_ = nullptr;  // to be seated in the latest step
   EngineStats totals_;
 
   Step step_;

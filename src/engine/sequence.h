@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -37,6 +39,7 @@ struct Sequence : CachedTokens {
   bool is_trigger(Token token) const { return std::ranges::binary_search(grammar_triggers, token); }
 
   // The request.
+  std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   int prompt_length = 0;
   int max_length = 0;
   SampleRequest sampling;  // without its draw and its spans
@@ -62,8 +65,11 @@ struct Sequence : CachedTokens {
   LogprobTable prompt_logprobs;
   LogprobTable output_logprobs;
   bool has_started = false;
-  int cached_tokens = 0;  // these two, when it first started
+  int cached_tokens = 0;  // these three, when it first started
   int matched_tokens = 0;
+  double queue_seconds = 0;
+  // How many run of the sequences that were submitted together, which share this count.
+  std::shared_ptr<int> running_in_batch = std::make_shared<int>(0);
   FinishReason finish_reason = FinishReason::kNone;
   const char* error = "";
 };

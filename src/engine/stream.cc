@@ -23,6 +23,7 @@ std::vector<Logprobs> unpack_logprobs(const TokenLogprob* entries, size_t width,
 void add_prompt_facts(const Sequence& sequence, bool is_first, Output& output) {
   output.cached_tokens = sequence.cached_tokens;
   output.matched_tokens = sequence.matched_tokens;
+  output.queue_seconds = sequence.queue_seconds;
   const LogprobTable& table = sequence.prompt_logprobs;
   if (is_first)
     output.prompt_logprobs =

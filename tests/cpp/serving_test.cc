@@ -77,6 +77,25 @@ void expect_logprobs(const Logprobs& actual, std::span<const float> logits, Toke
   }
 }
 
+TEST_P(Serving, ALargeBatchKeepsNoOtherWaiting) {
+  options_.max_num_seqs = 2;
+  Engine engine = load();
+  const Request small = sampled_request(random_tokens(9), 5);
+  const std::vector<Token> alone = engine.generate({small})[0].tokens;
+  Request endless = sampled_request(random_tokens(20), kEndless);
+  endless.params.ignore_eos = true;
+  Stream large = engine.submit(std::vector(12, endless));
+  while (engine.stats().running < 2 * GetParam()) large.next();
+
+  for (const Output& output : engine.generate({small, small, small})) {
+    EXPECT_EQ(output.tokens, alone);
+    EXPECT_GT(output.queue_seconds, 0);
+  }
+  const EngineStats stats = engine.stats();
+  EXPECT_GT(stats.preemptions, 0);
+  EXPECT_EQ(stats.running + stats.waiting, 12);
+}
+
 TEST_P(Serving, LogprobsAreOfTheRawLogitsEvenIfThePromptIsCached) {
   options_.max_num_batched_tokens = 16;
   Engine engine = load();

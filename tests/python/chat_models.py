@@ -13,7 +13,7 @@ from sluice.text.model import TextModel
 from sluice.text.reply import CallArguments, CallStart, Reasoning, ReplyParser, Text
 from synthetic.text import CHAT_TEMPLATE, JSON_CHAT_TEMPLATE, write_text_files
 
-PUBLISHED = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6"]
+PUBLISHED = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
 HI = [{"role": "user", "content": "hi"}]
 
 # Strings only, any role, and no notion of tools or calls.

@@ -59,7 +59,7 @@ def test_logits(llm):
 def test_chat(llm):
     [result] = llm.chat(HI, GREEDY, chat_template_kwargs={"enable_thinking": True})
     assert result.prompt == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n<think>\n"
-    assert result.outputs == [complete(llm, result.prompt)]
+    assert [replace(result.outputs[0], reasoning="")] == [complete(llm, result.prompt)]
     assert llm.chat([HI, HI], GREEDY) == 2 * llm.chat(HI, GREEDY)
 
 

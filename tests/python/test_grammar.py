@@ -2,15 +2,17 @@
 
 import json
 import random
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from tokenizers import normalizers
 
 from chat_models import HI, Reply, encode, read_reply, strict_json, text_model, tool
 from sluice import RequestError
-from sluice.text.grammar import CallsOrJson, JsonAnswer, ToolCalls
+from sluice.text.grammar import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
 from sluice.text.model import TextModel
 from synthetic.storage import write_json
 from synthetic.text import END_OF_TURN, THINK_END, THINK_START, sentencepiece_tokenizer
@@ -235,12 +237,98 @@ def test_a_schema_that_cannot_be_enforced(schema, cause):
     model, tools = text_model("xml"), [tool("f", {"x": schema}, required=["x"])]
     prompt = model.chat_prompt(HI, tools)
     for constraint, subject in [
-        (ToolCalls(["f"]), "'f'"),
+        (ToolCalls(["f"], strict=["f"]), "'f'"),
         (JsonAnswer(prompt.tools["f"]), "format"),
     ]:
         with pytest.raises(RequestError, match=cause) as refusal:
             model.grammar(prompt, constraint)
         assert subject in str(refusal.value)
+
+
+def writes(model, prompt, grammar, **arguments):
+    return accepts(
+        model, grammar, prompt.call_format.write([{"name": "f", "arguments": arguments}])
+    )
+
+
+@pytest.mark.parametrize("kind", ["xml", "json"])
+@pytest.mark.parametrize(
+    ("schema", "good", "keyword"),
+    [
+        ({"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$"}, "a@b", "pattern"),
+        ({"type": "string", "pattern": r"(a)\1"}, "aa", "pattern"),
+        ({"type": "string", "format": "path"}, "/a", "format"),
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1], "uniqueItems"),
+        ({"type": "integer", "not": {"const": 3}}, 4, "not"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 0.5, "oneOf"),
+        ({"$ref": "other.json"}, 1, "$ref"),
+        ({"type": "int"}, 1, "type"),
+    ],
+)
+def test_an_awkward_keyword_leaves_the_rest_enforced(kind, schema, good, keyword):
+    model, small = text_model(kind), {"type": "integer", "maximum": 9}
+    prompt = model.chat_prompt(HI, [tool("f", {"x": schema, "n": small}, required=["x", "n"])])
+    grammar = model.grammar(prompt, ToolCalls(["f"]))
+    assert grammar.unenforced == [f"f:{keyword}"]
+    assert writes(model, prompt, grammar, x=good, n=9)
+    assert not writes(model, prompt, grammar, x=good, n=10)
+    assert not writes(model, prompt, grammar, n=9)
+    with pytest.raises(RequestError, match="'f' cannot be enforced"):
+        model.grammar(prompt, ToolCalls(["f"], strict=["f"]))
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    barks: bool
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+@pytest.mark.parametrize("kind", ["xml", "json"])
+def test_a_discriminated_union_with_a_64_bit_integer_is_enforced(kind):
+    model = text_model(kind)
+    prompt = model.chat_prompt(HI, [tool("f", **Home.model_json_schema())])
+    grammar = model.grammar(prompt, ToolCalls(["f"], strict=["f"]))
+    for pet in ({"kind": "cat", "lives": -(2**62)}, {"kind": "dog", "barks": True}):
+        assert writes(model, prompt, grammar, pet=pet)
+    for pet in ({"kind": "cat", "barks": True}, {"kind": "cat", "lives": 2**63}):
+        assert not writes(model, prompt, grammar, pet=pet)
+
+
+def passes(model, grammar, text):
+    """As the engine would: it asks again after each mask, and otherwise only at a trigger."""
+    guide, unguided = grammar.start(), []
+    mask = guide.advance([])
+    for token in [*encode(model, text), END_OF_TURN]:
+        if mask is not None and token not in allowed(mask):
+            return False
+        unguided.append(token)
+        if mask is not None or token in grammar.triggers:
+            mask, unguided = guide.advance(unguided), []
+    return True
+
+
+@pytest.mark.parametrize("kind", CALL_KINDS)
+def test_a_strict_tool_holds_only_its_own_calls(kind):
+    model = text_model(kind)
+    prompt = model.chat_prompt(HI, [tool("f", **OK), tool("g", **OK)])
+    grammar = model.grammar(prompt, StrictCalls(["f"]))
+
+    def call(name, ok):
+        return prompt.call_format.write([{"name": name, "arguments": {"ok": ok}}])
+
+    bad = call("f", "maybe")
+    for text in (call("f", True), call("g", "maybe"), "A <tool_call> tag.", f"```\n{bad}\n```"):
+        assert passes(model, grammar, text)
+    assert not passes(model, grammar, bad)
+    assert passes(model, grammar, f"So:\n{call('f', True)}\n{bad}") == (kind == "bare")
 
 
 def test_calls_that_cannot_be_demanded():
@@ -256,7 +344,7 @@ def test_alternatives_that_multiply_are_refused_but_still_parsed():
     either = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
     prompt = model.chat_prompt(HI, [tool("f", {"x": {"allOf": [either] * 60}})])
     with pytest.raises(RequestError, match="too many alternatives"):
-        model.grammar(prompt, ToolCalls(["f"]))
+        model.grammar(prompt, ToolCalls(["f"], strict=["f"]))
     text = prompt.call_format.write([{"name": "f", "arguments": {"x": 1}}])
     assert read_reply(model, prompt, encode(model, text)).calls == [("f", '{"x": 1}')]
 

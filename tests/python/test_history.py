@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat_models import HI, PUBLISHED, encode, text_model, tool
+from chat_models import HI, PUBLISHED, Reply, encode, read_reply, text_model, tool
 from sluice import CheckpointError, RequestError
 from sluice.text.model import TextModel
 from synthetic.text import THINK_END, THINK_START, sentencepiece_tokenizer, write_text_files
@@ -82,12 +82,10 @@ def test_text_parts(kind, role):
 
 @each_template
 def test_no_user_turn(kind):
-    messages = [say("system", "rules"), calling({}), say("tool", "result")]
-    if kind.startswith("qwen3_"):
-        with pytest.raises(RequestError, match="No user query"):
-            render(kind, *messages)
-    else:
-        assert "result" in render(kind, *messages)
+    assert "result" in render(kind, say("system", "rules"), calling({}), say("tool", "result"))
+    text = render(kind, say("system", "rules"), tools=None)
+    assert "rules" in text
+    assert "<|im_start|>user" not in text
 
 
 @pytest.mark.parametrize(
@@ -167,7 +165,6 @@ class TestQuotedControlTokens:
     def test_an_answer_about_thinking_is_not_taken_for_it(self, kind):
         answer = "The tag </think> ends it."
         assert answer in render(kind, *HI, say("assistant", answer), *HI)
-        assert "secret" not in render(kind, *HI, say("assistant", "secret\n</think>\n\na"), *HI)
 
     def test_tags_that_their_author_means(self):
         model = text_model("xml")
@@ -196,3 +193,26 @@ def test_long_runs_with_a_published_pretokenizer(test_data, unit):
     text = f"<|image_pad|>{unit * 200_000}."
     token_ids = model.chat_prompt([say("user", text)]).token_ids
     assert text.replace("e\u0301", "é") in model.tokenizer.decode(token_ids)
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+@pytest.mark.parametrize(
+    "last", [say("assistant", "<think>\nFirst,"), say("assistant", "", reasoning="First,")]
+)
+def test_prefilled_thinking_is_one_open_block(kind, last):
+    model = text_model(kind)
+    prompt = model.chat_prompt([*HI, last], continue_final_message=True)
+    assert prompt.text.endswith("assistant\n<think>\nFirst,")
+    assert prompt.token_ids.count(THINK_START) == 1
+    reply = read_reply(model, prompt, encode(model, " add\n</think>\n\nTwo"))
+    assert reply == Reply("Two", reasoning=" add")
+
+
+@pytest.mark.parametrize("kind", THINKERS)
+@pytest.mark.parametrize("after", [HI, [say("tool", "ok")]])
+def test_replayed_thinking_renders_as_the_field_would(kind, after):
+    expected = render(kind, *HI, say("assistant", "Hello", reasoning="plan"), *after)
+    for content in ("<think>\nplan\n</think>\n\nHello", "plan\n</think>\n\nHello"):
+        assert render(kind, *HI, say("assistant", content), *after) == expected
+    both = say("assistant", "<think>\nplan\n</think>\n\nHello", reasoning="plan")
+    assert render(kind, *HI, both, *after) == expected

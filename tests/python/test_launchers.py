@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluice import LLM, PlanError, _core
+from sluice import LLM, PlanError, _core, moe
 from sluice.locate import plan_model
 from synthetic.configs import tiny_config
 
@@ -74,6 +74,11 @@ def test_an_ep_size_of_one_makes_a_separate_engine(model, launch_with, variables
     options = _core.EngineOptions()
     options.ep_size = 1
     assert _core.launcher_rank(options) == 0
+
+
+def test_the_operator_alone_is_not_refused(launch_with):
+    launch_with({"WORLD_SIZE": 2, "RANK": 1})
+    assert moe.Group(threads=1).size == 1
 
 
 def test_mpirun_gives_the_rank_even_inside_srun(launch_with):

@@ -6,9 +6,10 @@ import huggingface_hub
 import pytest
 
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance
+from chat_models import tool
 from real_models import REAL_MODELS
 from reference import reference_logits, reference_tokenizer
-from sluice import LLM, RequestError, SamplingParams
+from sluice import LLM, RequestError, SamplingParams, ToolCall
 
 TEXT = (
     "A sluice is a channel whose flow of water is controlled by a gate at its head. Millers used "
@@ -80,3 +81,26 @@ def test_answers_and_stops(folder, quantize):
         [answer] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=200))[0].outputs
     assert "Paris" in answer.text
     assert answer.finish_reason == "stop"
+
+
+CITIES = """Oslo Paris Lima Cairo Tokyo Berlin Madrid Rome Vienna Prague Dublin Lisbon Athens Warsaw
+Helsinki Stockholm Copenhagen Amsterdam Brussels Zurich Moscow Istanbul Dubai Delhi Mumbai Bangkok
+Singapore Jakarta Manila Seoul Beijing Shanghai Sydney Auckland Nairobi Lagos Casablanca Toronto
+Chicago Boston Seattle Denver Houston Miami Havana Bogota Santiago Quito Reykjavik Kyiv"""
+
+
+def test_granite_calls_come_back_as_calls(folder):
+    if "granite" not in str(folder):
+        pytest.skip("its template takes no tools")
+    cities, weather = CITIES.split(), tool("get_weather", {"city": {"type": "string"}})
+    weather["function"]["description"] = "Get the current weather in a city"
+    questions = [[{"role": "user", "content": f"Weather in {city}?"}] for city in cities]
+    with LLM(folder) as llm:
+        results = llm.chat(questions, SamplingParams(max_tokens=48), tools=[weather])
+    right = [
+        (result.outputs[0].tool_calls, result.outputs[0].content)
+        == ([ToolCall("get_weather", {"city": city})], "")
+        for city, result in zip(cities, results, strict=True)
+    ]
+    print(sum(right), "of", len(right))
+    assert sum(right) >= 49

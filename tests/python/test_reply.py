@@ -1,57 +1,16 @@
 """Replies are split into reasoning, text and calls, however their tokens fall."""
 
 import json
-import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat_models import HI, PUBLISHED, Reply, collect, encode, read_reply, text_model, tool
+from replies import LS, STRING, TOOLS, json_call, read, scan, xml_call
 from sluice.text.calls.scanner import CallScanner
 from sluice.text.reply import ReplyParser
-from synthetic.text import END_OF_TURN, THINK_END, THINK_START
-
-STRING = {"type": "string"}
-TOOLS = [tool("f", {"a": STRING, "b": STRING, "n": {"type": "integer"}, "o": {"type": "object"}})]
-BYTE_TOKENS = {text_model("xml").tokenizer.token_bytes(token)[0]: token for token in range(256)}
-LS = "<tool_call>\n<function=ls>\n</function>\n</tool_call>"
-
-
-def xml_call(**values):
-    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in values.items())
-    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
-
-
-def json_call(arguments):
-    return f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
-
-
-def in_bytes(model, token):
-    if token in (THINK_START, THINK_END):
-        return [token]
-    return [BYTE_TOKENS[byte] for byte in model.tokenizer.token_bytes(token)]
-
-
-def scan(prompt, pieces, cut):
-    scanner = CallScanner(prompt.call_format, prompt.tools)
-    return collect([e for piece in pieces for e in scanner.push(piece)] + scanner.finish(cut=cut))
-
-
-def read(text, kind="xml", tools=TOOLS, thinking=False, cut=False, **options):
-    """Also checks that it makes no difference how the tags are tokenized, or the text is cut up."""
-    model, special = text_model(kind), text_model(kind, special_tags=True)
-    prompt = model.chat_prompt(HI, tools, {} if thinking is None else {"enable_thinking": thinking})
-    tokens = encode(model, text)
-    spelled = [part for token in tokens for part in in_bytes(model, token)]
-    reply = read_reply(model, prompt, tokens, cut=cut, **options)
-    assert read_reply(model, prompt, spelled, cut=cut, **options) == reply
-    assert read_reply(special, prompt, tokens, cut=cut, **options) == reply
-
-    edges = sorted(random.Random(0).choices(range(len(text) + 1), k=len(text) // 5))
-    chunks = [text[start:end] for start, end in zip([0, *edges], [*edges, None], strict=True)]
-    assert scan(prompt, chunks, cut) == scan(prompt, [text], cut) == scan(prompt, text, cut)
-    return reply
+from synthetic.text import END_OF_TURN, THINK_END
 
 
 class TestThinking:
@@ -91,6 +50,13 @@ def test_stops_cut_only_the_answer():
     expected = Reply("END and ", [("f", '{"a": "END"}')], "END")
     assert read(text, thinking=True, stops=["END", "\n"]) == expected
     assert read("a\nb", stops=["\n"]) == read("a\n", stops=["\n"]) == Reply("a")
+
+
+def test_special_tokens_are_kept():
+    text = "use <|im_start|> here"
+    expected = Reply(text, [("f", json.dumps({"a": text}))], text)
+    assert read(f"{text}</think>{text}\n\n{xml_call(a=text)}", thinking=True) == expected
+    assert read(json_call(json.dumps({"a": text})), "json").calls == expected.calls
 
 
 def test_calls_are_text_unless_asked_for():
@@ -205,24 +171,6 @@ def test_a_long_argument_flows_as_it_is_written(kind, schema, frame):
     piece = "if a<b: " + "x" * 992
     for _ in range(1000):
         assert "".join(event.text for event in scanner.push(piece)).endswith(piece)
-
-
-FRAGMENTS = [
-    *("<tool_call>", "</tool_call>", "<function=f>", "</function>", "</parameter>", "</think>"),
-    *("<parameter=a>", "<parameter=o>", "<parameter=n>", "<tool_call>\n<function=f>\n"),
-    *('<tool_call>{"name": "f", "arguments": {', '"a": ', "\\u12", "true", "1", "Z", "Z", "Z"),
-    *"{}[],:\"'\\\n <",
-]
-
-
-@pytest.mark.parametrize("kind", ["xml", "json"])
-def test_any_jumble_gives_valid_json_and_loses_no_text(kind):
-    rng = random.Random(1)
-    for _ in range(150):
-        text = "".join(rng.choices(FRAGMENTS, k=rng.randrange(40)))
-        reply = read(text, kind, thinking=rng.random() < 0.3)
-        assert all(isinstance(arguments, dict) for _, arguments in reply.parsed_calls())
-        assert repr(reply).count("Z") >= text.count("Z")
 
 
 words = st.lists(st.sampled_from(["a", " the", "\n", "\n\n", "<", '"', "é", "🦀", "7"]), max_size=5)

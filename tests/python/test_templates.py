@@ -6,9 +6,10 @@ import pytest
 
 from reference import reference_tokenizer
 from sluice import LLM, CheckpointError, RequestError, SamplingParams
+from sluice.text import sandbox
 from sluice.text.model import TextModel
 from synthetic.storage import edit_json, write_json
-from synthetic.text import CHAT_TEMPLATE, write_text_files
+from synthetic.text import CHAT_TEMPLATE, JSON_CHAT_TEMPLATE, write_text_files
 
 HI = [{"role": "user", "content": "hi"}]
 TOOLS = [
@@ -170,3 +171,40 @@ def test_bad_template(folder):
     edit_json(folder / "tokenizer_config.json", chat_template=[5])
     with pytest.raises(CheckpointError, match="chat_template must be"):
         render(folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran"),
+        ("{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}", "ran"),
+        ("{% for a in range(99999) %}{{ 'a' * 99999 }}{% endfor %}", "wrote"),
+        ("{{ 'a' * 10 ** 12 }}", "wrote"),
+        (
+            "{% set n = namespace(s='a') %}{% for _ in range(99) %}"
+            "{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "wrote",
+        ),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
+    ],
+)
+def test_a_template_that_would_run_for_ever_is_stopped(folder, monkeypatch, source, cause):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1 if cause == "ran" else 60)
+    use_template(folder, source)
+    with pytest.raises(RequestError, match=f"the chat template .*{cause}"):
+        render(folder)
+
+
+def test_the_call_format_is_that_of_the_prompt_as_rendered(folder):
+    either = "{% if as_json %}" + JSON_CHAT_TEMPLATE + "{% else %}" + CHAT_TEMPLATE + "{% endif %}"
+    model = TextModel(folder, either)
+    for as_json in (False, True, False):
+        prompt = model.chat_prompt(HI, TOOLS, {"as_json": as_json})
+        assert prompt.call_format.is_xml != as_json
+
+
+def test_a_template_in_the_file_of_the_processor(folder):
+    expected = render(folder)
+    (folder / "chat_template.jinja").unlink()
+    write_json(folder / "chat_template.json", {"chat_template": CHAT_TEMPLATE})
+    assert render(folder) == expected

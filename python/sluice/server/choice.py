@@ -1,37 +1,11 @@
 """Turns the tokens of one sequence into deltas. They never depend on how the tokens arrive."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from sluice import _core
-from sluice.server.events import Delta, join_parts
-from sluice.text.reply import CallStart, Event, ReplyParser, Text
-from sluice.text.stops import StopScanner
-from sluice.text.tokenizer import Detokenizer, Tokenizer
-
-
-class PlainParser:
-    """A `ReplyParser` for a continuation, in which everything is text."""
-
-    reasoning_tokens = 0
-
-    def __init__(
-        self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Sequence[str]
-    ) -> None:
-        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
-        self._scanner = StopScanner(stops)
-
-    @property
-    def matched_stop(self) -> str | None:
-        return self._scanner.matched
-
-    def push(self, token: int) -> list[Event]:
-        text = self._scanner.push(self._detokenizer.push(token)) if self._detokenizer else ""
-        return [Text(text)] if text else []
-
-    def finish(self, *, cut: bool) -> list[Event]:
-        rest = self._detokenizer.flush() if self._detokenizer else ""
-        text = self._scanner.push(rest) + self._scanner.flush()
-        return [Text(text)] if text else []
+from sluice.server.events import Delta
+from sluice.text.events import joined
+from sluice.text.reply import CallStart, Event, PlainParser, ReplyParser, Text
 
 
 class Choice:
@@ -42,8 +16,14 @@ class Choice:
         stop_tokens: Collection[int],
         include_stop: bool,
         parallel_calls: bool,
+        room: int | None,
     ) -> None:
-        """`stop_tokens` are the client's own, which the reply names."""
+        """`stop_tokens` are the client's own, which the reply names.
+
+        `room` is the tokens that the context has left, unless the request's own limit is as low.
+        """
+        self._room = room
+        self._tokens = 0
         self._parser = parser
         self._stop_tokens = stop_tokens
         self._include_stop = include_stop
@@ -59,6 +39,7 @@ class Choice:
         """At least one delta. Call no more once one has a finish."""
         tokens, logprobs, reason = output.tokens, output.logprobs, output.finish_reason
         stop_index = len(tokens) - 1 if reason == _core.FinishReason.STOP else None
+        self._tokens += len(tokens)
         deltas = [Delta(output.index, prompt_logprobs=output.prompt_logprobs)]
         for index, token in enumerate(tokens):
             if logprobs:
@@ -83,9 +64,8 @@ class Choice:
             if not self._ended_early() and tokens[-1] in self._stop_tokens:
                 last.stop = tokens[-1]
         elif reason != _core.FinishReason.NONE:
-            last.finish = "length"
-        if len(last.parts) > 1:
-            last.parts = join_parts(last.parts)
+            last.finish, last.context_full = "length", self._tokens == self._room
+        last.parts = joined(last.parts)
         return deltas
 
     def _ended_early(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, Protocol
 
-from sluice.text.reply import CallArguments, CallStart, Event, Reasoning, Text
+from sluice.text.events import Event, joined
 from sluice.text.tokenizer import Tokenizer
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -59,18 +59,6 @@ class Reply:
     tokenizer: Tokenizer | None
 
 
-def join_parts(parts: Iterable[Event]) -> list[Event]:
-    """Joins neighbouring pieces of one kind."""
-    joined: list[Event] = []
-    for _, run in groupby(parts, type):
-        pieces = list(run)
-        if len(pieces) > 1 and isinstance(pieces[0], Reasoning | Text | CallArguments):
-            text = "".join(piece.text for piece in pieces if not isinstance(piece, CallStart))
-            pieces = [type(pieces[0])(text)]
-        joined += pieces
-    return joined
-
-
 def whole_choices(deltas: Iterable[Delta]) -> Iterator[Delta]:
     """One Delta for each choice, from deltas that are in order of choice."""
     for choice, run in groupby(deltas, lambda delta: delta.choice):
@@ -82,5 +70,5 @@ def whole_choices(deltas: Iterable[Delta]) -> Iterator[Delta]:
             whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
             whole.finish, whole.stop = delta.finish, delta.stop
             whole.context_full = delta.context_full
-        whole.parts = join_parts(whole.parts)
+        whole.parts = joined(whole.parts)
         yield whole

@@ -37,9 +37,10 @@ class Dispatcher:
         if self._refusal:
             raise self._refusal
         key = next(self._keys)
+        progress = [Progress(arrival, time.monotonic(), len(prompt)) for prompt in batch.prompts]
         stream = self.engine.submit(batch.requests, self._doorbell, key)
         batch.requests.clear()
-        job = self.jobs[key] = Job(self, key, stream, batch, arrival)
+        job = self.jobs[key] = Job(self, key, stream, batch, progress)
         self._unsent.add(job)
         return job
 
@@ -66,16 +67,20 @@ class Dispatcher:
 
 class Job:
     def __init__(
-        self, dispatcher: Dispatcher, key: int, stream: _core.Stream, batch: Batch, arrival: float
+        self,
+        dispatcher: Dispatcher,
+        key: int,
+        stream: _core.Stream,
+        batch: Batch,
+        progress: list[Progress],
     ) -> None:
         self._dispatcher = dispatcher
         self._key = key
         self._stream = stream
         self._batch = batch
-        self._arrival = arrival
         self._running = set(range(len(batch.choices)))
         self._unguided: list[list[int]] = [[] for _ in batch.guides]  # tokens since the last mask
-        self._progress = [Progress(arrival, len(prompt)) for prompt in batch.prompts]
+        self._progress = progress
         self._reuse: dict[int, tuple[int, int]] = {}  # cached and matched tokens, by prompt
 
         self.usage = Usage(prompt=sum(map(len, batch.prompts[:: batch.n])))
@@ -157,10 +162,11 @@ class Job:
         metrics, index = self._dispatcher.metrics, output.index
         self.usage.output += tokens
         if self._progress[index].first_token is None:
+            self._progress[index].queue_seconds = output.queue_seconds
             self._count_reuse(index // self._batch.n, output.cached_tokens, output.matched_tokens)
         metrics.advance(self._progress[index], tokens)
         if self.first_token_seconds is None:
-            self.first_token_seconds = time.monotonic() - self._arrival
+            self.first_token_seconds = time.monotonic() - self._progress[index].arrival
             metrics.first_token.observe(self.first_token_seconds)
 
     def _count_reuse(self, prompt: int, cached: int, matched: int) -> None:
@@ -177,12 +183,8 @@ class Job:
 
         def answer() -> None:
             try:
-                if index not in self._running:
-                    return
-                if (mask := guide.advance(tokens)) is None:
-                    self._stream.allow_any(index)
-                else:
-                    self._stream.allow(index, mask)
+                if index in self._running:
+                    guide.answer(self._stream, index, tokens)
             except Exception as error:
                 loop.call_soon_threadsafe(self.stop, as_api_error(error))
 

@@ -43,7 +43,9 @@ class Progress:
     """Of one sequence. Times are those of `time.monotonic`."""
 
     arrival: float
+    submission: float
     prompt_tokens: int
+    queue_seconds: float = 0
     tokens: int = 0
     first_token: float | None = None
     last_token: float = 0
@@ -84,6 +86,10 @@ class Metrics:
             return
         decoding = sequence.last_token - sequence.first_token
         self._vllm.latency.observe(sequence.last_token - sequence.arrival)
+        prefill = sequence.first_token - sequence.submission - sequence.queue_seconds
+        self._vllm.queue_time.observe(sequence.queue_seconds)
+        self._vllm.prefill_time.observe(prefill)
+        self._vllm.inference_time.observe(prefill + decoding)
         self._vllm.decode_time.observe(decoding)
         if sequence.tokens > 1:
             self._vllm.time_per_token.observe(decoding / (sequence.tokens - 1))

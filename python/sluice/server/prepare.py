@@ -1,7 +1,11 @@
 """From a request to the engine's sequences. This is the slow part, so it runs in worker threads."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+import json
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +13,29 @@ from sluice import _core
 from sluice.errors import RequestError
 from sluice.options import fill
 from sluice.server import limits
-from sluice.server.choice import Choice, PlainParser
+from sluice.server.choice import Choice
 from sluice.server.errors import ContextOverflowError, invalid
 from sluice.server.protocols.content import without_billing_line
-from sluice.server.request import Conversation, Json, Prompts, Request
+from sluice.server.request import UNLIMITED, Conversation, Json, Prompts, Request
 from sluice.server.settings import Settings
-from sluice.text.grammar import CallsOrJson, Grammar, Guide, JsonAnswer, ToolCalls
+from sluice.text.grammar import CallsOrJson, Grammar, Guide, JsonAnswer, StrictCalls, ToolCalls
 from sluice.text.model import ChatPrompt, TextModel
-from sluice.text.reply import ReplyParser
+from sluice.text.reply import PlainParser, ReplyParser
+from sluice.text.tokenizer import PromptTooLongError
+from sluice.text.traits import Effort
 
 _BAN = -100.0  # as a logit bias
+
+# What an effort means to a template that has no `reasoning_effort` of its own.
+_EFFORT_BUDGETS: Mapping[Effort, int] = {
+    "none": 0,
+    "minimal": 256,
+    "low": 1024,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": UNLIMITED,
+    "max": UNLIMITED,
+}
 
 
 @dataclass
@@ -40,6 +57,8 @@ class Preparer:
         self._vocab_size = vocab_size
         self._context = context
         self._eos_tokens = [token for token in text.eos_token_ids if token < vocab_size]
+        self._salt_key = secrets.token_bytes()  # so that no client can aim for another's salt
+        self._unseeded_requests = itertools.count()
 
     def batch(self, request: Request, api_key: str = "") -> Batch:
         sampling = {
@@ -48,11 +67,21 @@ class Preparer:
             **request.sampling,
             "logit_bias": request.logit_bias,
         }
+        # The server's seed makes a run repeatable, not every reply the same.
+        if "seed" in sampling and "seed" not in request.sampling:
+            sampling["seed"] = _hash([sampling["seed"], "request", next(self._unseeded_requests)])
         if isinstance(request.source, Conversation):
-            return self._chat_batch(request, request.source, sampling)
-        return self._plain_batch(request, request.source, sampling)
+            batch = self._chat_batch(request, request.source, sampling)
+        else:
+            batch = self._plain_batch(request, request.source, sampling)
+        salt = _hash([api_key, request.cache_salt], self._salt_key)
+        for sequence in batch.requests:
+            sequence.cache_salt = salt
+        return batch
 
-    def chat_prompt(self, conversation: Conversation, name: str) -> ChatPrompt:
+    def chat_prompt(
+        self, conversation: Conversation, name: str, *, must_fit: bool = False
+    ) -> ChatPrompt:
         """`name` is the field that errors blame."""
         self._check_size(_characters([conversation.messages, conversation.tools]), name)
         messages = list(conversation.messages)
@@ -60,37 +89,56 @@ class Preparer:
             messages[0] = messages[0] | {
                 "content": without_billing_line(messages[0].get("content"))
             }
-        variables = {**self._settings.template_variables, **conversation.variables}
-        if conversation.thinks_by_default is not None:
-            variables.setdefault("enable_thinking", conversation.thinks_by_default)
-        return self._text.chat_prompt(
-            messages,
-            _offered_tools(conversation),
-            variables,
-            continue_final_message=conversation.continues,
-        )
+        with self._overflow_of(name):
+            return self._text.chat_prompt(
+                messages,
+                _offered_tools(conversation),
+                self._variables(conversation),
+                continue_final_message=conversation.continues,
+                context=self._context if must_fit else None,
+            )
 
     def check_tokens(self, tokens: Sequence[int], name: str) -> None:
         if (highest := max(tokens, default=0)) >= self._vocab_size:
             last = self._vocab_size - 1
             raise invalid(name, f"token id {highest} is outside the vocabulary, 0 to {last}")
 
+    def _variables(self, conversation: Conversation) -> Json:
+        variables = dict(self._settings.template_variables)
+        thinks = conversation.thinks_by_default
+        if conversation.effort and self._text.efforts:
+            variables["reasoning_effort"] = conversation.effort
+            thinks = conversation.effort != "none"  # a template heeds its effort only then
+        if thinks is not None:
+            variables.setdefault("enable_thinking", thinks)
+        return variables | conversation.variables
+
+    def _thinking_budget(self, conversation: Conversation) -> int | None:
+        budget = conversation.thinking_budget
+        if budget is None and conversation.effort:
+            is_the_templates = self._text.efforts and conversation.effort != "none"
+            budget = None if is_the_templates else _EFFORT_BUDGETS[conversation.effort]
+        budget = self._settings.thinking_budget if budget is None else budget
+        return budget and min(budget, self._context)
+
     def _chat_batch(self, request: Request, conversation: Conversation, sampling: Json) -> Batch:
-        prompt = self.chat_prompt(conversation, request.source_field)
+        prompt = self.chat_prompt(conversation, request.source_field, must_fit=True)
         self._check_room(len(prompt.token_ids), sampling, request.source_field)
         _check_batch([prompt.token_ids], request)
         tokenizer = self._text.require_tokenizer()
         grammar = self._grammar(conversation, prompt)
-        if grammar and conversation.continues:
-            raise invalid(
-                request.source_field, "a reply that must be JSON or a call cannot be begun"
-            )
+        if grammar:
+            conversation.ignored += grammar.unenforced
+            if prompt.prefill and not prompt.thinking_open and not grammar.triggers:
+                raise invalid(
+                    request.source_field, "a reply that must be JSON or a call cannot be begun"
+                )
         biases = request.logit_bias
         opener = tokenizer.control_tokens.get(prompt.call_format.opener)
         if prompt.tools and conversation.tool_choice == "none" and opener is not None:
             biases = biases | {opener: _BAN}
-        budget = conversation.thinking_budget
-        budget = self._settings.thinking_budget if budget is None else budget
+        budget = self._thinking_budget(conversation)
+        skipped = tokenizer.special_tokens if request.skip_special_tokens else self._eos_tokens
 
         batch = Batch(request.n)
         for params in self._params(request, sampling | {"logit_bias": biases}):
@@ -99,25 +147,30 @@ class Preparer:
                 prompt,
                 stops=sampling.get("stop", ()),
                 parse_calls=conversation.tool_choice != "none",
+                skipped_tokens=skipped,
+                thinking_budget=budget,
             )
             sequence = _core.Request(prompt.token_ids, params)
-            sequence.thinking = prompt.thinking(budget and min(budget, self._context))
+            sequence.thinking = prompt.thinking(budget)
             if grammar:
-                sequence.guided = True
+                sequence.guided, sequence.grammar_triggers = True, list(grammar.triggers)
                 batch.guides.append(grammar.start())
             batch.requests.append(sequence)
             batch.prompts.append(prompt.token_ids)
-            batch.choices.append(_choice(parser, request, sampling, conversation.parallel_calls))
+            room, parallel = self._context - len(prompt.token_ids), conversation.parallel_calls
+            batch.choices.append(_choice(parser, request, sampling, room, parallel))
         return batch
 
     def _grammar(self, conversation: Conversation, prompt: ChatPrompt) -> Grammar | None:
         names = conversation.allowed_tools or list(prompt.tools)
-        calls = ToolCalls(names, conversation.parallel_calls)
+        strict = prompt.strict_tools | (conversation.strict_tools & prompt.tools.keys())
+        calls = ToolCalls(names, conversation.parallel_calls, strict)
         if conversation.tool_choice == "required":
             return self._text.grammar(prompt, calls)
         if conversation.answer is None:
-            return None
-        answer = JsonAnswer(conversation.answer.schema)
+            holds_calls = strict and conversation.tool_choice == "auto"
+            return self._text.grammar(prompt, StrictCalls(strict)) if holds_calls else None
+        answer = JsonAnswer(conversation.answer.schema, conversation.answer.strict)
         may_call = names and conversation.tool_choice == "auto"
         try:
             return self._text.grammar(prompt, CallsOrJson(calls, answer) if may_call else answer)
@@ -142,8 +195,6 @@ class Preparer:
                 raise invalid(
                     "logprobs", f"the echo would have {count} of them; the most is {most}"
                 )
-        elif sampling["max_tokens"] == 0:
-            scored = 0  # the engine takes a prompt with no output only to score it
         for params in each_params:
             params.prompt_logprobs = scored
 
@@ -154,9 +205,8 @@ class Preparer:
             for params in each_params:
                 batch.requests.append(_core.Request(prompt, params))
                 batch.prompts.append(prompt)
-                batch.choices.append(
-                    _choice(PlainParser(tokenizer, prompt, stops), request, sampling)
-                )
+                parser, room = PlainParser(tokenizer, prompt, stops), self._context - len(prompt)
+                batch.choices.append(_choice(parser, request, sampling, room))
         return batch
 
     def _encode(self, item: str | list[int], source: Prompts, sampling: Json) -> list[int]:
@@ -164,6 +214,8 @@ class Preparer:
             raise invalid("prompt", "it is empty")
         if isinstance(item, str):
             tokenizer = self._text.require_tokenizer()
+            with self._overflow_of("prompt"):
+                tokenizer.refuse_hopeless(item, self._context)
             item = tokenizer.encode(item, add_special_tokens=source.add_special_tokens)
         self._check_room(len(item), sampling, "prompt")
         self.check_tokens(item, "prompt")
@@ -189,20 +241,32 @@ class Preparer:
         if tokens + (sampling["max_tokens"] != 0) > self._context:
             raise ContextOverflowError(tokens, self._context, "tokens", name)
 
+    @contextmanager
+    def _overflow_of(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except PromptTooLongError as error:
+            raise ContextOverflowError(error.estimate, self._context, "tokens", name) from None
+
     def _check_size(self, characters: int, name: str) -> None:
-        """Refuses a hopeless text without the time and memory that tokenising it would take."""
+        """Refuses a text that no context could hold, before it is even rendered."""
         if characters >= limits.PROMPT_CHARACTERS:
             raise ContextOverflowError(characters, limits.PROMPT_CHARACTERS, "characters", name)
 
 
 def _choice(
-    parser: ReplyParser | PlainParser, request: Request, sampling: Json, parallel_calls: bool = True
+    parser: ReplyParser | PlainParser,
+    request: Request,
+    sampling: Json,
+    room: int,
+    parallel_calls: bool = True,
 ) -> Choice:
     return Choice(
         parser,
         stop_tokens=sampling.get("stop_token_ids", ()),
         include_stop=request.include_stop,
         parallel_calls=parallel_calls,
+        room=None if sampling["max_tokens"] == room else room,
     )
 
 
@@ -221,6 +285,12 @@ def _choice_seed(seed: int | None, index: int) -> int | None:
     if index == 0:
         return seed % (1 << 64)
     return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
+def _hash(values: list[object], key: bytes = b"") -> int:
+    """64 bits."""
+    data = json.dumps(values).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8, key=key).digest())
 
 
 def _characters(value: Any) -> int:

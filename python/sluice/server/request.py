@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sluice.text.traits import Effort
+
 Json = dict[str, Any]
 
-UNLIMITED = 1 << 30  # a thinking budget that overrides the server's default
+UNLIMITED = 1 << 30  # a budget or a limit that overrides the server's default
 
 
 @dataclass
@@ -14,6 +16,7 @@ class AnswerFormat:
 
     schema: Json | None  # None allows any object
     field: str  # what the protocol calls it, for errors
+    strict: bool = False
 
 
 @dataclass(kw_only=True)
@@ -24,12 +27,15 @@ class Conversation:
     continues: bool = False  # the last message is the beginning of the reply
     variables: Json = field(default_factory=dict)  # for the template
     thinks_by_default: bool | None = None  # if neither the request nor the server says
+    effort: Effort | None = None
     thinking_budget: int | None = None
     tools: list[Json] = field(default_factory=list)
+    strict_tools: set[str] = field(default_factory=set)  # besides those that say so themselves
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: list[str] | None = None  # None allows all
     parallel_calls: bool = True
     answer: AnswerFormat | None = None
+    ignored: list[str] = field(default_factory=list)  # gains the keywords that are not enforced
 
     def require(self, tool: str) -> None:
         """The reply must be one call of this tool."""
@@ -55,4 +61,5 @@ class Request:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # alternatives for each token
     include_stop: bool = False
+    skip_special_tokens: bool = False  # in a chat; a continuation never shows them
     cache_salt: str = ""

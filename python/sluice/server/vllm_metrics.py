@@ -72,6 +72,15 @@ class VllmMetrics(Collector):
         self.latency = histogram(
             "e2e_request_latency_seconds", "From arrival to the last token.", _LATENCY_BUCKETS
         )
+        self.queue_time = histogram(
+            "request_queue_time_seconds", "From submission to the first step.", _LATENCY_BUCKETS
+        )
+        self.prefill_time = histogram(
+            "request_prefill_time_seconds", "From there to the first token.", _LATENCY_BUCKETS
+        )
+        self.inference_time = histogram(
+            "request_inference_time_seconds", "Prefill and decoding together.", _LATENCY_BUCKETS
+        )
         self.decode_time = histogram(
             "request_decode_time_seconds", "From the first token to the last.", _LATENCY_BUCKETS
         )

@@ -54,20 +54,25 @@ class TextConfig:
         """The source of each chat template, by name."""
         paths = {name: self.folder / file for name, file in TEMPLATE_FILES.items()}
         from_files = {name: read_text(p) for name, p in paths.items() if os.path.lexists(p)}
-        return from_files or self._embedded_templates()
+        if from_files:
+            return from_files
+        if self.settings.get("chat_template"):
+            return _embedded_templates(self.settings, self.folder / "tokenizer_config.json")
+        processor_file = self.folder / "chat_template.json"  # where older processors save it
+        return _embedded_templates(_read_if_present(processor_file), processor_file)
 
-    def _embedded_templates(self) -> dict[str, str]:
-        match self.settings.get("chat_template"):
-            case None:
-                return {}
-            case str(source):
-                return {"default": source}
-            case list(entries) if all(map(_is_named_template, entries)):
-                return {entry["name"]: entry["template"] for entry in entries}
-        raise CheckpointError(
-            f"{self.folder / 'tokenizer_config.json'}: chat_template must be a string, "
-            "or a list of objects with a name and a template"
-        )
+
+def _embedded_templates(settings: dict[str, Any], file: Path) -> dict[str, str]:
+    match settings.get("chat_template"):
+        case None:
+            return {}
+        case str(source):
+            return {"default": source}
+        case list(entries) if all(map(_is_named_template, entries)):
+            return {entry["name"]: entry["template"] for entry in entries}
+    raise CheckpointError(
+        f"{file}: chat_template must be a string, or a list of objects with a name and a template"
+    )
 
 
 def _is_named_template(entry: object) -> bool:

@@ -13,6 +13,7 @@ Turn = dict[str, Any]
 
 _RESULT_START, _RESULT_END = "<tool_response>", "</tool_response>"
 _CHATML_USER, _CHATML_SYSTEM = "<|im_start|>user\n", "<|im_start|>system\n"
+_CHATML_END = "<|im_end|>\n"
 
 
 class History:
@@ -26,6 +27,7 @@ class History:
         # that is not a tool's result. So a note goes through it in the guise of a result.
         guise = secrets.token_hex(8)
         self._note_start, self._note_end = _RESULT_START + guise, guise + _RESULT_END
+        self._no_query = secrets.token_hex(8)  # stands in for a user turn that a template demands
 
     def adapt(self, messages: list[Turn]) -> list[Turn]:
         leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
@@ -33,6 +35,8 @@ class History:
         if leading:
             turns[:leading] = [_merged(turns[:leading])]
         turns = [self._renderable(turn, is_first=i == 0) for i, turn in enumerate(turns)]
+        if self._traits.needs_user and self._traits.shows_system and not any(map(_is_query, turns)):
+            turns.insert(min(leading, 1), {"role": "user", "content": self._no_query})
         if self._traits.takes_repeated_users:
             return turns
         return [
@@ -43,6 +47,8 @@ class History:
 
     def restore(self, text: str) -> str:
         """Makes each disguised note a system turn in ChatML, and elsewhere a plain user turn."""
+        text = text.replace(_CHATML_USER + self._no_query + _CHATML_END, "")
+        text = text.replace(self._no_query, "")
         text = text.replace(_CHATML_USER + self._note_start, _CHATML_SYSTEM)
         return text.replace(self._note_start, "").replace(self._note_end, "")
 
@@ -57,10 +63,17 @@ class History:
             case "assistant":
                 for name in message.keys() & REASONING_FIELDS:
                     turn[name] = quote(message[name], self._call_tags)
-                thinking, answer = _split_inline_thinking(message)
-                turn["content"] = quote(thinking, (THINK_START, THINK_END, *self._call_tags))
-                turn["content"] += quote(answer, self._call_tags)
-            case "user" if content.startswith(_RESULT_START) and content.endswith(_RESULT_END):
+                thinking, answer = split_inline_thinking(message)
+                turn["content"] = quote(answer, self._call_tags)
+                if thinking is not None and self._traits.shows_reasoning:
+                    thought = quote(thinking.strip("\n"), self._call_tags)
+                    given = turn.get("reasoning_content", "")
+                    both = [given] if thought.strip() in given else [given, thought]
+                    turn["reasoning_content"] = "\n\n".join(filter(None, both))
+                elif thinking is not None:  # the template may know what to do with it there
+                    tags = (THINK_START, THINK_END, *self._call_tags)
+                    turn["content"] = quote(content.removesuffix(answer), tags) + turn["content"]
+            case "user" if _is_result(content):
                 turn["content"] = quote(content, (_RESULT_START, _RESULT_END))
             case _:
                 turn["content"] = quote(content)
@@ -83,11 +96,22 @@ def _merged(turns: list[Turn]) -> Turn:
     return turns[0] | {"content": "\n\n".join(turn["content"] for turn in turns if turn["content"])}
 
 
-def _split_inline_thinking(message: Turn) -> tuple[str, str]:
-    """An unparsed reply has its thinking in `content`; the opening tag may be in the prompt."""
+def _is_result(content: str) -> bool:
+    return content.startswith(_RESULT_START) and content.endswith(_RESULT_END)
+
+
+def _is_query(turn: Turn) -> bool:
+    return turn["role"] == "user" and not _is_result(turn["content"].strip())
+
+
+def split_inline_thinking(message: Turn) -> tuple[str | None, str]:
+    """The thinking and the answer of a reply that was not parsed.
+
+    The opening tag may have been in the prompt, and a length limit may have cut the closing one.
+    """
     content = message["content"]
-    thinking, end, answer = content.partition(THINK_END)
-    is_framed = thinking.lstrip().startswith(THINK_START) or answer.startswith("\n")
-    if end and is_framed and not message.get("reasoning_content"):
-        return thinking + end, answer
-    return "", content
+    before, _, answer = content.partition(THINK_END)
+    has_start = before.lstrip().startswith(THINK_START)
+    if has_start or (answer.startswith("\n") and not message.get("reasoning_content")):
+        return before.lstrip().removeprefix(THINK_START), answer.lstrip("\n")
+    return None, content

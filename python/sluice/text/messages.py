@@ -40,6 +40,11 @@ def tool_schemas(tools: Sequence[Tool]) -> dict[str, dict[str, Any]]:
     return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
+def strict_tool_names(tools: Sequence[Tool]) -> set[str]:
+    functions = [tool.get("function", tool) for tool in tools]
+    return {function["name"] for function in functions if function.get("strict") is True}
+
+
 def read_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
     copy = _plain_data({} if variables is None else variables, "chat_template_kwargs")
     if not isinstance(copy, dict):

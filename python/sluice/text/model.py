@@ -1,9 +1,12 @@
 """Everything about a checkpoint's text."""
 
+import hashlib
+import json
 import os
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,18 +14,27 @@ from typing import TYPE_CHECKING, Any
 from sluice.errors import CheckpointError, RequestError
 from sluice.text.config import TextConfig
 from sluice.text.grammar import Constraint, Grammar
-from sluice.text.history import History, Turn
-from sluice.text.messages import read_messages, read_tools, read_variables, tool_schemas
+from sluice.text.history import History, Turn, split_inline_thinking
+from sluice.text.messages import (
+    REASONING_FIELDS,
+    read_messages,
+    read_tools,
+    read_variables,
+    strict_tool_names,
+    tool_schemas,
+)
 from sluice.text.prompt import THINK_END, THINK_START, ChatPrompt
 from sluice.text.quoting import Quoter
 from sluice.text.template import ChatTemplate, Message, Tool
 from sluice.text.tokenizer import Tokenizer
-from sluice.text.traits import Prober, Traits
+from sluice.text.traits import EFFORTS, Effort, Prober, Traits, nearest_effort
 
 if TYPE_CHECKING:
     from sluice.text.grammar.compiler import Compiler
 
 __all__ = ["ChatPrompt", "TextModel"]
+
+_MOST_CACHED_TRAITS = 64
 
 
 class TextModel:
@@ -35,19 +47,24 @@ class TextModel:
         self.tokenizer = Tokenizer(file) if os.path.lexists(file) else None
         if chat_template is not None:
             self._template = ChatTemplate(self._config, chat_template)
-        self._traits: dict[bool, Traits] = {}  # by whether there are tools
+        self._traits: dict[bytes, Traits] = {}  # by a hash of what they were probed with
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 
     @cached_property
     def eos_token_ids(self) -> list[int]:
-        """The tokens that end a reply. Configs do not always list the tokenizer's end of turn."""
+        """The tokens that end a reply. A fine-tune's configs may name only its base model's."""
         if self.tokenizer is None:
             return []
         name = self._config.special_tokens().get("eos_token")
         own = self.tokenizer.token_id(name) if name else None
-        named = [token for token in (own, *self._config.eos_token_ids()) if token is not None]
-        return [token for token in dict.fromkeys(named) if 0 <= token < self.tokenizer.size]
+        named = dict.fromkeys((own, *self._config.eos_token_ids(), self._end_of_turn()))
+        return [token for token in named if token is not None and 0 <= token < self.tokenizer.size]
+
+    @cached_property
+    def efforts(self) -> tuple[Effort, ...]:
+        """The values of `reasoning_effort` that the template knows, if it takes that variable."""
+        return Prober(self._template, {}, with_tools=False).efforts()
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -63,52 +80,63 @@ class TextModel:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool = False,
+        context: int | None = None,
     ) -> ChatPrompt:
-        """The prompt for the assistant's next turn, or for the rest of its last message."""
+        """The prompt for the assistant's next turn, or for the rest of its last message.
+
+        One that is far longer than `context` tokens is refused before it is encoded.
+        """
         tokenizer = self.require_tokenizer()
         tools, variables = read_tools(tools), read_variables(variables)
-        prober = Prober(self._template, with_tools=bool(tools))
-        if bool(tools) not in self._traits:
-            self._traits[bool(tools)] = prober.traits()
-        traits = self._traits[bool(tools)]
+        if variables.get("reasoning_effort") in EFFORTS:
+            effort = nearest_effort(variables["reasoning_effort"], self.efforts)
+            variables["reasoning_effort"] = effort
+        key = hashlib.blake2b(json.dumps([bool(tools), variables]).encode()).digest()
+        quoter = Quoter(tokenizer)
+        variables = {
+            k: v if k.endswith("_token") else quoter.quote(v) for k, v in variables.items()
+        }
+        prober = Prober(self._template, variables, with_tools=bool(tools))
+        traits = self._cached_traits(key, prober)
         turns = read_messages(messages, traits.part_separator)
         if tools and not traits.shows_tools:
             raise RequestError("tools were given, but this model's chat template takes none")
         _check_roles(turns, prober)
 
-        quoter = Quoter(tokenizer)
+        end_mark = secrets.token_hex(8)  # the rendered text is cut there
+        prefill, is_thinking = _mark_end(turns, end_mark) if continue_final_message else ("", False)
         history = History(traits, quoter)
-        end_mark = _mark_end(turns) if continue_final_message else None
-        variables = {
-            k: v if k.endswith("_token") else quoter.quote(v) for k, v in variables.items()
-        }
         try:
             text = self._template.render(
                 history.adapt(turns), quoter.quote(tools) or None, variables
             )
         except RequestError as error:
             raise RequestError(quoter.unquote(history.restore(str(error)))) from error
-        text = history.restore(text)
-        if end_mark:
-            text, found, _ = text.partition(end_mark)
-            if not found:
-                raise RequestError("the chat template does not show the message to be continued")
+        text, found, _ = history.restore(text).partition(end_mark)
+        if continue_final_message and not found:
+            raise RequestError("the chat template does not show the message to be continued")
         if not text:
             raise RequestError("the chat template gave an empty prompt")
 
+        shown, tail = quoter.unquote(text), text.rstrip()
+        if context is not None:
+            tokenizer.refuse_hopeless(shown, context)
         start, end = map(tokenizer.control_tokens.get, (THINK_START, THINK_END))
         if start is None or end is None:
             start = end = None
-        tail = text.rstrip()
+        is_thinking = start is not None and (is_thinking or tail.endswith(THINK_START))
         return ChatPrompt(
-            text=quoter.unquote(text),
+            text=shown,
             token_ids=quoter.encode(text),
             think_start=start,
             think_end=end,
-            thinking_open=start is not None and tail.endswith(THINK_START),
-            answer_begun=continue_final_message or tail.endswith(THINK_END),
+            before_think_end=tokenizer.encode_plain(traits.before_think_end),
+            thinking_open=is_thinking,
+            answer_begun=not is_thinking and (continue_final_message or tail.endswith(THINK_END)),
+            prefill=prefill,
             call_format=traits.call_format,
             tools=tool_schemas(tools),
+            strict_tools=strict_tool_names(tools),
         )
 
     def grammar(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
@@ -128,6 +156,26 @@ class TextModel:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._config)
 
+    def _cached_traits(self, key: bytes, prober: Prober) -> Traits:
+        traits = self._traits.get(key) or prober.traits()
+        if len(self._traits) >= _MOST_CACHED_TRAITS:
+            self._traits.clear()
+        self._traits[key] = traits
+        return traits
+
+    def _end_of_turn(self) -> int | None:
+        """The first special token after a reply. One spelled <|...|> need not be marked so."""
+        tokenizer, text = self.require_tokenizer(), ""
+        with suppress(CheckpointError, RequestError):  # a chat reports these; plain text needs none
+            text = Prober(self._template, {}, with_tools=False).after_answer()
+        special = {
+            token
+            for name, token in tokenizer.control_tokens.items()
+            if name.startswith("<|") or not tokenizer.has_text(token)
+        }
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        return next((token for token in tokens if token in special), None)
+
 
 def _check_roles(turns: list[Turn], prober: Prober) -> None:
     checked = {"system", "user", "assistant"}
@@ -138,13 +186,19 @@ def _check_roles(turns: list[Turn], prober: Prober) -> None:
         checked.add(role)
 
 
-def _mark_end(turns: list[Turn]) -> str:
-    """Appends a mark to the last message, at which the rendered text is to be cut."""
+def _mark_end(turns: list[Turn], mark: str) -> tuple[str, bool]:
+    """Marks the end of the last message. Returns its last words, and whether they are thinking."""
     last = turns[-1]
     if last["role"] != "assistant" or "tool_calls" in last:
         raise RequestError(
             f"messages[{len(turns) - 1}] cannot be continued: only the assistant's text can"
         )
-    mark = secrets.token_hex(8)
+    if not last["content"] and last.get("reasoning_content"):
+        last["content"] = f"{THINK_START}\n{last['reasoning_content']}"
+        for name in REASONING_FIELDS:
+            last.pop(name, None)
+    thinking, answer = split_inline_thinking(last)
     last["content"] += mark
-    return mark
+    if thinking is None or THINK_END in last["content"]:
+        return answer, False
+    return thinking.lstrip("\n"), True

@@ -17,15 +17,22 @@ class ChatPrompt:
     think_start: int | None
     think_end: int | None
     """The ids of <think> and </think>, if the model has both."""
+    before_think_end: list[int]
+    """The tokens that the template puts between thinking and </think>."""
     thinking_open: bool
     """The reply begins inside thinking."""
     answer_begun: bool
     """The prompt has closed the thinking, or holds the first words of the answer."""
+    prefill: str
+    """The words that the prompt holds of that thinking or that answer."""
     call_format: CallFormat
     tools: Mapping[str, Mapping[str, Any]]
     """The schema of the arguments, by the name of the tool."""
+    strict_tools: set[str]
 
     def thinking(self, budget: int | None) -> _core.Thinking | None:
         if self.think_start is None or self.think_end is None:
             return None
-        return _core.Thinking(self.think_start, self.think_end, self.thinking_open, budget, [])
+        return _core.Thinking(
+            self.think_start, self.think_end, self.thinking_open, budget, self.before_think_end
+        )

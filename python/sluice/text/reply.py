@@ -1,15 +1,14 @@
 """Splits the tokens of a chat reply into reasoning, text and tool calls, as they arrive."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Collection, Sequence
 
 from sluice.text.calls.scanner import CallScanner
-from sluice.text.events import CallArguments, CallStart, Event, Reasoning, Text
-from sluice.text.prompt import THINK_END, THINK_START, ChatPrompt
+from sluice.text.events import CallArguments, CallStart, Event, Reasoning, Text, joined
+from sluice.text.prompt import ChatPrompt
 from sluice.text.stops import StopScanner
 from sluice.text.tokenizer import Detokenizer, Tokenizer
 
-__all__ = ["CallArguments", "CallStart", "Event", "Reasoning", "ReplyParser", "Text"]
+__all__ = ["CallArguments", "CallStart", "Event", "PlainParser", "Reasoning", "ReplyParser", "Text"]
 
 _LONGEST_FRAMING = 64  # characters of whitespace around a call; any more is text
 
@@ -24,22 +23,24 @@ class ReplyParser:
         *,
         stops: Sequence[str] = (),
         parse_calls: bool = True,
+        skipped_tokens: Collection[int] = (),
+        thinking_budget: int | None = None,
     ) -> None:
+        """Special tokens are text like any other, but for those that are skipped."""
+        self._tokenizer = tokenizer
         self._prompt = prompt
         self._parse_calls = parse_calls and bool(prompt.tools)
+        tags = map(tokenizer.control_tokens.get, prompt.call_format.tags)
+        self._skipped_tokens = set(skipped_tokens).difference(tags)
+        self._thinking_budget = thinking_budget
         self._detokenizer = Detokenizer(tokenizer, prompt.token_ids)
         self._start, self._end = prompt.think_start, prompt.think_end
-        # Some checkpoints make the tags special tokens, which the detokenizer would hide.
-        tags = (THINK_START, THINK_END, *prompt.call_format.tags)
-        self._tags = {
-            i: tag for tag in tags if (i := tokenizer.control_tokens.get(tag)) is not None
-        }
-        self._is_first_token = True
-        self._thought = self._new_thought() if prompt.thinking_open else None
-        scanner = CallScanner(prompt.call_format, prompt.tools) if self._parse_calls else None
+        self._may_think = not prompt.prefill
+        self._thought = self._new_thought(prompt.prefill) if prompt.thinking_open else None
+        scanner = self._new_scanner("" if prompt.thinking_open else prompt.prefill)
         self._answer = _Answer(scanner, prompt.call_format.after_text, stops)
         self.reasoning_tokens = 0
-        """Between the tags, which do not count."""
+        """Between the tags. What closes thinking once its budget is spent does not count."""
 
     @property
     def matched_stop(self) -> str | None:
@@ -48,47 +49,75 @@ class ReplyParser:
 
     def push(self, token: int) -> list[Event]:
         """Takes any token but the stop token that ends the reply."""
-        is_first, self._is_first_token = self._is_first_token, False
+        may_think, self._may_think = self._may_think, False
         if self._thought is None:
-            if is_first and token == self._start:
-                self._thought = self._new_thought()
+            if may_think and token == self._start:
+                self._thought = self._new_thought("")
                 return []
-            return _joined(self._answer.push(self._text(token)))
+            return joined(self._answer.push(self._text(token)))
         if token != self._end:
-            self.reasoning_tokens += 1
-            return _joined(self._thought.push(self._text(token)))
+            self.reasoning_tokens += self.reasoning_tokens != self._thinking_budget
+            return joined(self._thought.push(self._text(token)))
         thought, self._thought = self._thought, None
         self._answer.follows_thinking = True
-        return _joined(thought.push(self._detokenizer.flush()) + thought.close())
+        return joined(thought.push(self._detokenizer.flush()) + thought.close())
 
     def finish(self, *, cut: bool) -> list[Event]:
         """`cut` says that a length limit ended the reply, so that an open call stays open."""
         rest = self._detokenizer.flush()
         if self._thought is None:
-            return _joined(self._answer.push(rest) + self._answer.finish(cut=cut))
+            return joined(self._answer.push(rest) + self._answer.finish(cut=cut))
         events = self._thought.push(rest)
-        return _joined(events + (self._thought.close() if cut else self._thought.end_as_calls()))
+        return joined(events + (self._thought.close() if cut else self._thought.end_as_calls()))
 
     def _text(self, token: int) -> str:
-        if token in self._tags:
-            return self._detokenizer.flush() + self._tags[token]
-        return self._detokenizer.push(token)
+        if self._tokenizer.has_text(token) or token in self._skipped_tokens:
+            return self._detokenizer.push(token)
+        return self._detokenizer.flush() + self._tokenizer.token_bytes(token).decode()
 
-    def _new_thought(self) -> "_Thought":
-        call_format = self._prompt.call_format
-        has_calls = self._parse_calls and call_format.opener
-        return _Thought(CallScanner(call_format, self._prompt.tools) if has_calls else None)
+    def _new_scanner(self, prefill: str) -> CallScanner | None:
+        prompt = self._prompt
+        return CallScanner(prompt.call_format, prompt.tools, prefill) if self._parse_calls else None
+
+    def _new_thought(self, prefill: str) -> "_Thought":
+        scanner = self._new_scanner(prefill) if self._prompt.call_format.opener else None
+        return _Thought(scanner, has_begun=bool(prefill))
+
+
+class PlainParser:
+    """A `ReplyParser` for a continuation, in which everything is text."""
+
+    reasoning_tokens = 0
+
+    def __init__(
+        self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Sequence[str]
+    ) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
+        self._scanner = StopScanner(stops)
+
+    @property
+    def matched_stop(self) -> str | None:
+        return self._scanner.matched
+
+    def push(self, token: int) -> list[Event]:
+        text = self._scanner.push(self._detokenizer.push(token)) if self._detokenizer else ""
+        return [Text(text)] if text else []
+
+    def finish(self, *, cut: bool) -> list[Event]:
+        rest = self._detokenizer.flush() if self._detokenizer else ""
+        text = self._scanner.push(rest) + self._scanner.flush()
+        return [Text(text)] if text else []
 
 
 class _Thought:
     """Thinking. A call in it is held back: it is one only if the model ends its turn there."""
 
-    def __init__(self, scanner: CallScanner | None) -> None:
+    def __init__(self, scanner: CallScanner | None, *, has_begun: bool) -> None:
         self._scanner = scanner
         self._pieces: list[str] = []
         self._shown = 0  # characters of the pieces
         self._held: list[Event] = []  # from the first call on
-        self._has_begun = False
+        self._has_begun = has_begun
         self._newlines = 0  # at the end, where they may be framing
 
     def push(self, text: str) -> list[Event]:
@@ -173,17 +202,3 @@ class _Answer:
         shown = len(text) - min(newlines, len(self._before_call)) if self._has_text else 0
         self._held = text[shown:]
         return text[:shown]
-
-
-def _joined(events: list[Event]) -> list[Event]:
-    """Without empty events, and with each run of one kind of text as one."""
-    said = [event for event in events if isinstance(event, CallStart) or event.text]
-    if len(said) < 2:
-        return said
-    joined: list[Event] = []
-    for kind, run in groupby(said, type):
-        if kind is CallStart:
-            joined += run
-        else:
-            joined.append(kind("".join(e.text for e in run if not isinstance(e, CallStart))))
-    return joined

@@ -62,6 +62,10 @@ class Branch:
         listed = [names for names in self.each("properties") if isinstance(names, dict)]
         return list(dict.fromkeys(name for names in listed for name in names))
 
+    def required(self) -> list[str]:
+        lists = [names for names in self.each("required") if isinstance(names, list)]
+        return list(dict.fromkeys(n for names in lists for n in names if isinstance(n, str)))
+
     def property_schema(self, name: str | None) -> dict[str, Any]:
         """None stands for any name that is not listed."""
         schemas = []
@@ -82,6 +86,14 @@ def branches(schema: object, root: object, budget: Budget | None = None) -> list
         lists = (v for key in ("enum", "properties", "required", "type") for v in branch.each(key))
         own.spend(sum(len(v) for v in lists if isinstance(v, list | dict)) // _ITEMS_PER_STEP)
     return found
+
+
+def declared_names(schema: Mapping[str, Any]) -> set[str]:
+    """The properties that any alternative of an object's schema lists."""
+    try:
+        return {name for branch in branches(schema, schema) for name in branch.property_names()}
+    except TooComplexError:
+        return set()
 
 
 def resolve(reference: str, root: object) -> object:

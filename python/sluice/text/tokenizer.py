@@ -3,7 +3,9 @@
 import codecs
 import re
 import secrets
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import tokenizers
@@ -15,6 +17,18 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MARKUP = re.compile(r"<.+>")
 # Stands before text that continues a prompt, so that SentencePiece adds no leading space.
 _EARLIER_TEXT = f"<{secrets.token_hex(16)}>"
+
+# Encoding takes some 200 bytes of memory for each character.
+_PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 16  # more than cutting a text in two adds
+_LONG_TEXT = 1 << 18
+_one_long_text = threading.Lock()
+
+
+class PromptTooLongError(RequestError):
+    def __init__(self, estimate: int) -> None:
+        super().__init__(f"the prompt is too long: it has about {estimate} tokens")
+        self.estimate = estimate
 
 
 class Tokenizer:
@@ -31,11 +45,11 @@ class Tokenizer:
 
         added = self._tokenizer.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
-        self._special = {token_id for token_id, token in added.items() if token.special}
+        self.special_tokens = {token_id for token_id, token in added.items() if token.special}
         self.control_tokens: dict[str, int] = {
             text: token_id
             for token_id, text in self._added.items()
-            if token_id in self._special or _MARKUP.fullmatch(text)
+            if token_id in self.special_tokens or _MARKUP.fullmatch(text)
         }
         """The special tokens, and the added ones such as <think> that mark structure."""
         self.size: int = max([self._tokenizer.get_vocab_size(False) - 1, *added]) + 1
@@ -54,6 +68,17 @@ class Tokenizer:
         if at_start:
             return _encode(self._plain, text, False)
         return _encode(self._plain, _EARLIER_TEXT + text, False)[1:]
+
+    def refuse_hopeless(self, text: str, context: int) -> None:
+        """Raises if the text is certain not to fit, in time and memory that `context` bounds."""
+        if len(text) <= max(_PIECE_CHARACTERS, 4 * context):
+            return
+        tokens = 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            piece = text[end - _PIECE_CHARACTERS : end]
+            tokens += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if tokens > context:
+                raise PromptTooLongError(tokens * len(text) // end)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -79,7 +104,10 @@ class Tokenizer:
 
     def has_text(self, token_id: int) -> bool:
         """False for special tokens, and for the rows that only pad a model's vocabulary."""
-        return token_id not in self._special and self._tokenizer.id_to_token(token_id) is not None
+        return (
+            token_id not in self.special_tokens
+            and self._tokenizer.id_to_token(token_id) is not None
+        )
 
 
 class Detokenizer:
@@ -109,8 +137,9 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     except UnicodeEncodeError as error:
         raise RequestError(f"the prompt is not valid Unicode at character {error.start}") from None
     # Unlike `encode`, the batch form releases the GIL and computes no offsets.
-    [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    return list(encoding.ids)
+    with _one_long_text if len(text) > _LONG_TEXT else nullcontext():
+        [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
 
 def _byte_alphabet() -> dict[str, int]:

@@ -33,6 +33,7 @@ class Output:
     prompt_logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
     matched_tokens: int = 0
+    queue_seconds: float = 0
     wants_mask: bool = False
 
 
@@ -67,6 +68,9 @@ class Stream:
         return [self._outputs.popleft()]
 
     def allow(self, _index, _mask):
+        pass
+
+    def allow_any(self, _index):
         pass
 
     def cancel(self, _index):

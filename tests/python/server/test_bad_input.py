@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -20,6 +21,7 @@ from server.scripted import serve_scripted
 from server.test_messages import claude_code_request
 from server.test_responses import codex_request
 from sluice.server import limits
+from sluice.text import tokenizer
 from synthetic.configs import CONTEXT, VOCAB_SIZE, tiny_config
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": FLAG_SCHEMA}}
@@ -61,7 +63,7 @@ BAD_FIELDS = [
     (CHAT, {"n": limits.CHOICES + 1}, "n"),
     (CHAT, {"max_tokens": 0}, "max_tokens"),
     (CHAT, {"max_tokens": True}, "max_tokens"),
-    (CHAT, {"stop": ["a", ""]}, "stop[1]"),
+    (CHAT, {"stop": ["a", 5]}, "stop[1]"),
     (CHAT, {"stop": ["a"] * (limits.STOPS + 1)}, "stop"),
     (CHAT, {"stop": "a" * (limits.STOP_CHARACTERS + 1)}, "stop"),
     (CHAT, {"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids"),
@@ -80,7 +82,6 @@ BAD_FIELDS = [
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
-    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     (CHAT, {"response_format": {"type": "json_object", "schema": BAD_SCHEMA}}, "response_format"),
     (
         CHAT,
@@ -206,6 +207,20 @@ def test_an_overflow_is_worded_for_each_api(server, length):
         assert caught.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ \w+ > \d+ max"):
         server.anthropic.messages.create(**request(MESSAGES, text))
+
+
+def test_a_hopeless_prompt_is_refused_before_it_is_encoded(scripted, monkeypatch):
+    lengths, encode = [], tokenizer._encode
+
+    def recording(inner, text, *arguments):
+        lengths.append(len(text))
+        return encode(inner, text, *arguments)
+
+    monkeypatch.setattr(tokenizer, "_encode", recording)
+    for route in ROUTES:
+        answer = scripted.post(route, request(route, "a b " * 1_000_000))
+        assert re.search("too long|maximum context", message_of(answer, route))
+    assert sum(lengths) < 4 * 40_000
 
 
 def test_the_last_token_of_the_context(server):

@@ -193,3 +193,13 @@ def test_replies_are_the_same_cold_cached_preempted_and_in_a_crowd(model, cold_c
         for body, reply in zip(bodies, replies, strict=True):
             assert body in crowd or reply == cold_choices[probes().index(body)]
         assert server.metrics()["preemptions_total"] > 0
+
+
+def test_salts_and_keys_share_no_prefix(model):
+    body = {"messages": [{"role": "user", "content": words(40, 9)}], "max_tokens": 1}
+    turns = [("one", "a"), ("one", "a"), ("one", "b"), ("one", None), ("two", "a"), ("two", None)]
+    with serve(model, "--threads", 1, "--api-key", "one", "two") as server:
+        answers = [server.post(CHAT, body | {"cache_salt": s}, {"x-api-key": k}) for k, s in turns]
+        hits = [cached(answer.json) > 0 for answer in answers]
+        assert hits == [False, True, False, False, False, False]
+        assert server.log_line(answers[-1].json["id"])["matched"] == "0"

@@ -165,7 +165,7 @@ def test_a_cut_call_in_the_history_is_read_as_far_as_it_goes(server):
         return server.post("/tokenize", {"messages": messages})
 
     assert tokenize('{"path": "ab').json["tokens"] == tokenize('{"path": "ab"}').json["tokens"]
-    assert tokenize('{"path": ab}').status == tokenize('{"path": "a"} b').status == 400
+    assert tokenize('{"path": ab}').status == tokenize('{"path": "a"} b').status == 200
 
 
 def test_without_parallel_calls_the_first_ends_the_reply(scripted, chat):
@@ -206,7 +206,7 @@ def test_the_budget_ends_an_endless_thinker(server, chat):
     extra = THINKING | {"thinking_token_budget": 8}
     reply = chat(server, max_tokens=12, logit_bias={str(token): 100}, extra=extra)
     message = reply.choices[0].message
-    assert (message.reasoning, message.content) == ("hello" * 8, "hello" * 3)
+    assert (message.reasoning, message.content) == ("hello" * 8, "hello" * 2)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 8
 
 
@@ -225,7 +225,8 @@ def test_choices_that_start_out_of_order_reach_the_client_as_their_own():
 
     body = ChatBody(messages=HELLO, n=4, stream=True)
     writer = body.writer(Reply("id", MODEL, 0, [[]] * 4, [], Usage(), None))
-    stream = "".join(writer.write(Delta(index, [Text(str(index))])) for index in (2, 3, 0, 1, 2))
+    deltas = [Delta(index, [Text(str(index))]) for index in (2, 3, 0, 1, 2)]
+    stream = "".join(piece for delta in deltas for piece in writer.write(delta))
     state = ChatCompletionStreamState()
     for event in stream.split("data: ")[1:]:
         state.handle_chunk(ChatCompletionChunk.model_validate_json(event))

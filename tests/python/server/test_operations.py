@@ -176,6 +176,8 @@ def test_vllms_metrics(server):
     waits = ("time_to_first_token_seconds_sum", "request_decode_time_seconds_sum")
     total = grown["e2e_request_latency_seconds_sum", None]
     assert sum(grown[name, None] for name in waits) == pytest.approx(total)
+    stages = [grown[f"request_{name}_time_seconds_sum", None] for name in ("queue", "inference")]
+    assert 0 < min(stages) < sum(stages) <= total
     cache = after["cache_config_info", None].labels
     assert (cache["block_size"], int(cache["num_gpu_blocks"])) == ("64", own["kv_pages"])
 

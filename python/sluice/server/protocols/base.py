@@ -8,7 +8,6 @@ from typing import ClassVar
 from sluice.server.errors import ApiError
 from sluice.server.events import Delta, Reply
 from sluice.server.protocols.encoding import json_pieces
-from sluice.server.protocols.encoding import to_json as to_json
 from sluice.server.protocols.fields import Options, Reading, Sampling
 from sluice.server.request import Json, Request
 

@@ -9,13 +9,18 @@ from sluice.server.errors import invalid
 from sluice.server.events import Reply
 from sluice.server.protocols.base import Writer
 from sluice.server.protocols.chat_writer import ChatWriter
-from sluice.server.protocols.content import is_cut_off, placeholder, read_arguments
+from sluice.server.protocols.content import (
+    CUSTOM_INPUT,
+    function_call,
+    past_arguments,
+    placeholder,
+    text_part,
+)
 from sluice.server.protocols.fields import (
-    EFFORT_BUDGETS,
-    Effort,
     Fields,
     Items,
     Name,
+    PositiveTokenLimit,
     Reading,
     Tools,
     TopLogprobs,
@@ -26,8 +31,15 @@ from sluice.server.protocols.openai import (
     ChoicesBody,
 )
 from sluice.server.request import UNLIMITED, AnswerFormat, Conversation, Json, Request
+from sluice.text.traits import Effort
 
-_MEDIA = {"image_url": "image", "input_image": "image", "image": "image", "file": "file"}
+_MEDIA = {
+    "image_url": "image",
+    "input_image": "image",
+    "image": "image",
+    "file": "file",
+    "input_audio": "audio",
+}
 
 
 class _Function(Fields):
@@ -49,24 +61,22 @@ class _AllowedChoice(Fields):
 
 
 class _JsonSchema(Fields):
-    definition: Json = Field(alias="schema")
+    definition: Json = Field(default_factory=dict, alias="schema")
+    strict: bool = False
 
 
 class _ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = None
-    definition: Json | None = Field(
-        default=None, alias="schema"
-    )  # where llama.cpp's clients put it
+    definition: Json | None = Field(default=None, alias="schema")  # as llama.cpp's clients put it
 
     def answer(self) -> AnswerFormat | None:
         if self.type == "text":
             return None
-        if self.json_schema:
-            return AnswerFormat(self.json_schema.definition, "response_format")
-        if self.type == "json_schema":
-            raise invalid("response_format.json_schema", "field required")
-        return AnswerFormat(self.definition, "response_format")
+        if given := self.json_schema:
+            return AnswerFormat(given.definition, "response_format", given.strict)
+        schema = self.definition or ({} if self.type == "json_schema" else None)
+        return AnswerFormat(schema, "response_format")
 
 
 class ThinkingFields(Fields):
@@ -84,10 +94,8 @@ class ThinkingFields(Fields):
             raise invalid("chat_template_kwargs.enable_thinking", "input should be a valid boolean")
         return ({} if thinks is None else {"enable_thinking": thinks}) | self.chat_template_kwargs
 
-    def budget(self, effort: Effort | None) -> int | None:
-        if self.thinking_token_budget is None:
-            return EFFORT_BUDGETS.get(effort)
-        return UNLIMITED if self.thinking_token_budget < 0 else self.thinking_token_budget
+    def budget(self) -> int | None:
+        return UNLIMITED if self.thinking_token_budget == -1 else self.thinking_token_budget
 
 
 class ChatFields(ThinkingFields):
@@ -105,15 +113,17 @@ class ChatFields(ThinkingFields):
     def conversation(self, reading: Reading) -> Conversation:
         conversation = Conversation(
             messages=[
-                _without_media(_with_whole_calls(message), f"messages[{index}]", reading)
+                _plain_message(message, f"messages[{index}]", reading)
                 for index, message in enumerate(self.messages)
             ],
             continues=self.continue_final_message,
             variables=self.variables(self.reasoning_effort),
-            thinking_budget=self.budget(self.reasoning_effort),
+            effort=self.reasoning_effort,
+            thinking_budget=self.budget(),
             tools=list(self._functions(reading)),
             parallel_calls=self.parallel_tool_calls,
             answer=self.response_format.answer(),
+            ignored=reading.ignored,
         )
         if not self.add_generation_prompt and not self.continue_final_message:
             conversation.variables["add_generation_prompt"] = False
@@ -128,8 +138,6 @@ class ChatFields(ThinkingFields):
                 case {"type": str(built_in)} if built_in != "function":
                     reading.ignored.append(f"tools[{index}]:{built_in}")
                     continue
-                case {"function": {"strict": True}} if self.tool_choice == "auto":
-                    reading.ignored.append(f"tools[{index}].function.strict")
             yield tool
 
     def _choose_tools(self, conversation: Conversation) -> None:
@@ -156,9 +164,10 @@ class ChatBody(ChoicesBody, ChatFields):
         "modalities": (["text"], "replies are text"),
     }
 
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: PositiveTokenLimit | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    skip_special_tokens: bool = False
 
     def request(self, reading: Reading) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -171,35 +180,46 @@ class ChatBody(ChoicesBody, ChatFields):
             logit_bias=self.biases(),
             logprobs=self.top_logprobs if self.logprobs else None,
             include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
         )
 
     def writer(self, reply: Reply) -> Writer:
         return ChatWriter(self, reply, with_logprobs=self.logprobs)
 
 
-def _without_media(message: Json, where: str, reading: Reading) -> Json:
-    def replace(index: int, part: Any) -> Any:
-        match part:
-            case {"type": str(kind)} if kind in _MEDIA:
-                return placeholder(_MEDIA[kind], f"{where}.content[{index}]", reading)
-        return part
+def _plain_message(message: Json, where: str, reading: Reading) -> Json:
+    """With only text and calls of functions. The text layer reports what is malformed."""
+    plain = dict(message)
+    content, calls = message.get("content"), message.get("tool_calls")
+    if isinstance(content, list):
+        plain["content"] = [
+            _plain_part(part, f"{where}.content[{index}]", reading)
+            for index, part in enumerate(content)
+        ]
+    if not content and message.get("refusal"):
+        plain["content"] = message["refusal"]
+    elif not content and message.get("audio"):
+        plain["content"] = [placeholder("audio", f"{where}.audio", reading)]
+    if not calls and message.get("function_call"):
+        calls = [{"type": "function", "function": message["function_call"]}]
+    if isinstance(calls, list):
+        plain["tool_calls"] = list(map(_plain_call, calls))
+    return plain
 
-    if not isinstance(content := message.get("content"), list):
-        return message
-    return message | {"content": [replace(index, part) for index, part in enumerate(content)]}
+
+def _plain_part(part: Any, where: str, reading: Reading) -> Any:
+    match part:
+        case {"type": str(kind)} if kind in _MEDIA:
+            return placeholder(_MEDIA[kind], where, reading)
+        case {"type": "refusal", "refusal": str(text)}:
+            return text_part(text)
+    return part
 
 
-def _with_whole_calls(message: Json) -> Json:
-    """Clients replay a call that a limit cut off, which must not fail every later turn."""
-
-    def complete(call: Any) -> Any:
-        match call:
-            case {"function": {"arguments": str(text)} as function} if is_cut_off(text):
-                return call | {
-                    "function": function | {"arguments": read_arguments(text, unfinished=True)}
-                }
-        return call
-
-    if not isinstance(calls := message.get("tool_calls"), list):
-        return message
-    return message | {"tool_calls": list(map(complete, calls))}
+def _plain_call(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            return call | {"function": function | {"arguments": past_arguments(text)}}
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            return function_call(call.get("id", ""), name, {CUSTOM_INPUT: text})
+    return call

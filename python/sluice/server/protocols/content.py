@@ -1,17 +1,21 @@
 """The pieces of a conversation that the protocols have in common."""
 
 import base64
+import json
 import re
 from typing import Literal
 
 from pydantic_core import from_json
 
 from sluice.server.errors import invalid
-from sluice.server.protocols.base import to_json
+from sluice.server.protocols.encoding import to_json
 from sluice.server.protocols.fields import Fields, Name, Reading
 from sluice.server.request import Json
 
 _SEAL = "sluice:"
+_OPAQUE = ("encrypted_", "cache_control")
+
+CUSTOM_INPUT = "input"  # a custom tool takes free text, which becomes its one parameter
 
 # Claude Code opens its system prompt with this line, which differs in every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -39,6 +43,30 @@ def placeholder(kind: str, where: str, reading: Reading) -> Json:
         )
     reading.ignored.append(where)
     return text_part(f"[{kind} omitted: this model cannot see it]")
+
+
+def note(text: str) -> Json:
+    """A message for what the conversation holds besides its turns."""
+    return {"role": "system", "content": text}
+
+
+def tool_message(call_id: str, content: str | list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def readable(value: object) -> str:
+    """A structured result as text, without the parts that only its vendor can read."""
+
+    def plain(item: object) -> object:
+        if isinstance(item, dict):
+            kept = {k: v for k, v in item.items() if v is not None and not k.startswith(_OPAQUE)}
+            if kept.get("type") == "base64":
+                del kept["type"]
+                kept.pop("data", None)
+            return {key: plain(part) for key, part in kept.items()}
+        return list(map(plain, item)) if isinstance(item, list) else item
+
+    return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 
 def without_billing_line(content: object) -> object:
@@ -72,13 +100,18 @@ def read_arguments(text: str, *, unfinished: bool = False) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def is_cut_off(arguments: str) -> bool:
-    """Whether they are the beginning of a JSON object."""
+def past_arguments(arguments: str | Json) -> Json:
+    """Of a call in the history. One that was cut off or malformed must not fail later turns."""
+    if isinstance(arguments, dict):
+        return arguments
     try:
-        from_json(arguments)
-    except ValueError as error:
-        return "EOF" in str(error) and read_arguments(arguments, unfinished=True) is not None
-    return False
+        whole = json.loads(arguments.strip() or "{}", strict=False)
+        json.dumps(whole, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        whole = read_arguments(arguments, unfinished=True) or arguments
+    if whole is None:
+        return {}
+    return whole if isinstance(whole, dict) else {"arguments": arguments}
 
 
 def seal(thinking: str) -> str:

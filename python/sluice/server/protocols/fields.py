@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from sluice.server import limits
 from sluice.server.body import field_name
@@ -17,27 +25,23 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1)]
 Token = Annotated[int, Field(ge=0, lt=1 << 31)]
 # llama.cpp's clients write -1 for no limit.
-TokenLimit = Annotated[
-    Annotated[int, Field(ge=0)], BeforeValidator(lambda limit: UNLIMITED if limit == -1 else limit)
-]
+_MINUS_ONE_IS_UNLIMITED = BeforeValidator(lambda limit: UNLIMITED if limit == -1 else limit)
+TokenLimit = Annotated[int, Field(ge=0), _MINUS_ONE_IS_UNLIMITED]
+PositiveTokenLimit = Annotated[int, Field(ge=1), _MINUS_ONE_IS_UNLIMITED]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Tools = Annotated[Items[Json], Field(max_length=limits.TOOLS)]
 Stops = Annotated[
-    Items[Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]],
+    Items[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
     Field(max_length=limits.STOPS),
     BeforeValidator(lambda stops: [stops] if isinstance(stops, str) else stops),
+    AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-EFFORT_BUDGETS: Mapping[Effort | None, int] = {
-    "none": 0,
-    "minimal": 256,
-    "low": 1024,
-    "medium": 4096,
-    "high": 16384,
-    "xhigh": UNLIMITED,
-    "max": UNLIMITED,
-}
+# A tiny value keeps only the likeliest token, as 0 does in OpenAI's API.
+_TopP = Annotated[float, Field(ge=0, le=1), AfterValidator(lambda top_p: max(top_p, 1e-30))]
+# To vLLM, llama.cpp and their clients, -1 is no seed.
+_Seed = Annotated[
+    int, Field(ge=-(1 << 63), lt=1 << 64), AfterValidator(lambda seed: None if seed == -1 else seed)
+]
 
 
 @dataclass
@@ -49,15 +53,15 @@ class Reading:
 
 
 class Fields(BaseModel):
-    """A JSON object. A null is the same as an absent field."""
+    """A JSON object. A null is the same as an absent field, and 20.0 the same as 20."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, value: Any) -> Any:
+    def _respell(cls, value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: item for name, item in value.items() if item is not None}
+            return {name: _whole(item) for name, item in value.items() if item is not None}
         return value
 
     @classmethod
@@ -94,13 +98,13 @@ class Sampling(Fields):
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: _TopP | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    seed: _Seed | None = None
+    max_tokens: PositiveTokenLimit | None = None
     stop: Stops | None = None
     stop_token_ids: Annotated[Items[Token], Field(max_length=limits.STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
@@ -109,6 +113,10 @@ class Sampling(Fields):
         """Those that are set. `renamed` are the ones that a protocol has other names for."""
         pairs = [*((name, getattr(self, name)) for name in Sampling.model_fields), *renamed.items()]
         return {name: value for name, value in pairs if value is not None}
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _first_problem(error: ValidationError, value: object, where: str) -> Exception:

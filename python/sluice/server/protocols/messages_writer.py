@@ -11,6 +11,7 @@ from sluice.server.request import Json
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -99,6 +100,8 @@ class MessageWriter(BlockWriter):
     def _ending(self) -> Json:
         if self._finish == "stop" and isinstance(self._stop, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self._stop}
+        if self._context_full:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[self._finish], "stop_sequence": None}
 
     def _usage(self) -> Json:

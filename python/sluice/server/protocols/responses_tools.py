@@ -6,11 +6,30 @@ from typing import Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.protocols.content import Typed, function_tool
+from sluice.server.protocols.content import CUSTOM_INPUT, Typed, function_tool
 from sluice.server.protocols.fields import Fields, Name, Reading, Tools
 from sluice.server.request import Json
 
-CUSTOM_INPUT = "input"  # a custom tool takes free text, which becomes its one parameter
+
+class ToolName(Fields):
+    name: Name
+    namespace: str = ""
+
+    def flat(self) -> str:
+        return _flat_name(self.namespace, self.name)
+
+
+class ToolUpdate(Fields):
+    """Entries of `add` and `replace` hold a definition or a reference."""
+
+    add: Tools = Field(default_factory=list)
+    remove: Tools = Field(default_factory=list)
+    replace: Tools | None = None
+
+
+class _Entry(Fields):
+    definition: Json | None = None
+    reference: Json = Field(default_factory=dict)
 
 
 class _Grammar(Fields):
@@ -40,53 +59,89 @@ class ClientTool:
     name: str
     namespace: str = ""
     custom: bool = False
-
-
-def flat_name(namespace: str, name: str) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    strict: bool = False
 
 
 class Toolbox:
-    def __init__(self, reading: Reading, *, enforced: bool) -> None:
-        """`enforced`: whether a grammar will hold calls to their schemas."""
+    """The tools as the conversation has left them. A later definition replaces an earlier one."""
+
+    def __init__(self, reading: Reading) -> None:
         self._reading = reading
-        self._enforced = enforced
         self._tools: dict[str, ClientTool] = {}
-        self.functions: list[Json] = []
+        self._functions: dict[str, Json] = {}
+        self._removed: set[str] = set()
         self.offered: list[Json] = []  # as they came, without those that are skipped
 
-    def add(self, tools: list[Json], where: str) -> None:
-        for index, fields in enumerate(tools):
-            place = f"{where}[{index}]"
-            match Typed.read(fields, place).type:
-                case "function" | "custom":
-                    self._add(_Tool.read(fields, place), place)
-                case "namespace":
-                    self._add_namespace(_Namespace.read(fields, place), place)
-                case built_in:
-                    self._reading.ignored.append(f"{place}:{built_in}")
-                    continue
-            self.offered.append(fields)
+    def functions(self) -> list[Json]:
+        return [tool for name, tool in self._functions.items() if name not in self._removed]
+
+    def strict_names(self) -> set[str]:
+        return {name for name, tool in self._tools.items() if tool.strict} - self._removed
 
     def find(self, name: str) -> ClientTool:
         """A name that the model made up is passed on, for the client to answer."""
         return self._tools.get(name) or ClientTool(name)
 
-    def _add_namespace(self, namespace: _Namespace, where: str) -> None:
+    def add(self, tools: list[Json], where: str) -> list[str]:
+        """Returns their names as the model knows them."""
+        names: dict[str, None] = {}
+        for index, fields in enumerate(tools):
+            place = f"{where}[{index}]"
+            for name in self._define(fields, place):
+                if name in names:
+                    raise invalid(f"{place}.name", f"there is already a tool named {name!r}")
+                names[name] = None
+        return list(names)
+
+    def update(self, update: ToolUpdate, where: str) -> None:
+        field, entries = (
+            ("add", update.add) if update.replace is None else ("replace", update.replace)
+        )
+        if update.replace is not None:
+            self._removed = set(self._tools)
+        for index, reference in enumerate(update.remove):
+            self._removed.update(self._referred(reference, f"{where}.remove[{index}]"))
+        for index, fields in enumerate(entries):
+            place = f"{where}.{field}[{index}]"
+            entry = _Entry.read(fields, place)
+            if entry.definition is None:
+                self._removed -= self._referred(entry.reference, f"{place}.reference")
+            else:
+                self._define(entry.definition, f"{place}.definition")
+
+    def _referred(self, reference: Json, where: str) -> set[str]:
+        match Typed.read(reference, where).type:
+            case "function" | "custom":
+                return {ToolName.read(reference, where).flat()}
+            case "namespace":
+                namespace = ToolName.read(reference, where).name
+                return {name for name, tool in self._tools.items() if tool.namespace == namespace}
+        return set()  # a built-in one, which is never offered
+
+    def _define(self, fields: Json, where: str) -> list[str]:
+        match Typed.read(fields, where).type:
+            case "function" | "custom":
+                names = [self._define_function(_Tool.read(fields, where), where)]
+            case "namespace":
+                names = self._define_namespace(_Namespace.read(fields, where), where)
+            case built_in:
+                self._reading.ignored.append(f"{where}:{built_in}")
+                return []
+        self.offered.append(fields)
+        return names
+
+    def _define_namespace(self, namespace: _Namespace, where: str) -> list[str]:
+        names = []
         for index, fields in enumerate(namespace.tools):
             place = f"{where}.tools[{index}]"
             tool = _Tool.read(fields, place)
             if index == 0 and namespace.description:
                 tool.description = f"{namespace.description}\n\n{tool.description or ''}".strip()
-            self._add(tool, place, namespace.name)
+            names.append(self._define_function(tool, place, namespace.name))
+        return names
 
-    def _add(self, tool: _Tool, where: str, namespace: str = "") -> None:
-        name = flat_name(namespace, tool.name)
-        if name in self._tools:
-            raise invalid(f"{where}.name", f"there is already a tool named {name!r}")
-        self._tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
-        if tool.strict and not self._enforced:
-            self._reading.ignored.append(f"{where}.strict")
+    def _define_function(self, tool: _Tool, where: str, namespace: str = "") -> str:
+        name = _flat_name(namespace, tool.name)
         parameters = tool.parameters
         if tool.type == "custom":
             text = {"type": "string"}
@@ -101,4 +156,11 @@ class Toolbox:
                 "properties": {CUSTOM_INPUT: text},
                 "required": [CUSTOM_INPUT],
             }
-        self.functions.append(function_tool(name, tool.description, parameters))
+        self._tools[name] = ClientTool(tool.name, namespace, tool.type == "custom", tool.strict)
+        self._functions[name] = function_tool(name, tool.description, parameters)
+        self._removed.discard(name)
+        return name
+
+
+def _flat_name(namespace: str, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name

@@ -7,10 +7,10 @@ from sluice.server.errors import ApiError
 from sluice.server.events import Delta, Logprobs, Reply
 from sluice.server.protocols.base import event_pieces, new_id
 from sluice.server.protocols.blocks import Block, BlockWriter
-from sluice.server.protocols.content import read_arguments, seal
+from sluice.server.protocols.content import CUSTOM_INPUT, read_arguments, seal
 from sluice.server.protocols.encoding import mapped
 from sluice.server.protocols.openai import TokenNames, error_body
-from sluice.server.protocols.responses_tools import CUSTOM_INPUT, Toolbox
+from sluice.server.protocols.responses_tools import Toolbox
 from sluice.server.request import Json
 
 # For each type of item: the prefix of its id, the stem of its events, and the field of its text.

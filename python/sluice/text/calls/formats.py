@@ -24,8 +24,12 @@ class CallFormat:
     """What the model writes in practice, whatever its template tells it."""
 
     @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
+
+    @property
     def tags(self) -> tuple[str, ...]:
-        return tuple(tag for tag in (self.opener, *self.other_openers, self.closer) if tag)
+        return (*self.openers, self.closer) if self.closer else self.openers
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Calls as the model writes them, for a template that ignores `tool_calls`."""
@@ -36,9 +40,13 @@ class CallFormat:
             bodies = [f"{self.opener}\n{body}\n{self.closer}" for body in bodies]
         return "\n".join(bodies)
 
+    def json_header(self, name: str) -> str:
+        """What precedes the arguments of a call in JSON."""
+        return f'{{"name": {to_json(name)}, "{self.arguments_key}": '
+
     def _body(self, name: str, arguments: Mapping[str, Any]) -> str:
         if not self.is_xml:
-            return to_json({"name": name, self.arguments_key: arguments})
+            return self.json_header(name) + to_json(arguments) + "}"
         lines = [f"{FUNCTION_START}{name}>"]
         for key, value in arguments.items():
             text = value if isinstance(value, str) else to_json(value)

@@ -2,61 +2,75 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from sluice.text.calls.formats import CallFormat
-from sluice.text.calls.json_stream import copy_json
+from sluice.text.calls.formats import TAGGED_JSON
+from sluice.text.calls.json_stream import copy_json, copy_string, take_scalar
 from sluice.text.calls.reader import Reader, Waiting
 from sluice.text.events import CallArguments, CallStart, Event, Text
+from sluice.text.schema import declared_names
 
 NAME = re.compile(r'[^"\\\x00-\x1f]*')
 LONGEST_NAME = 256
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_TAG_START = re.compile("<")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
+_LABEL_KEYS = {"type", "id"}
+_QUOTES = re.compile("[\"']?")
+_KEY = re.compile(r"[\w.-]*")
+# Models miscount their brackets, and write whichever closer they were trained on.
+_CLOSERS = ("}", "]", ")", TAGGED_JSON.closer, "<|/tool_call|>")
 
 
 class JsonCalls:
     def __init__(
-        self,
-        reader: Reader,
-        call_format: CallFormat,
-        tools: Collection[str],
-        emit: Callable[[Event], None],
+        self, reader: Reader, tools: Mapping[str, Mapping[str, Any]], emit: Callable[[Event], None]
     ) -> None:
         self._reader = reader
-        self._format = call_format
         self._tools = tools
         self._emit = emit
 
-    def read(self) -> Waiting[bool]:
-        """Reads the calls that begin here. If nothing like one does, takes nothing."""
-        reader = self._reader
-        if not self._format.opener:
-            name, end = yield from self._header(0)
-            if name in self._tools:
-                yield from self._stream(name, end)
-            return name in self._tools
+    def read_bare(self) -> Waiting[bool]:
+        """With no opener, only the usual form and a known name tell a call from an answer."""
+        name, end = yield from self._header(0)
+        if name in self._tools:
+            yield from self._stream(name, end)
+        return name in self._tools
 
-        opener = yield from reader.match(0, self._format.opener, *self._format.other_openers)
-        if not opener:
-            return False
-        list_start = yield from reader.follows(len(opener), "[")
-        start = list_start or len(opener)
+    def read(self, opener: str) -> Waiting[bool]:
+        """Reads the JSON object, or list of them, after the opener. Takes nothing else."""
+        reader = self._reader
+        start = (yield from reader.follows(len(opener), "[")) or len(opener)
         if not (yield from reader.follows(start, "{")):
             return False
+        while (yield from self._read_call(start)):
+            yield from self._skip_closers()
+            start = yield from reader.follows(0, ",")
+            if not (yield from self._key(start, "{"))[0]:
+                if start and (yield from reader.follows(start, "]")):
+                    reader.take(start)
+                    yield from self._skip_closers()
+                break
+        return True
+
+    def _read_call(self, start: int) -> Waiting[bool]:
+        """If the object at `start` is no call, it comes out as text, with all that precedes it."""
+        reader = self._reader
         name, end = yield from self._header(start)
-        if not name:
-            yield from self._read_whole(opener)
-            return True
-        while name:
+        if name:
             yield from self._stream(name, end)
-            comma = yield from reader.follows(0, ",")
-            name, end = yield from self._header(comma)
-        if list_start:
-            yield from reader.skip("]")
-        if self._format.closer:
-            yield from reader.skip(self._format.closer)
+            return True
+        with reader.recording() as written:
+            members = yield from self._read_members(start)
+        after = yield from reader.blank(0)
+        is_closed = yield from reader.match(after, *_CLOSERS)
+        is_whole = is_closed or not (reader.cut or (yield from reader.char(after)))
+        call = self._as_call(members) if is_whole else None
+        if call is None:
+            self._emit(Text("".join(written)))
+            return False
+        self._emit(CallStart(call[0]))
+        self._emit(CallArguments(call[1]))
         return True
 
     def _header(self, offset: int) -> Waiting[tuple[str, int]]:
@@ -70,44 +84,109 @@ class JsonCalls:
         return "", offset
 
     def _stream(self, name: str, arguments_start: int) -> Waiting[None]:
-        self._reader.take(arguments_start)
+        reader = self._reader
+        reader.take(arguments_start)
         self._emit(CallStart(name))
-        if (yield from copy_json(self._reader, lambda text: self._emit(CallArguments(text)))):
-            yield from self._reader.skip("}")
-
-    def _read_whole(self, opener: str) -> Waiting[None]:
-        """Any other shape can only be judged when it is complete."""
-        reader, closer = self._reader, self._format.closer
-        reader.take(len(opener))
-        pieces: list[str] = []
-        tag = ""
-        while (yield from reader.copy_until(_TAG_START, pieces.append)):
-            if tag := (yield from reader.match(0, *self._format.tags)):
+        yield from copy_json(reader, lambda text: self._emit(CallArguments(text)), in_call=True)
+        while True:
+            key, end = yield from self._key(0, ",")
+            if key not in _LABEL_KEYS:
                 break
-            pieces.append(reader.take(1))
-        body, ending = "".join(pieces), reader.take(len(closer) if tag == closer else 0)
-        for event in _whole_calls(body) or [Text(opener + body + ending)]:
-            self._emit(event)
+            reader.take(end)
+            yield from self._read_value()
+        yield from reader.skip("}")
 
+    def _read_members(self, start: int) -> Waiting[dict[str, Any]]:
+        """Of the object at `start`, up to its closing brace or a fault. Empty if one is invalid."""
+        members: dict[str, Any] = {}
+        key, end = yield from self._key(start, "{")
+        if not key:
+            self._reader.take(start)
+        while key:
+            self._reader.take(end)
+            try:
+                members[key] = json.loads((yield from self._read_value()))
+            except ValueError:
+                return {}
+            for separator in ((",",), ("}", ","), ()):  # also a brace too many, or no comma
+                key, end = yield from self._key(0, *separator)
+                if key:
+                    break
+        return members
 
-def _whole_calls(text: str) -> list[Event]:
-    """Nothing unless all of the text is calls."""
-    events: list[Event] = []
-    try:
-        parsed = json.loads(text, strict=False)
-        for call in parsed if isinstance(parsed, list) else [parsed]:
-            if not isinstance(call, dict):
-                return []
-            name = call.pop("name", None)
-            arguments = next((call.pop(key) for key in _ARGUMENT_KEYS if key in call), None)
-            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-            if not name or not isinstance(name, str) or not isinstance(arguments, dict | None):
-                return []
-            if call.keys() - {"type", "id"}:
-                return []
-            copy = json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False)
-            (name + copy).encode()  # half a surrogate pair could not be sent
-            events += [CallStart(name), CallArguments(copy)]
-    except (ValueError, RecursionError):
-        return []
-    return events
+    def _key(self, offset: int, *before: str) -> Waiting[tuple[str, int]]:
+        """The key that follows these marks, and where its colon ends."""
+        reader = self._reader
+        if before and not (offset := (yield from reader.follows(offset, *before))):
+            return "", 0
+        opening = yield from reader.blank(offset)
+        start = yield from reader.span(opening, _QUOTES, 1)
+        end = yield from reader.span(start, _KEY, LONGEST_NAME)
+        closing = yield from reader.span(end, _QUOTES, 1)
+        colon = yield from reader.follows(closing, ":")
+        is_key = colon and (before or start > opening)
+        return (reader.text[start:end], colon) if is_key else ("", 0)
+
+    def _read_value(self) -> Waiting[str]:
+        """As JSON, or empty."""
+        reader = self._reader
+        pieces: list[str] = []
+        char = yield from reader.skip_blank()
+        if char in ("{", "["):
+            yield from copy_json(reader, pieces.append, in_call=True)
+        elif char in ('"', "'"):
+            yield from copy_string(reader, pieces.append, in_call=True)
+        else:
+            pieces.append((yield from take_scalar(reader)))
+        return "".join(pieces)
+
+    def _skip_closers(self) -> Waiting[None]:
+        reader = self._reader
+        while True:
+            start = yield from reader.blank(0)
+            if closer := (yield from reader.match(start, *_CLOSERS)):
+                reader.take(start + len(closer))
+                continue
+            if reader.cut and reader.ends_within(start, *_CLOSERS):
+                reader.take(len(reader.text))
+            return
+
+    def _as_call(self, members: dict[str, Any]) -> tuple[str, str] | None:
+        """The name and the arguments, if the members leave no doubt and nothing else is in them."""
+        members = {key: value for key, value in members.items() if key not in _LABEL_KEYS}
+        if members.keys() == {"function"} and isinstance(members["function"], dict):
+            members = members["function"]
+        name = self._take_name(members)
+        key = next((key for key in _ARGUMENT_KEYS if members.keys() == {key}), None)
+        try:
+            arguments = members if key is None else members[key] or {}
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if not isinstance(arguments, dict):
+                return None
+            if key is None:  # the arguments stand beside the name
+                name = name if arguments.keys() <= self._declared(name) else ""
+            elif not name:
+                name = self._implied_name(arguments)
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            (name + text).encode()  # half a surrogate pair could not be sent
+        except (ValueError, RecursionError):
+            return None
+        return (name, text) if name else None
+
+    def _take_name(self, members: dict[str, Any]) -> str:
+        """The member "name", or else one that holds a tool's name."""
+        texts = {key: value for key, value in members.items() if isinstance(value, str)}
+        naming = [key for key, text in texts.items() if text in self._tools]
+        key = "name" if "name" in texts else next(iter(naming), None)
+        return "" if key is None else str(members.pop(key))
+
+    def _implied_name(self, arguments: dict[str, Any]) -> str:
+        """A name that a missing brace put among the arguments, or the one tool that takes them."""
+        name = arguments.get("name")
+        if isinstance(name, str) and name in self._tools and "name" not in self._declared(name):
+            return str(arguments.pop("name"))
+        takers = [name for name in self._tools if arguments.keys() <= self._declared(name)]
+        return takers[0] if arguments and len(takers) == 1 else ""
+
+    def _declared(self, name: str) -> set[str]:
+        return declared_names(self._tools.get(name, {}))

@@ -14,6 +14,10 @@ _SCALAR = re.compile(r"[-+.\w]*")
 LONGEST_SCALAR = 4000  # Python reads no integer of more than 4300 digits
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _NEEDS_CARE = re.compile(r"""["'\\\x00-\x1f]""")
+_NEEDS_CARE_IN_CALL = re.compile(r"""["'\\\x00-\x1f}]""")
+_BRACKETS = re.compile(r"[}\]\s]*")
+_KEY = re.compile(r"[\w.-]*")
+_LONGEST_LOOK = 256
 _CLOSERS = {"{": "}", "[": "]"}
 _MAX_NESTING = 100
 
@@ -25,11 +29,12 @@ class _Next(enum.Enum):
     COMMA = enum.auto()
 
 
-def copy_json(reader: Reader, write: Sink) -> Waiting[bool]:
+def copy_json(reader: Reader, write: Sink, *, in_call: bool = False) -> Waiting[bool]:
     """Copies the object or array that comes next, and returns whether it was complete.
 
-    Python's spellings, trailing commas and faulty escapes are mended. At any other fault the copy
-    is closed and the rest is left unread. Only a cut leaves the copy open.
+    Python's spellings, trailing commas and faulty escapes are mended. So are, where a call leaves
+    no doubt that the text is JSON, keys without quotes, missing commas and unclosed strings. At any
+    other fault the copy is closed and the rest is left unread. Only a cut leaves the copy open.
     """
     closers: list[str] = []
     expected = _Next.VALUE
@@ -46,18 +51,26 @@ def copy_json(reader: Reader, write: Sink) -> Waiting[bool]:
             reader.take(1)
             comma, expected = ", ", _Next.KEY if closers[-1] == "}" else _Next.VALUE
             continue
+        elif expected is _Next.COMMA and in_call and (yield from _begins_member(reader, 0)):
+            if closers[-1] != "}":
+                break
+            comma, expected = ", ", _Next.KEY
+            continue
+        elif expected is _Next.KEY and in_call and (key := (yield from _take_bare_key(reader))):
+            write(comma + to_json(key))
+            expected = _Next.COLON
         elif expected is _Next.COLON and char == ":":
             write(reader.take(1) + " ")
             expected = _Next.VALUE
         elif expected in (_Next.KEY, _Next.VALUE) and char in "\"'":
             write(comma)
-            yield from _copy_string(reader, write)
+            yield from copy_string(reader, write, in_call=in_call)
             expected = _Next.COLON if expected is _Next.KEY else _Next.COMMA
         elif expected is _Next.VALUE and char in _CLOSERS and len(closers) < _MAX_NESTING:
             write(comma + reader.take(1))
             closers.append(_CLOSERS[char])
             expected = _Next.KEY if char == "{" else _Next.VALUE
-        elif expected is _Next.VALUE and (scalar := (yield from _take_scalar(reader))):
+        elif expected is _Next.VALUE and (scalar := (yield from take_scalar(reader))):
             write(comma + scalar)
             expected = _Next.COMMA
         else:
@@ -80,7 +93,7 @@ def escape(text: str) -> str:
     return to_json(text)[1:-1]
 
 
-def _take_scalar(reader: Reader) -> Waiting[str]:
+def take_scalar(reader: Reader) -> Waiting[str]:
     end = yield from reader.span(0, _SCALAR, LONGEST_SCALAR)
     word = reader.text[:end]
     if word in LITERALS:
@@ -88,27 +101,54 @@ def _take_scalar(reader: Reader) -> Waiting[str]:
     return reader.take(end) if re.fullmatch(NUMBER, word) else ""
 
 
-def _copy_string(reader: Reader, write: Sink) -> Waiting[None]:
+def copy_string(reader: Reader, write: Sink, *, in_call: bool) -> Waiting[None]:
     quote = reader.take(1)
     write('"')
-    while char := (yield from reader.copy_until(_NEEDS_CARE, write)):
+    needs_care = _NEEDS_CARE_IN_CALL if in_call else _NEEDS_CARE
+    while char := (yield from reader.copy_until(needs_care, write)):
         if char == "\\":
             write((yield from _take_escape(reader)))
-        elif char == quote and (yield from _ends_string(reader)):
+        elif char == quote and (yield from _ends_string(reader, in_call=in_call)):
             reader.take(1)
-            write('"')
-            return
+            break
+        elif in_call and char in "}\n" and (yield from _ends_call(reader)):
+            break
         else:
             write(escape(reader.take(1)))
-    if not reader.cut:
+    if char or not reader.cut:
         write('"')
 
 
-def _ends_string(reader: Reader) -> Waiting[bool]:
+def _ends_string(reader: Reader, *, in_call: bool) -> Waiting[bool]:
     """A quote that ordinary text follows is one that the model forgot to escape."""
     after = yield from reader.blank(1)
     follower = yield from reader.match(after, ",", ":", "}", "]", TAGGED_JSON.closer)
-    return bool(follower) or after == len(reader.text)
+    if follower or after == len(reader.text):
+        return True
+    return in_call and (yield from _begins_member(reader, after))
+
+
+def _ends_call(reader: Reader) -> Waiting[bool]:
+    """Whether only the call's closing markup is left, so that a string in it was not closed."""
+    end = yield from reader.span(0, _BRACKETS, _LONGEST_LOOK)
+    if closer := (yield from reader.match(end, TAGGED_JSON.closer)):
+        end += len(closer)
+        if (yield from reader.match(end, "\n" + TAGGED_JSON.opener)):
+            return True
+        end = yield from reader.blank(end)
+    return not (yield from reader.char(end)) and not reader.cut
+
+
+def _begins_member(reader: Reader, offset: int) -> Waiting[bool]:
+    if (yield from reader.char(offset)) != '"':
+        return False
+    end = yield from reader.span(offset + 1, _KEY, _LONGEST_LOOK)
+    return end > offset + 1 and bool((yield from reader.match(end, '":')))
+
+
+def _take_bare_key(reader: Reader) -> Waiting[str]:
+    end = yield from reader.span(0, _KEY, _LONGEST_LOOK)
+    return reader.take(end) if end and (yield from reader.follows(end, ":")) else ""
 
 
 def _take_escape(reader: Reader) -> Waiting[str]:

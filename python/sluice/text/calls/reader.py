@@ -1,11 +1,12 @@
 """Lets a parser read text that is still being written as if it were all there.
 
 A parser is a generator that yields when it needs more text. Only what it has not yet taken is
-kept, and it looks a bounded way ahead, so that parsing is linear.
+kept, and in a well-formed call it looks a bounded way ahead, so that parsing is linear.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -21,9 +22,12 @@ class Reader:
     def __init__(self) -> None:
         self.text = ""
         """What has arrived and is not yet taken. Offsets count from its start."""
+        self.position = 0
+        """How much has been taken."""
         self.ended = False
         self.cut = False
         """A length limit ended the text."""
+        self._recordings: list[list[str]] = []
 
     def feed(self, text: str, parser: Waiting[object]) -> None:
         self.text += text
@@ -35,7 +39,17 @@ class Reader:
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
+        self.position += len(taken)
+        for pieces in self._recordings:
+            pieces.append(taken)
         return taken
+
+    @contextmanager
+    def recording(self) -> Iterator[list[str]]:
+        """Collects what is taken, for a parser that may find it to be no call after all."""
+        self._recordings.append([])
+        yield self._recordings[-1]
+        self._recordings.pop()
 
     def char(self, offset: int = 0) -> Waiting[str]:
         """Empty at the end of the text."""
@@ -68,6 +82,13 @@ class Reader:
                 return offset
             yield
 
+    def find(self, char: str, offset: int) -> Waiting[int]:
+        """Where the character next stands, or -1 if the text ends first."""
+        while (found := self.text.find(char, offset)) < 0 and not self.ended:
+            offset = max(offset, len(self.text))
+            yield
+        return found
+
     def blank(self, offset: int) -> Waiting[int]:
         return self.span(offset, _BLANK, _LONGEST_BLANK)
 
@@ -84,7 +105,7 @@ class Reader:
         """Takes the word and the whitespace before it, if it comes next, or what a cut left."""
         end = yield from self.follows(0, word)
         if not end and self.cut and word.startswith(self.text.lstrip()):
-            self.text = ""
+            self.take(len(self.text))
         self.take(end)
         return end > 0
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sluice.text.calls.formats import CallFormat
+from sluice.text.calls.formats import FUNCTION_START, CallFormat
 from sluice.text.calls.json_calls import JsonCalls
+from sluice.text.calls.markdown import Markdown
 from sluice.text.calls.reader import Reader, Waiting
 from sluice.text.calls.xml_calls import XmlCalls
 from sluice.text.events import Event, Text
@@ -19,41 +20,76 @@ class CallScanner:
     All that is not a call comes out as `Text`, unchanged.
     """
 
-    def __init__(self, call_format: CallFormat, tools: Mapping[str, Mapping[str, Any]]) -> None:
-        self._events: list[Event] = []
-        self._reader = Reader()
+    def __init__(
+        self, call_format: CallFormat, tools: Mapping[str, Mapping[str, Any]], prefill: str = ""
+    ) -> None:
+        """`prefill` is the part of the text that stands in the prompt."""
         # The parser has no reference to this object, so it is freed without a collection.
-        calls = (
-            XmlCalls(self._reader, tools, self._events.append)
-            if call_format.is_xml
-            else JsonCalls(self._reader, call_format, tools, self._events.append)
-        )
-        self._parser = _scan(self._reader, calls, self._events, is_tagged=bool(call_format.opener))
+        self._scan = _Scan(call_format, tools, prefill)
+        self._parser = self._scan.run()
 
     def push(self, text: str) -> list[Event]:
-        self._reader.feed(text, self._parser)
+        self._scan.reader.feed(text, self._parser)
         return self._take_events()
 
     def finish(self, *, cut: bool) -> list[Event]:
-        self._reader.end(self._parser, cut=cut)
+        self._scan.reader.end(self._parser, cut=cut)
         return self._take_events()
 
+    def opening(self) -> str | None:
+        """The text after the opener of a call that has opened, and is not yet read any further."""
+        scan = self._scan
+        if scan.opener is None or scan.reader.position != scan.opener_position:
+            return None
+        return scan.reader.text[len(scan.opener) :]
+
     def _take_events(self) -> list[Event]:
-        events = self._events.copy()
-        self._events.clear()
+        events = self._scan.events.copy()
+        self._scan.events.clear()
         return events
 
 
-def _scan(
-    reader: Reader, calls: XmlCalls | JsonCalls, events: list[Event], *, is_tagged: bool
-) -> Waiting[None]:
-    def show(text: str) -> None:
-        events.append(Text(text))
+class _Scan:
+    def __init__(
+        self, call_format: CallFormat, tools: Mapping[str, Mapping[str, Any]], prefill: str
+    ) -> None:
+        self.reader = Reader()
+        self.events: list[Event] = []
+        self.opener: str | None = None  # empty where the model left it out
+        self.opener_position = 0
+        self._format = call_format
+        self._markdown = Markdown()
+        self._markdown.push(prefill)
+        self._is_continuation = bool(prefill.strip())
+        self._xml = XmlCalls(self.reader, tools, self.events.append)
+        self._json = JsonCalls(self.reader, tools, self.events.append)
 
-    if not is_tagged:
-        while (yield from calls.read()):
-            pass
-        yield from reader.copy_rest(show)
-    while (yield from reader.copy_until(_TAG_START, show)):
-        if not (yield from calls.read()):
-            show(reader.take(1))
+    def run(self) -> Waiting[None]:
+        reader = self.reader
+        if not self._format.opener:
+            while not self._is_continuation and (yield from self._json.read_bare()):
+                pass
+            yield from reader.copy_rest(self._show)
+        while (yield from reader.copy_until(_TAG_START, self._show)):
+            opener = yield from reader.match(0, *self._format.openers)
+            is_bare = self._format.is_xml and (yield from self._xml.begins_without_opener())
+            if not opener and not is_bare:
+                self._show(reader.take(1))
+            elif self._markdown.is_quoting():
+                # With its function, which would otherwise pass for a call that lacks an opener.
+                end = yield from reader.follows(len(opener), FUNCTION_START)
+                self._show(reader.take(end or len(opener)))
+            else:
+                yield from self._read_calls(opener)
+
+    def _read_calls(self, opener: str) -> Waiting[None]:
+        """A model that knows one format sometimes writes the other."""
+        self.opener, self.opener_position = opener, self.reader.position
+        if (yield from self._xml.read(opener)) or (yield from self._json.read(opener)):
+            self._markdown = Markdown()
+        else:
+            self._show(self.reader.take(len(opener) or 1))
+
+    def _show(self, text: str) -> None:
+        self._markdown.push(text)
+        self.events.append(Text(text))

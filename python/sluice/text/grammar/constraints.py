@@ -1,6 +1,6 @@
 """What an answer can be held to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from typing import Any
 class JsonAnswer:
     schema: Mapping[str, Any] | None = None
     """None allows any object."""
+    strict: bool = True
+    """A keyword that cannot be enforced is an error. Otherwise it is left out."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class ToolCalls:
 
     names: Sequence[str]
     parallel: bool = True
+    strict: Collection[str] = ()
+    """The tools whose schemas are strict, as a `JsonAnswer`'s can be."""
 
 
 @dataclass(frozen=True)
@@ -25,4 +29,11 @@ class CallsOrJson:
     answer: JsonAnswer
 
 
-Constraint = JsonAnswer | ToolCalls | CallsOrJson
+@dataclass(frozen=True)
+class StrictCalls:
+    """Any text and any calls, but a call of one of these tools keeps to its schema."""
+
+    names: Collection[str]
+
+
+Constraint = JsonAnswer | ToolCalls | CallsOrJson | StrictCalls

@@ -2,11 +2,17 @@
 
 import re
 import textwrap
-from collections.abc import Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from sluice import _core
 from sluice.errors import RequestError
+from sluice.text.calls.formats import FUNCTION_START
+from sluice.text.calls.scanner import CallScanner
+from sluice.text.events import CallArguments, CallStart
 from sluice.text.prompt import ChatPrompt
 
 if TYPE_CHECKING:
@@ -14,50 +20,139 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    tokens: Sequence[bytes]
+    byte_tokens: Mapping[int, int]
+    eos_token_ids: Collection[int]
+    prose_mask: int
+    """The tokens that show the text after an opener to be no call."""
+
+
+@dataclass(frozen=True)
 class Grammar:
     alternatives: "Sequence[LLMatcher]"
     """The answer must match one. They are only ever copied."""
     prompt: ChatPrompt
-    eos_token_ids: Collection[int]
+    vocabulary: Vocabulary
+    triggers: Sequence[int] = ()
+    """If there are any, only calls are constrained, and a call can open only at one of these."""
+    unenforced: Sequence[str] = ()
+    """The keywords that were left out, each after the name of its tool."""
 
     def start(self) -> "Guide":
-        return Guide(self)
+        return _CallGuide(self) if self.triggers else _AnswerGuide(self)
 
 
-class Guide:
+class Guide(ABC):
     """For one choice, and one call at a time. Thinking is followed as in the core, and is free."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
-        self._matchers: list[LLMatcher] | None = None
         self._start, self._end = grammar.prompt.think_start, grammar.prompt.think_end
         self._is_thinking = grammar.prompt.thinking_open
         self._may_think = not (self._is_thinking or grammar.prompt.answer_begun)
 
-    def advance(self, tokens: Sequence[int]) -> bytes:
+    def advance(self, tokens: Sequence[int]) -> bytes | None:
         """Takes all the output since the last call, and returns the mask for the next token.
 
-        Bit t of the mask, counted from the low end of each byte, allows token t.
+        Bit t of the mask, counted from the low end of each byte, allows token t. None allows any
+        token, until one of the grammar's triggers.
         """
-        if self._matchers is None:  # copied here, which is off the caller's event loop
-            self._matchers = [matcher.deep_copy() for matcher in self._grammar.alternatives]
+        vocabulary = self._grammar.vocabulary
         for token in tokens:
             if self._is_thinking:
                 self._is_thinking = token != self._end
             elif self._may_think and token == self._start:
                 self._is_thinking = True
-            elif token not in self._grammar.eos_token_ids:  # with ignore_eos, more of them follow
-                self._matchers = _advanced(self._matchers, token)
+            elif token not in vocabulary.eos_token_ids:  # with ignore_eos, more of them follow
+                self._consume(token)
             self._may_think = False
+        allowed = self._allowed()
+        size = -(-len(vocabulary.tokens) // 8)
+        return None if allowed is None else allowed.to_bytes(size, "little")
 
-        allowed = size = 0
+    def answer(self, stream: _core.Stream, index: int, tokens: Sequence[int]) -> None:
+        """Advances, and gives the engine the mask that it waits for."""
+        if (mask := self.advance(tokens)) is None:
+            stream.allow_any(index)
+        else:
+            stream.allow(index, mask)
+
+    @abstractmethod
+    def _consume(self, token: int) -> None: ...
+
+    @abstractmethod
+    def _allowed(self) -> int | None: ...
+
+    def _new_matchers(self) -> "list[LLMatcher]":
+        return [matcher.deep_copy() for matcher in self._grammar.alternatives]
+
+
+class _AnswerGuide(Guide):
+    @cached_property
+    def _matchers(self) -> "list[LLMatcher]":
+        """Copied on first use, which is off the caller's event loop."""
+        return self._new_matchers()
+
+    def _consume(self, token: int) -> None:
+        self._matchers = _advanced(self._matchers, token)
+
+    def _allowed(self) -> int:
+        allowed = 1 << self._start if self._may_think and self._start is not None else 0
         for matcher in self._matchers:
-            mask = matcher.compute_bitmask()
+            allowed |= _mask(matcher)
+        return allowed
+
+
+class _CallGuide(Guide):
+    """Reads the answer as its parser will, and so starts the grammar only where a call opens."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        super().__init__(grammar)
+        prompt = grammar.prompt
+        prefill = "" if prompt.thinking_open else prompt.prefill
+        self._scanner = CallScanner(prompt.call_format, prompt.tools, prefill)
+        self._matcher: LLMatcher | None = None
+        self._may_be_mention = False  # nothing since the opener says that it is a call
+
+    def _consume(self, token: int) -> None:
+        tokens, call_format = self._grammar.vocabulary.tokens, self._grammar.prompt.call_format
+        text = tokens[token].decode(errors="replace") if token < len(tokens) else ""
+        events = self._scanner.push(text)
+        opening = self._scanner.opening()
+        if matcher := self._matcher:
+            is_taken = matcher.try_consume_tokens([token])
             _check(matcher)
-            allowed, size = allowed | int.from_bytes(mask, "little"), len(mask)
-        if self._may_think and self._start is not None:
-            allowed |= 1 << self._start
-        return allowed.to_bytes(size, "little")
+            if is_taken and not matcher.is_accepting():
+                self._may_be_mention = self._may_be_mention and not text.strip()
+                return
+            self._matcher = None
+        elif opening is not None:
+            self._begin(opening)
+            self._may_be_mention = not opening.strip() or opening.startswith(FUNCTION_START)
+        elif not call_format.opener and events and isinstance(events[0], CallStart):
+            # With no opener, a call is known for one only once its arguments have begun.
+            arguments = "".join(e.text for e in events if isinstance(e, CallArguments))
+            self._begin(call_format.json_header(events[0].name) + arguments)
+
+    def _begin(self, written: str) -> None:
+        [matcher] = self._new_matchers()
+        byte_tokens = self._grammar.vocabulary.byte_tokens
+        tokens = [byte_tokens[byte] for byte in written.encode() if byte in byte_tokens]
+        if matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_accepting():
+            self._matcher = matcher
+
+    def _allowed(self) -> int | None:
+        if self._matcher is None:
+            return None
+        prose = self._grammar.vocabulary.prose_mask if self._may_be_mention else 0
+        return _mask(self._matcher) | prose
+
+
+def _mask(matcher: "LLMatcher") -> int:
+    mask = matcher.compute_bitmask()
+    _check(matcher)
+    return int.from_bytes(mask, "little")
 
 
 def _advanced(matchers: "list[LLMatcher]", token: int) -> "list[LLMatcher]":

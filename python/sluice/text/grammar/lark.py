@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sluice.errors import RequestError
-from sluice.text.calls import json_calls, xml_calls
+from sluice.text.calls import json_calls, xml_tags
 from sluice.text.calls.formats import (
     FUNCTION_END,
     FUNCTION_START,
@@ -25,6 +25,7 @@ _ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 # As templates write past calls, so that the next prompt begins with the tokens of this reply.
 _CALL_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+_GAP = r"/[ \n]{1,8}/"
 _VALUE_END = f"\n{PARAMETER_END}\n"
 # Unlike any text, this negates to nothing at once. Otherwise the lexer would have to prove that
 # for each length that a string may have, and would run out of fuel.
@@ -68,6 +69,24 @@ class LarkWriter:
         tagged = self._rule(rf'{opener} "\n" {call} "\n" {self._tag(call_format.closer)}')
         return rf'{tagged} ("\n" {tagged})*' if parallel else tagged
 
+    def opened_call(self, call_format: CallFormat, bodies: list[str]) -> str:
+        """What follows an opener, up to where the parser can read no more arguments."""
+        call = self._rule(" | ".join(bodies))
+        if call_format.is_list:
+            return f'{_GAP}? "[" {call} (", " {call})* "]"'
+        if call_format.opener and not call_format.is_xml:
+            return rf'{_GAP}? {call} "\n" {self._tag(call_format.closer)}'
+        return f"{_GAP}? {call}"
+
+    def free_call_body(self, call_format: CallFormat, name: str) -> str:
+        """A call with any arguments. Raw ones need no grammar, so it ends with the name."""
+        _check_name(name, is_xml=call_format.is_xml)
+        if call_format.is_xml:
+            return literal(f"{FUNCTION_START}{name}>\n")
+        return (
+            f'{literal(call_format.json_header(name))} {self.json_answer({"type": "object"})} "}}"'
+        )
+
     def call_body(self, call_format: CallFormat, name: str, schema: Mapping[str, Any]) -> str:
         _check_name(name, is_xml=call_format.is_xml)
         objects = [
@@ -81,7 +100,7 @@ class LarkWriter:
             arguments = " | ".join(self._xml_arguments(branch, schema) for branch in objects)
             header = literal(f"{FUNCTION_START}{name}>\n")
             return self._rule(f"{header} ({arguments}) {literal(FUNCTION_END)}")
-        header = literal(f'{{"name": "{name}", "{call_format.arguments_key}": ')
+        header = literal(call_format.json_header(name))
         arguments = self._json({"allOf": [schema, _closed(objects)]}, schema, _CALL_LAYOUT)
         return self._rule(f'{header} {arguments} "}}"')
 
@@ -89,7 +108,7 @@ class LarkWriter:
         for keyword in _NOT_FOR_XML:
             if branch.each(keyword):
                 raise RequestError(f"the keyword {keyword!r} is not supported at its top level")
-        required = _required(branch)
+        required = branch.required()
         names = list(dict.fromkeys(required + branch.property_names()))
         parameters = []  # the required ones first
         for name in names:
@@ -180,12 +199,8 @@ def _allows(options: list[Branch], word: str) -> bool:
     )
 
 
-def _required(branch: Branch) -> list[str]:
-    return list(dict.fromkeys(name for names in branch.each("required") for name in names))
-
-
 def _known_names(objects: list[Branch]) -> list[str]:
-    names = (name for branch in objects for name in branch.property_names() + _required(branch))
+    names = (name for branch in objects for name in branch.property_names() + branch.required())
     return list(dict.fromkeys(names))
 
 
@@ -203,6 +218,6 @@ def _closed(objects: list[Branch]) -> dict[str, Any]:
 
 
 def _check_name(name: str, *, is_xml: bool) -> None:
-    parser = xml_calls if is_xml else json_calls
+    parser = xml_tags if is_xml else json_calls
     if not parser.NAME.fullmatch(name) or not 0 < len(name) <= parser.LONGEST_NAME:
         raise RequestError(f"the name {name!r:.300} cannot be written in this model's calls")

@@ -6,12 +6,12 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from sluice.errors import RequestError
-from sluice.text.schema import resolve
+from sluice.text.schema import Branch, TooComplexError, branches, resolve, type_of
 
-_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
-_SCHEMA_LIST = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
-_SCHEMA_BY_NAME = {"properties", "patternProperties"}
-_PLAIN = {
+ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
+SCHEMA_LIST = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
+SCHEMA_BY_NAME = {"properties", "patternProperties"}
+PLAIN = {
     *("type", "const", "enum", "required", "pattern", "format", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
@@ -30,6 +30,9 @@ _MAX_NESTING = 48
 _MAX_REFERENCE_DEPTH = 256
 _MAX_SUBSCHEMAS = 100_000
 _MAX_PROPERTY_NAMES = 2000  # an object compiles in quadratic time
+_MAX_PROPERTY_PATTERNS = 16  # each two are compared
+_MAX_ALTERNATIVES = 256  # likewise
+_LARGEST_BOUND = 9 * 10**18  # llguidance has no room for the ends of a 64-bit integer
 
 
 class SchemaCopier:
@@ -45,6 +48,7 @@ class SchemaCopier:
         """
         self._root = root
         self._property_names: set[str] = set()
+        self._patterns = 0
         self._names: dict[str, str] = {}
         self._pending: list[tuple[str, object]] = []
         self._references: dict[str, int] = {}  # of the definition being copied, with their depth
@@ -80,23 +84,28 @@ class SchemaCopier:
         if len(self._property_names) > _MAX_PROPERTY_NAMES:
             raise RequestError(f"it has more than {_MAX_PROPERTY_NAMES} names of properties")
 
+        patterns = schema.get("patternProperties")
+        self._patterns += len(patterns) if isinstance(patterns, Mapping) else 0
+        if self._patterns > _MAX_PROPERTY_PATTERNS:
+            raise RequestError(f"it has more than {_MAX_PROPERTY_PATTERNS} patternProperties")
+
         copy: dict[str, Any] = {}
-        for keyword, value in schema.items():
-            if keyword in _SCHEMA_LIST and isinstance(value, list):
+        for keyword, value in _plainer(schema, self._root).items():
+            if keyword in SCHEMA_LIST and isinstance(value, list):
                 copy[keyword] = [self._copy(item, depth + 1) for item in value]
-            elif keyword in _SCHEMA_BY_NAME and isinstance(value, Mapping):
+            elif keyword in SCHEMA_BY_NAME and isinstance(value, Mapping):
                 copy[keyword] = {name: self._copy(item, depth + 1) for name, item in value.items()}
-            elif keyword in _ONE_SCHEMA:
+            elif keyword in ONE_SCHEMA:
                 copy[keyword] = self._copy(value, depth + 1)
             elif keyword == "$ref":
                 name = self._definition(value)
                 self._references[name] = max(depth + 1, self._references.get(name, 0))
                 copy[keyword] = f"#/$defs/{name}"
-            elif keyword in _PLAIN:
+            elif keyword in PLAIN:
                 copy[keyword] = value
-            elif keyword in _SCHEMA_LIST | _SCHEMA_BY_NAME:
+            elif keyword in SCHEMA_LIST | SCHEMA_BY_NAME:
                 raise RequestError(f"{keyword!r} has a value of the wrong type")
-            elif keyword in _UNSUPPORTED and (keyword, value) not in _WITHOUT_EFFECT:
+            elif is_unsupported(keyword, value):
                 raise RequestError(f"the keyword {keyword!r} is not supported")
         return copy
 
@@ -110,6 +119,72 @@ class SchemaCopier:
             self._names[reference] = str(len(self._names))
             self._pending.append((self._names[reference], target))
         return self._names[reference]
+
+
+def is_unsupported(keyword: str, value: object) -> bool:
+    return keyword in _UNSUPPORTED and (keyword, value) not in _WITHOUT_EFFECT
+
+
+def exclusive_options(options: object, root: object) -> list[Any] | None:
+    """The alternatives of a oneOf as those of an anyOf, if no value can match two of them.
+
+    Objects are told apart by a property that differs, as in Pydantic's discriminated unions. Where
+    that has a default, it becomes required.
+    """
+    if not isinstance(options, list) or len(options) > _MAX_ALTERNATIVES:
+        return None
+    try:
+        each = [branches(option, root) for option in options]
+        if _are_exclusive(each):
+            return options
+        if any(branch.types() != {"object"} for option in each for branch in option):
+            return None
+        for name in each[0][0].property_names() if each[0] else ():
+            tags = [branches({"anyOf": [b.property_schema(name) for b in o]}, root) for o in each]
+            if _are_exclusive(tags):
+                return [
+                    option
+                    if all(name in branch.required() for branch in own)
+                    else {"allOf": [option, {"required": [name]}]}
+                    for option, own in zip(options, each, strict=True)
+                ]
+    except TooComplexError:
+        pass
+    return None
+
+
+def _are_exclusive(options: list[list[Branch]]) -> bool:
+    """By their types, or by the values that they list."""
+    seen: dict[str, set[object] | None] = {}  # by type; None is all values
+    for option in options:
+        own: dict[str, set[object] | None] = {}
+        for branch in option:
+            for kind in branch.types():
+                values, earlier = branch.values(), own.get(kind, set())
+                if values is None or earlier is None or kind in ("array", "object"):
+                    own[kind] = None
+                else:
+                    own[kind] = earlier | {value for value in values if type_of(value) == kind}
+        for kind, listed in own.items():
+            before = seen.get(kind, set())
+            if kind in seen and (listed is None or before is None or listed & before):
+                return False
+            seen[kind] = None if listed is None or before is None else listed | before
+    return True
+
+
+def _plainer(schema: Mapping[str, Any], root: object) -> dict[str, Any]:
+    """Says in llguidance's terms what it would refuse as written. No invalid value gets in."""
+    plain = dict(schema)
+    if "anyOf" not in plain and (options := exclusive_options(plain.get("oneOf"), root)):
+        del plain["oneOf"]
+        plain["anyOf"] = options
+    if plain.get("type") in ("integer", ["integer", "null"], ["null", "integer"]):
+        for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
+            bound, sign = plain.get(keyword), 1 if keyword.endswith("aximum") else -1
+            if isinstance(bound, int | float) and sign * bound > _LARGEST_BOUND:
+                plain[keyword] = sign * _LARGEST_BOUND
+    return plain
 
 
 def _same_value(copy: Any) -> list[str]:
