@@ -89,9 +89,8 @@ Singapore Jakarta Manila Seoul Beijing Shanghai Sydney Auckland Nairobi Lagos Ca
 Chicago Boston Seattle Denver Houston Miami Havana Bogota Santiago Quito Reykjavik Kyiv"""
 
 
+@pytest.mark.parametrize("folder", REAL_MODELS[:1], indirect=True)
 def test_granite_calls_come_back_as_calls(folder):
-    if "granite" not in str(folder):
-        pytest.skip("its template takes no tools")
     cities, weather = CITIES.split(), tool("get_weather", {"city": {"type": "string"}})
     weather["function"]["description"] = "Get the current weather in a city"
     questions = [[{"role": "user", "content": f"Weather in {city}?"}] for city in cities]

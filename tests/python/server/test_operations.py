@@ -185,7 +185,7 @@ def test_vllms_metrics(server):
 def test_sigterm_lets_requests_finish(endless_model):
     flags = ["--threads", 1, "--ep-size", 2, "--max-num-seqs", 1, "--shutdown-timeout", 100]
     with serve(endless_model, *flags) as server:
-        blocker = server.send(COMPLETIONS, ENDLESS | {"n": 2})
+        blockers = [server.send(COMPLETIONS, ENDLESS) for _ in range(2)]
         wait_for(server, running=2)
         accepted = server.send(CHAT, request(CHAT, ignore_eos=True))
         wait_for(server, running=2, waiting=1)
@@ -194,7 +194,8 @@ def test_sigterm_lets_requests_finish(endless_model):
         eventually(lambda: server.get("/health").status == 503)
         refused = server.post(CHAT, request(CHAT))
         assert (refused.status, "retry-after" in refused.headers) == (503, True)
-        blocker.close()
+        for blocker in blockers:
+            blocker.close()
         assert read_answer(accepted).json["usage"]["completion_tokens"] == 4
         assert server.process.wait(PATIENCE_S) == 0
 
