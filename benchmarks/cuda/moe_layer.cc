@@ -23,7 +23,7 @@ namespace {
 
 constexpr int kHidden = 2048;
 constexpr MoeSpec kSpec = {.experts = 256, .top_k = 8, .width = 512, .shared_width = 512};
-constexpr int kMostTokens = 8192;
+constexpr int kMaxTokens = 8192;
 // A graph goes through this many layers, so that no call finds its weights in L2.
 constexpr int kLayers = 8;
 
@@ -81,7 +81,7 @@ double median_seconds(const Context& context, FunctionRef<void()> calls) {
 }
 
 nlohmann::json time_layers() {
-  const Limits limits = {.max_batched_tokens = kMostTokens};
+  const Limits limits = {.max_batched_tokens = kMaxTokens};
   const Plan plan = plan_without_model(find_device(), {}, limits);
   Context context(plan);
   Packer packer(context, plan.threads);
@@ -92,14 +92,14 @@ nlohmann::json time_layers() {
   const DeviceMemory ones = context.copy_of(std::vector(kHidden, 1.0F));
   const RmsNorm norm = {ones.data<float>(), 1e-6F};
   in.write(kHidden,
-           random_weight("x", Role::kVector, kMostTokens, kHidden, DType::kBf16, 1).read_floats());
+           random_weight("x", Role::kVector, kMaxTokens, kHidden, DType::kBf16, 1).read_floats());
 
   nlohmann::json results;
   std::mt19937 random(1);
   for (const DType format : {DType::kBf16, DType::kInt8}) {
     std::vector<std::unique_ptr<CudaExperts>> layers(kLayers);
     for (int i = 0; i < kLayers; ++i) layers[i] = random_layer(context, packer, i, format);
-    for (const int tokens : {1, 16, 512, kMostTokens}) {
+    for (const int tokens : {1, 16, 512, kMaxTokens}) {
       std::vector<RandomRouting> routings;
       double weight_bytes = 0;
       for (int i = 0; i < kLayers; ++i) {
@@ -109,7 +109,7 @@ nlohmann::json time_layers() {
       const double seconds = median_seconds(context, [&] {
         for (int i = 0; i < kLayers; ++i) {
           const Choices choices = {routings[i].experts.data<int>(),
-                                   routings[i].weights.data<float>(), kSpec.slots()};
+                                   routings[i].weights.data<float>(), kSpec.active_experts()};
           const Branch branch = layers[i]->dispatch_ffn(in.encoded(), tokens, choices, 1);
           add_branch_and_norm(context.gpu(), tokens, nullptr, branch, residual.floats(), norm,
                               next.encoded());

@@ -40,11 +40,6 @@ struct Request {
   uint64_t cache_salt = 0;
 };
 
-struct TokenLogprob {
-  Token token = 0;
-  float logprob = 0;
-};
-
 struct Logprobs {
   float logprob = 0;
   std::vector<TokenLogprob> top;  // the best first
@@ -108,10 +103,11 @@ class SLUICE_API Stream {
   // Also answers `wants_mask`: the request runs unguided up to one of its `grammar_triggers`.
   void allow_any(size_t index);
 
- private:
-  friend class Engine;
+  // Only the engine can make one.
   struct Impl;
   explicit Stream(std::unique_ptr<Impl> impl);
+
+ private:
   std::unique_ptr<Impl> impl_;
 };
 
@@ -129,9 +125,9 @@ class SLUICE_API Engine {
   ~Engine();
 
   // Starts all the requests, or throws RequestError and starts none.
-  // `on_news` is called whenever `Stream::next` has something new, on any thread. It must be quick,
-  // and must not call the engine or its streams.
-  Stream submit(std::vector<Request> requests, const std::function<void()>& on_news = {});
+  // `on_output` is called whenever `Stream::next` has something new, on any thread. It must be
+  // quick, and must not call the engine or its streams.
+  Stream submit(std::vector<Request> requests, const std::function<void()>& on_output = {});
   // Runs the requests, which cannot be guided, to their end. One that fails on the way has
   // `kError`; the rest go on. If a rank or the device fails, this and `logits` throw DeviceError.
   std::vector<Output> generate(std::vector<Request> requests);

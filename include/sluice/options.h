@@ -10,6 +10,11 @@ namespace sluice {
 
 using Token = int32_t;
 
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
 // How to run a model. The plan chooses whatever is left unset, and says why.
 struct EngineOptions {
   std::string device = "auto";

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "backend/backend.h"
@@ -19,6 +18,6 @@ void check_can_run(const Plan& plan);
 
 // Uses the plan's device, threads, limits and state dtypes. `transport` joins its ranks, if there
 // are several.
-std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
+Backend make_backend(const Plan& plan, Transport* transport = nullptr);
 
 }  // namespace sluice

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <string_view>
+
+#include "base/clock.h"
 
 namespace sluice {
 
@@ -24,11 +25,9 @@ class Stopwatch {
   explicit Stopwatch(double& seconds) : seconds_(seconds) {}
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+  ~Stopwatch() { seconds_ += seconds_since(start_); }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   double& seconds_;
   Clock::time_point start_ = Clock::now();
 };

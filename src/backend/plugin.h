@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "backend/backend.h"
@@ -15,7 +14,7 @@ namespace sluice {
 struct Plugin {
   const char* version;
   Device (*find_device)(int index);
-  std::unique_ptr<Backend> (*make_backend)(const Plan& plan, Transport* transport);
+  Backend (*make_backend)(const Plan& plan, Transport* transport);
 };
 
 // Opens libsluice_<name>.so, which lies beside the engine, for good. Throws DeviceError if it

@@ -4,7 +4,10 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <cstdlib>
 #include <iomanip>
+
+#include "sluice/error.h"
 
 namespace sluice {
 
@@ -37,6 +40,17 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   }
   const bool in_range = value >= 0 && value < 0x1p62;
   return in_range ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
+}
+
+int number_from_environment(const char* name, int lowest, int fallback) {
+  const char* variable = std::getenv(name);
+  const std::string_view text = variable != nullptr ? variable : "";
+  if (text.empty()) return fallback;
+  uint16_t value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error == std::errc() && end == text.end() && value >= lowest) return value;
+  throw PlanError(
+      concat(name, " is \"", text, "\"; it must be a whole number from ", lowest, " to 65535"));
 }
 
 }  // namespace sluice

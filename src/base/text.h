@@ -33,4 +33,7 @@ std::string format_bytes(int64_t bytes);
 // MiB, GiB and TiB, are powers of 1024.
 std::optional<int64_t> parse_bytes(std::string_view text);
 
+// A whole number from `lowest` to 65535. Throws PlanError if the variable holds anything else.
+int number_from_environment(const char* name, int lowest, int fallback);
+
 }  // namespace sluice

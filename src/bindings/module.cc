@@ -23,7 +23,7 @@
 #include "diagnostics/benchmark.h"
 #include "diagnostics/draft_logits.h"
 #include "diagnostics/selftest.h"
-#include "engine/launcher.h"
+#include "executor/launcher.h"
 #include "sluice/engine.h"
 #include "sluice/placement.h"
 

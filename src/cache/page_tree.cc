@@ -14,26 +14,26 @@ PageTree::PageTree(int pages, int lookahead)
 int32_t PageTree::take() {
   const int32_t page = free_.available() > 0 ? free_.take() : idle_.first;
   hold(page);
-  forget(page);
+  evict(page);
   return page;
 }
 
 void PageTree::hold(int32_t page) {
   Node& node = nodes_[page];
-  if (node.holders++ > 0 || node.length == 0) return;
+  if (node.ref_count++ > 0 || node.length == 0) return;
   remove(idle_, &Node::idle, page);
   --idle_count_;
 }
 
 void PageTree::release(int32_t page) {
   Node& node = nodes_[page];
-  if (--node.holders > 0) return;
-  if (node.length == 0) return free_.give_back(page);
+  if (--node.ref_count > 0) return;
+  if (node.length == 0) return free_.release(page);
   append(idle_, &Node::idle, page);
   ++idle_count_;
 }
 
-void PageTree::fill(int32_t page, int32_t parent, SaltedTokens key) {
+void PageTree::fill(int32_t page, int32_t parent, CacheKey key) {
   Node& node = nodes_[page];
   if (node.length == 0) {
     node.parent = parent;
@@ -44,13 +44,13 @@ void PageTree::fill(int32_t page, int32_t parent, SaltedTokens key) {
   node.length = static_cast<int32_t>(key.tokens.size()) - lookahead_;
 }
 
-void PageTree::forget(int32_t page) {
+void PageTree::evict(int32_t page) {
   Node& node = nodes_[page];
   if (node.length > 0) remove(children_of(node.parent), &Node::siblings, page);
   node.length = 0;
 }
 
-int PageTree::common_length(int32_t page, SaltedTokens key) const {
+int PageTree::common_length(int32_t page, CacheKey key) const {
   if (nodes_[page].salt != key.salt) return 0;
   const std::span<const Token> own(tokens_of(page),
                                    length(page) > 0 ? length(page) + lookahead_ : 0);
@@ -58,7 +58,7 @@ int PageTree::common_length(int32_t page, SaltedTokens key) const {
   return std::max(0, equal - lookahead_);
 }
 
-PageTree::Child PageTree::closest_child(int32_t parent, SaltedTokens key) const {
+PageTree::Child PageTree::closest_child(int32_t parent, CacheKey key) const {
   Child closest;
   int32_t page = parent == kNoPage ? roots_.first : nodes_[parent].children.first;
   for (; page != kNoPage && closest.common < kPageTokens; page = nodes_[page].siblings.next) {

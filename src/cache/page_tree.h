@@ -13,9 +13,9 @@ namespace sluice {
 inline constexpr int32_t kNoPage = -1;
 
 // Tokens that match only those of the same salt.
-struct SaltedTokens {
-  SaltedTokens first(size_t count) const { return {tokens.first(count), salt}; }
-  SaltedTokens from_page(size_t index) const { return {tokens.subspan(index * kPageTokens), salt}; }
+struct CacheKey {
+  CacheKey first(size_t count) const { return {tokens.first(count), salt}; }
+  CacheKey from_page(size_t index) const { return {tokens.subspan(index * kPageTokens), salt}; }
 
   std::span<const Token> tokens;
   uint64_t salt = 0;
@@ -31,7 +31,7 @@ class PageTree {
 
   int available() const { return free_.available() + idle_count_; }
   int idle() const { return idle_count_; }
-  bool is_idle(int32_t page) const { return nodes_[page].holders == 0; }
+  bool is_idle(int32_t page) const { return nodes_[page].ref_count == 0; }
 
   // An empty page outside the tree, held once. It is a free one, or else the longest idle.
   int32_t take();
@@ -40,21 +40,21 @@ class PageTree {
   void release(int32_t page);
 
   // Says what a held page now holds, and puts it in the tree. `parent` is kNoPage for a first page.
-  void fill(int32_t page, int32_t parent, SaltedTokens key);
+  void fill(int32_t page, int32_t parent, CacheKey key);
   // Takes a held leaf out of the tree.
-  void forget(int32_t page);
+  void evict(int32_t page);
 
   int32_t parent(int32_t page) const { return nodes_[page].parent; }
   int length(int32_t page) const { return nodes_[page].length; }
   // How many of the page's first tokens `key` begins with.
-  int common_length(int32_t page, SaltedTokens key) const;
+  int common_length(int32_t page, CacheKey key) const;
 
   struct Child {
     int32_t page = kNoPage;
     int common = 0;
   };
   // The child that has the most in common with `key`.
-  Child closest_child(int32_t parent, SaltedTokens key) const;
+  Child closest_child(int32_t parent, CacheKey key) const;
 
  private:
   struct Links {
@@ -68,7 +68,7 @@ class PageTree {
   struct Node {
     int32_t parent = kNoPage;
     int32_t length = 0;  // 0 outside the tree
-    int32_t holders = 0;
+    int32_t ref_count = 0;
     uint64_t salt = 0;
     List children;
     Links siblings;

@@ -26,25 +26,25 @@ PrefixCache::PrefixCache(const Limits& limits)
   path_.reserve(ceil_div(limits.max_model_len, kPageTokens));
 }
 
-SaltedTokens PrefixCache::deciding(SaltedTokens key, int length) const {
+CacheKey PrefixCache::key_of(CacheKey key, int length) const {
   return key.first(length + limits_.cache_lookahead);
 }
 
-int PrefixCache::cacheable(const CachedTokens& sequence) const {
+int PrefixCache::cacheable(const SequenceCache& sequence) const {
   return std::min(sequence.computed, sequence.length() - limits_.cache_lookahead);
 }
 
 // `pages` hold `key`, but for the last page, which may be missing.
-bool PrefixCache::lies_on(const Snapshot& snapshot, std::span<const int32_t> pages,
-                          SaltedTokens key) const {
-  if (!snapshot.exists() || snapshot.fork.length > std::ssize(key.tokens)) return false;
-  const int index = last_page_index(snapshot.fork.length);
+bool PrefixCache::is_on_path(const Snapshot& snapshot, std::span<const int32_t> pages,
+                             CacheKey key) const {
+  if (!snapshot.exists() || snapshot.point.length > std::ssize(key.tokens)) return false;
+  const int index = last_page_index(snapshot.point.length);
   return index <= std::ssize(pages) && pages_.parent(snapshot.page) == page_before(pages, index) &&
          index * kPageTokens + pages_.common_length(snapshot.page, key.from_page(index)) >=
-             snapshot.fork.length;
+             snapshot.point.length;
 }
 
-PrefixCache::Match PrefixCache::find(SaltedTokens key, int most) {
+PrefixCache::Match PrefixCache::find(CacheKey key, int limit) {
   path_.clear();
   PageTree::Child last = pages_.closest_child(kNoPage, key);
   while (last.common == kPageTokens) {
@@ -52,7 +52,7 @@ PrefixCache::Match PrefixCache::find(SaltedTokens key, int most) {
     last = pages_.closest_child(last.page, key.from_page(path_.size()));
   }
   Match match = {.matched = static_cast<int>(path_.size()) * kPageTokens + last.common};
-  const int usable = std::min(match.matched, most);
+  const int usable = std::min(match.matched, limit);
   if (usable == 0) return match;
   if (!limits_.has_state) {
     const int index = last_page_index(usable);
@@ -60,13 +60,14 @@ PrefixCache::Match PrefixCache::find(SaltedTokens key, int most) {
   }
   for (int32_t slot = 0; slot < limits_.state_slots; ++slot) {
     const Snapshot& snapshot = snapshots_.by_slot()[slot];
-    if (snapshot.fork.length > match.resumable && lies_on(snapshot, path_, deciding(key, usable)))
-      match = {match.matched, snapshot.fork.length, snapshot.page, slot};
+    if (snapshot.point.length > match.resumable && is_on_path(snapshot, path_, key_of(key, usable)))
+      match = {match.matched, snapshot.point.length, snapshot.page, slot};
   }
   return match;
 }
 
-bool PrefixCache::seat(CachedTokens& sequence, const Match& match, std::vector<PageCopy>& copies) {
+bool PrefixCache::allocate(SequenceCache& sequence, const Match& match,
+                           std::vector<PageCopy>& copies) {
   const std::span<const int32_t> shared = std::span(path_).first(match.resumable / kPageTokens);
   const int pages = ceil_div(sequence.length(), kPageTokens);
   const auto held_already =
@@ -74,8 +75,8 @@ bool PrefixCache::seat(CachedTokens& sequence, const Match& match, std::vector<P
   if (pages - held_already > pages_.available()) return false;
 
   // If the snapshot's slot is the only one to be had, the sequence takes it over.
-  if (match.slot != kNoSlot) snapshots_.favour(snapshots_.by_slot()[match.slot]);
-  sequence.read_slot = sequence.slot = snapshots_.take(/*displaces_likely=*/true);
+  if (match.slot != kNoSlot) snapshots_.touch(snapshots_.by_slot()[match.slot]);
+  sequence.read_slot = sequence.slot = snapshots_.take(/*evicts_likely=*/true);
   if (sequence.slot == kNoSlot) return false;
   if (match.slot != kNoSlot && match.slot != sequence.slot) {
     snapshots_.start_reading(sequence.read_slot = match.slot);
@@ -94,35 +95,38 @@ bool PrefixCache::seat(CachedTokens& sequence, const Match& match, std::vector<P
   return true;
 }
 
-void PrefixCache::review_skipped(const CachedTokens& sequence, std::span<const Fork> forks) {
+void PrefixCache::review_skipped_snapshots(const SequenceCache& sequence,
+                                           std::span<const BranchPoint> branch_points) {
   if (sequence.computed == 0) return;
-  const SaltedTokens skipped = deciding(sequence.key(), sequence.computed - 1);
+  const CacheKey skipped = key_of(sequence.key(), sequence.computed - 1);
   for (Snapshot& snapshot : snapshots_.by_slot()) {
-    if (!lies_on(snapshot, sequence.pages, skipped)) continue;
-    const bool is_at_a_fork = std::ranges::any_of(forks, [&](const Fork& fork) {
-      return fork.likely && std::abs(fork.length - snapshot.fork.length) <= kForkSpacing;
-    });
-    if (is_at_a_fork) {
-      snapshots_.favour(snapshot);
+    if (!is_on_path(snapshot, sequence.pages, skipped)) continue;
+    const bool is_at_a_branch_point =
+        std::ranges::any_of(branch_points, [&](const BranchPoint& point) {
+          return point.likely &&
+                 std::abs(point.length - snapshot.point.length) <= kBranchPointSpacing;
+        });
+    if (is_at_a_branch_point) {
+      snapshots_.touch(snapshot);
     } else if (snapshot.hits < 2) {
-      snapshot.fork.likely = false;
+      snapshot.point.likely = false;
     }
   }
 }
 
 int32_t PrefixCache::take_page() {
   const int32_t page = pages_.take();
-  snapshots_.drop_those_of(page);
+  snapshots_.evict_page(page);
   return page;
 }
 
-bool PrefixCache::add_page(CachedTokens& sequence) {
+bool PrefixCache::add_page(SequenceCache& sequence) {
   if (pages_.available() == 0) return false;
   sequence.pages.push_back(take_page());
   return true;
 }
 
-void PrefixCache::advance(CachedTokens& sequence, int rows) {
+void PrefixCache::advance(SequenceCache& sequence, int rows) {
   stop_reading(sequence);
   const int first = sequence.computed / kPageTokens;
   sequence.computed += rows;
@@ -134,11 +138,11 @@ void PrefixCache::advance(CachedTokens& sequence, int rows) {
 }
 
 // A page that turns out to be full of the same tokens as another gives way to that one.
-void PrefixCache::record_page(CachedTokens& sequence, int index) {
+void PrefixCache::record_page(SequenceCache& sequence, int index) {
   int32_t& page = sequence.pages[index];
   const int32_t parent = page_before(sequence.pages, index);
   const int length = std::min(kPageTokens, cacheable(sequence) - index * kPageTokens);
-  const SaltedTokens key = deciding(sequence.key().from_page(index), length);
+  const CacheKey key = key_of(sequence.key().from_page(index), length);
   const PageTree::Child twin =
       length == kPageTokens ? pages_.closest_child(parent, key) : PageTree::Child();
   if (twin.common < kPageTokens) return pages_.fill(page, parent, key);
@@ -147,63 +151,64 @@ void PrefixCache::record_page(CachedTokens& sequence, int index) {
     if (snapshot.page == page) snapshot.page = twin.page;
   }
   pages_.hold(twin.page);
-  pages_.forget(page);
+  pages_.evict(page);
   pages_.release(std::exchange(page, twin.page));
 }
 
 // A snapshot goes when its page does. Of sibling pages that begin alike, it belongs with the one in
 // use, and not with one that a finished request left behind.
-void PrefixCache::adopt_snapshots(const CachedTokens& sequence) {
-  const SaltedTokens computed = deciding(sequence.key(), cacheable(sequence));
+void PrefixCache::adopt_snapshots(const SequenceCache& sequence) {
+  const CacheKey computed = key_of(sequence.key(), cacheable(sequence));
   for (Snapshot& snapshot : snapshots_.by_slot()) {
-    if (!lies_on(snapshot, sequence.pages, computed)) continue;
-    const int index = last_page_index(snapshot.fork.length);
+    if (!is_on_path(snapshot, sequence.pages, computed)) continue;
+    const int index = last_page_index(snapshot.point.length);
     const int32_t page = sequence.pages[index];
-    if (index * kPageTokens + pages_.length(page) >= snapshot.fork.length) snapshot.page = page;
+    if (index * kPageTokens + pages_.length(page) >= snapshot.point.length) snapshot.page = page;
   }
 }
 
 Snapshot* PrefixCache::snapshot_at(int32_t page, int length) {
   const auto found = std::ranges::find_if(snapshots_.by_slot(), [&](const Snapshot& snapshot) {
-    return snapshot.page == page && snapshot.fork.length == length;
+    return snapshot.page == page && snapshot.point.length == length;
   });
   return found != snapshots_.by_slot().end() ? &*found : nullptr;
 }
 
-int32_t PrefixCache::slot_for(const Fork& fork) {
-  return takes_snapshots_ ? snapshots_.take(fork.likely) : kNoSlot;
+int32_t PrefixCache::slot_for(const BranchPoint& point) {
+  return takes_snapshots_ ? snapshots_.take(point.likely) : kNoSlot;
 }
 
-void PrefixCache::keep_snapshot(const CachedTokens& sequence, const Fork& fork, int32_t slot) {
-  const int32_t page = sequence.pages[last_page_index(fork.length)];
-  Snapshot* const twin = snapshot_at(page, fork.length);
-  if (twin == nullptr) return snapshots_.keep(slot, page, fork);
-  if (fork.likely) snapshots_.favour(*twin);
-  snapshots_.give_back(slot);
+void PrefixCache::keep_snapshot(const SequenceCache& sequence, const BranchPoint& point,
+                                int32_t slot) {
+  const int32_t page = sequence.pages[last_page_index(point.length)];
+  Snapshot* const twin = snapshot_at(page, point.length);
+  if (twin == nullptr) return snapshots_.keep(slot, page, point);
+  if (point.likely) snapshots_.touch(*twin);
+  snapshots_.release(slot);
 }
 
-void PrefixCache::roll_back(CachedTokens& sequence, int32_t slot) {
-  snapshots_.give_back(sequence.slot);
+void PrefixCache::roll_back(SequenceCache& sequence, int32_t slot) {
+  snapshots_.release(sequence.slot);
   sequence.slot = sequence.read_slot = slot;
 }
 
-void PrefixCache::snapshot_now(CachedTokens& sequence, bool likely) {
-  const Fork fork = {sequence.computed, likely};
-  const int32_t page = sequence.pages[last_page_index(fork.length)];
-  if (snapshot_at(page, fork.length) != nullptr) return;
-  const int32_t next_slot = slot_for(fork);
+void PrefixCache::snapshot_now(SequenceCache& sequence, bool likely) {
+  const BranchPoint point = {sequence.computed, likely};
+  const int32_t page = sequence.pages[last_page_index(point.length)];
+  if (snapshot_at(page, point.length) != nullptr) return;
+  const int32_t next_slot = slot_for(point);
   if (next_slot == kNoSlot) return;
-  snapshots_.keep(std::exchange(sequence.slot, next_slot), page, fork);
+  snapshots_.keep(std::exchange(sequence.slot, next_slot), page, point);
   snapshots_.start_reading(sequence.read_slot);
 }
 
-void PrefixCache::stop_reading(CachedTokens& sequence) {
+void PrefixCache::stop_reading(SequenceCache& sequence) {
   if (sequence.read_slot != sequence.slot)
     snapshots_.stop_reading(std::exchange(sequence.read_slot, sequence.slot));
 }
 
-void PrefixCache::unseat(CachedTokens& sequence) {
-  sequence.keep_drafts(0);
+void PrefixCache::free(SequenceCache& sequence) {
+  sequence.truncate_drafts(0);
   adopt_snapshots(sequence);
   const bool keeps_state = takes_snapshots_ && sequence.computed > 0 &&
                            cacheable(sequence) == sequence.computed &&
@@ -213,28 +218,28 @@ void PrefixCache::unseat(CachedTokens& sequence) {
   if (keeps_state) {
     keep_snapshot(sequence, {sequence.computed, /*likely=*/true}, sequence.slot);
   } else {
-    snapshots_.give_back(sequence.slot);
+    snapshots_.release(sequence.slot);
   }
   release_pages(sequence);
 }
 
 // Of the pages that the step wrote to, only the first can be in the tree already.
-void PrefixCache::discard(CachedTokens& sequence) {
+void PrefixCache::discard(SequenceCache& sequence) {
   const int32_t spoiled = sequence.pages[sequence.computed / kPageTokens];
-  snapshots_.drop_those_of(spoiled);
-  pages_.forget(spoiled);
+  snapshots_.evict_page(spoiled);
+  pages_.evict(spoiled);
   stop_reading(sequence);
-  snapshots_.give_back(sequence.slot);
+  snapshots_.release(sequence.slot);
   release_pages(sequence);
 }
 
-void PrefixCache::release_pages(CachedTokens& sequence) {
+void PrefixCache::release_pages(SequenceCache& sequence) {
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pages_.release(sequence.pages.back());
   sequence.slot = sequence.read_slot = kNoSlot;
   sequence.computed = 0;
 }
 
-CacheUse PrefixCache::use() const {
+CacheUsage PrefixCache::use() const {
   return {.used_pages = limits_.kv_pages - pages_.available(),
           .cached_pages = pages_.idle(),
           .used_slots = limits_.state_slots - snapshots_.free_slots() - snapshots_.count(),

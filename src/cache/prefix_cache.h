@@ -9,15 +9,18 @@
 
 namespace sluice {
 
-// Forks closer than this share a snapshot, since computing the gap is cheaper than keeping another.
-inline constexpr int kForkSpacing = 8;
+// Branch points closer than this share a snapshot, since computing the gap is cheaper than keeping
+// another.
+inline constexpr int kBranchPointSpacing = 8;
 
 // A sequence's tokens, and the pages and state that hold those computed so far.
-struct CachedTokens {
+struct SequenceCache {
   int length() const { return static_cast<int>(tokens.size()) - drafted; }
-  bool is_seated() const { return slot != kNoSlot; }
-  SaltedTokens key() const { return {tokens, cache_salt}; }
-  void keep_drafts(int count) {
+  // What its pages have left beyond `length`.
+  int spare_positions() const { return static_cast<int>(pages.size()) * kPageTokens - length(); }
+  bool is_allocated() const { return slot != kNoSlot; }
+  CacheKey key() const { return {tokens, cache_salt}; }
+  void truncate_drafts(int count) {
     tokens.resize(length() + count);
     drafted = count;
   }
@@ -31,7 +34,7 @@ struct CachedTokens {
   int32_t read_slot = kNoSlot;  // that one, or a snapshot that it goes on from
 };
 
-struct CacheUse {
+struct CacheUsage {
   int used_pages = 0;
   int cached_pages = 0;
   int used_slots = 0;
@@ -51,48 +54,50 @@ class PrefixCache {
     int32_t page = kNoPage;  // has the last of those
     int32_t slot = kNoSlot;  // has the state after them
   };
-  // No more than `most` tokens are resumable.
-  Match find(SaltedTokens key, int most);
+  // No more than `limit` tokens are resumable.
+  Match find(CacheKey key, int limit);
 
   // Gives the sequence a slot and pages for all its tokens, or returns false and changes nothing
   // for it. `match` must come from the latest `find`. It may add a copy for the next step to make.
-  bool seat(CachedTokens& sequence, const Match& match, std::vector<PageCopy>& copies);
-  // Of the snapshots that a sequence just seated has skipped, keeps those at its likely forks. The
-  // others were for earlier turns of its conversation, unless several requests have used them.
-  void review_skipped(const CachedTokens& sequence, std::span<const Fork> forks);
-  bool add_page(CachedTokens& sequence);
+  bool allocate(SequenceCache& sequence, const Match& match, std::vector<PageCopy>& copies);
+  // Of the snapshots that a sequence just admitted has skipped, keeps those at its likely branch
+  // points. The others were for earlier turns of its conversation, unless several requests have
+  // used them.
+  void review_skipped_snapshots(const SequenceCache& sequence,
+                                std::span<const BranchPoint> branch_points);
+  bool add_page(SequenceCache& sequence);
 
   // Call after a step has computed `rows` more of the sequence's tokens, and found them finite.
-  void advance(CachedTokens& sequence, int rows);
+  void advance(SequenceCache& sequence, int rows);
   // A slot for a step to write a snapshot to, or kNoSlot. It must be kept or given back.
-  int32_t slot_for(const Fork& fork);
-  void keep_snapshot(const CachedTokens& sequence, const Fork& fork, int32_t slot);
-  void give_back(int32_t slot) { snapshots_.give_back(slot); }
+  int32_t slot_for(const BranchPoint& point);
+  void keep_snapshot(const SequenceCache& sequence, const BranchPoint& point, int32_t slot);
+  void release(int32_t slot) { snapshots_.release(slot); }
   // The same for the state before a draft. After `advance`, the sequence can go back to it.
-  int32_t slot_for_draft() { return snapshots_.take(/*displaces_likely=*/true); }
-  void roll_back(CachedTokens& sequence, int32_t slot);
+  int32_t slot_for_draft() { return snapshots_.take(/*evicts_likely=*/true); }
+  void roll_back(SequenceCache& sequence, int32_t slot);
   // Keeps the sequence's present state, with no copy: its next step writes to another slot.
-  void snapshot_now(CachedTokens& sequence, bool likely);
+  void snapshot_now(SequenceCache& sequence, bool likely);
 
   // What it computed stays cached, and its state becomes a snapshot.
-  void unseat(CachedTokens& sequence);
+  void free(SequenceCache& sequence);
   // For a sequence whose last step was not finite.
-  void discard(CachedTokens& sequence);
+  void discard(SequenceCache& sequence);
 
-  CacheUse use() const;
+  CacheUsage use() const;
 
  private:
   // The tokens that decide what the first `length` positions hold.
-  SaltedTokens deciding(SaltedTokens key, int length) const;
+  CacheKey key_of(CacheKey key, int length) const;
   // The computed positions for which all of those are known.
-  int cacheable(const CachedTokens& sequence) const;
-  bool lies_on(const Snapshot& snapshot, std::span<const int32_t> pages, SaltedTokens key) const;
+  int cacheable(const SequenceCache& sequence) const;
+  bool is_on_path(const Snapshot& snapshot, std::span<const int32_t> pages, CacheKey key) const;
   Snapshot* snapshot_at(int32_t page, int length);
   int32_t take_page();
-  void record_page(CachedTokens& sequence, int index);
-  void adopt_snapshots(const CachedTokens& sequence);
-  void stop_reading(CachedTokens& sequence);
-  void release_pages(CachedTokens& sequence);
+  void record_page(SequenceCache& sequence, int index);
+  void adopt_snapshots(const SequenceCache& sequence);
+  void stop_reading(SequenceCache& sequence);
+  void release_pages(SequenceCache& sequence);
 
   Limits limits_;
   bool takes_snapshots_;

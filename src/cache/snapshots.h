@@ -12,9 +12,9 @@ namespace sluice {
 inline constexpr int32_t kNoSlot = -1;
 
 // A place where a later request may leave this one's tokens.
-struct Fork {
+struct BranchPoint {
   int length = 0;       // of the prefix
-  bool likely = false;  // an unlikely fork's snapshot never displaces a likely one's
+  bool likely = false;  // an unlikely branch point's snapshot never displaces a likely one's
 };
 
 // A slot that holds the recurrent and convolution state after a cached prefix.
@@ -22,7 +22,7 @@ struct Snapshot {
   bool exists() const { return page != kNoPage; }
 
   int32_t page = kNoPage;  // has the prefix's last token
-  Fork fork;
+  BranchPoint point;
   int hits = 0;
   int readers = 0;  // sequences that will read the slot in their next step
   int64_t last_use = 0;
@@ -40,16 +40,16 @@ class Snapshots {
   int count() const { return count_; }
 
   // A free slot, or else that of the least valuable snapshot, or else kNoSlot.
-  int32_t take(bool displaces_likely);
-  void give_back(int32_t slot) { free_.give_back(slot); }
+  int32_t take(bool evicts_likely);
+  void release(int32_t slot) { free_.release(slot); }
   // Turns a slot that was taken into a snapshot.
-  void keep(int32_t slot, int32_t page, const Fork& fork);
+  void keep(int32_t slot, int32_t page, const BranchPoint& point);
   // Makes a snapshot the last to be displaced.
-  void favour(Snapshot& snapshot);
+  void touch(Snapshot& snapshot);
 
   void start_reading(int32_t slot) { ++by_slot_[slot].readers; }
   void stop_reading(int32_t slot);
-  void drop_those_of(int32_t page);
+  void evict_page(int32_t page);
 
  private:
   std::vector<Snapshot> by_slot_;

@@ -190,10 +190,10 @@ DeltaSpec read_delta(const Fields& config, float norm_eps) {
 
 MoeSpec read_moe(const Fields& config, const Family& family, int layers) {
   const bool qwen = family.type.starts_with("qwen");
-  const int most_experts = std::min(kMaxExperts, kMaxExpertsInAll / layers);
+  const int max_local_experts = std::min(kMaxExperts, kMaxExpertsInAll / layers);
   MoeSpec spec;
   spec.experts = config.integer(
-      config.has("num_local_experts") ? "num_local_experts" : "num_experts", 1, most_experts);
+      config.has("num_local_experts") ? "num_local_experts" : "num_experts", 1, max_local_experts);
   spec.top_k = config.integer("num_experts_per_tok", 1, spec.experts);
   spec.width = config.integer(qwen ? "moe_intermediate_size" : "intermediate_size", 1, kMaxWidth);
   if (family.hybrid) {

@@ -33,8 +33,8 @@ void ModulePatterns::add_path(const std::string& path) {
 
 void ModulePatterns::add_expression(std::string expression) {
   constexpr size_t kLongest = 256;
-  constexpr size_t kMost = 256;
-  if (expression.size() > kLongest || expressions_.size() == kMost) return;
+  constexpr size_t kMax = 256;
+  if (expression.size() > kLongest || expressions_.size() == kMax) return;
   for (size_t at = 0; at + 1 < expression.size(); ++at) {
     const char next = expression[at + 1];
     const bool refers_back = expression[at] == '\\' && next >= '1' && next <= '9';

@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// What a weight is for. The plan chooses a precision for each role.
+// What a weight is for, which guides the plan in choosing its precision.
 enum class Role {
   kEmbedding,
   kAttention,

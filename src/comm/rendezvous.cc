@@ -14,14 +14,14 @@ namespace {
 
 using MeetingClock = std::chrono::steady_clock;
 
-struct Introduction {
+struct Handshake {
   int32_t rank;
   int32_t size;
 };
 
 // A Unix socket's address in the abstract namespace.
-struct MeetingPlace {
-  explicit MeetingPlace(const std::string& name) {
+struct SocketAddress {
+  explicit SocketAddress(const std::string& name) {
     constexpr size_t kLongestName = 80;
     if (name.empty() || name.size() > kLongestName)
       throw PlanError(concat("a group's name must have from 1 to ", kLongestName, " bytes"));
@@ -80,59 +80,61 @@ void send_file(const FileDescriptor& connection, const FileDescriptor& file) {
   checked_call(sendmsg(connection.number(), &message.header, MSG_NOSIGNAL), "reach a joining rank");
 }
 
-[[noreturn]] void give_up(const Meeting& meeting, const std::string& ranks) {
-  throw DeviceError(concat("rank ", ranks, " did not join group \"", meeting.name, "\" within ",
-                           std::chrono::duration<double>(meeting.timeout).count(), " s"));
+[[noreturn]] void give_up(const Rendezvous& rendezvous, const std::string& ranks) {
+  throw DeviceError(concat("rank ", ranks, " did not join group \"", rendezvous.name, "\" within ",
+                           std::chrono::duration<double>(rendezvous.timeout).count(), " s"));
 }
 
 }  // namespace
 
-void offer_file(const Meeting& meeting, const FileDescriptor& file) {
-  const auto deadline = MeetingClock::now() + meeting.timeout;
-  const MeetingPlace place(meeting.name);
+void offer_file(const Rendezvous& rendezvous, const FileDescriptor& file) {
+  const auto deadline = MeetingClock::now() + rendezvous.timeout;
+  const SocketAddress place(rendezvous.name);
   const FileDescriptor listener = new_socket();
   if (bind(listener.number(), place.get(), sizeof(place.address)) != 0)
-    throw DeviceError(concat("group \"", meeting.name, "\" already has a rank 0"));
-  checked_call(listen(listener.number(), meeting.size), "listen for ranks");
+    throw DeviceError(concat("group \"", rendezvous.name, "\" already has a rank 0"));
+  checked_call(listen(listener.number(), rendezvous.size), "listen for ranks");
 
-  std::vector<FileDescriptor> connections(meeting.size);
+  std::vector<FileDescriptor> connections(rendezvous.size);
   std::vector<int> missing;
-  for (int rank = 1; rank < meeting.size; ++rank) missing.push_back(rank);
+  for (int rank = 1; rank < rendezvous.size; ++rank) missing.push_back(rank);
   while (!missing.empty()) {
-    if (!readable_by(listener, deadline)) give_up(meeting, join(missing));
+    if (!readable_by(listener, deadline)) give_up(rendezvous, join(missing));
     FileDescriptor connection(accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC));
-    Introduction guest = {};
+    Handshake peer_hello = {};
     if (!is_same_user(connection) || !readable_by(connection, deadline) ||
-        recv(connection.number(), &guest, sizeof(guest), 0) != sizeof(guest))
+        recv(connection.number(), &peer_hello, sizeof(peer_hello), 0) != sizeof(peer_hello))
       continue;
-    if (guest.size != meeting.size) {
-      throw DeviceError(concat("rank ", guest.rank, " expects ", guest.size, " ranks in group \"",
-                               meeting.name, "\", and rank 0 expects ", meeting.size));
+    if (peer_hello.size != rendezvous.size) {
+      throw DeviceError(concat("rank ", peer_hello.rank, " expects ", peer_hello.size,
+                               " ranks in group \"", rendezvous.name, "\", and rank 0 expects ",
+                               rendezvous.size));
     }
-    if (std::erase(missing, guest.rank) == 0)
-      throw DeviceError(concat("group \"", meeting.name, "\" has two of rank ", guest.rank));
-    connections[guest.rank] = std::move(connection);
+    if (std::erase(missing, peer_hello.rank) == 0)
+      throw DeviceError(
+          concat("group \"", rendezvous.name, "\" has two of rank ", peer_hello.rank));
+    connections[peer_hello.rank] = std::move(connection);
   }
-  for (int rank = 1; rank < meeting.size; ++rank) send_file(connections[rank], file);
+  for (int rank = 1; rank < rendezvous.size; ++rank) send_file(connections[rank], file);
 }
 
-FileDescriptor fetch_file(const Meeting& meeting, int rank) {
-  const auto deadline = MeetingClock::now() + meeting.timeout;
-  const MeetingPlace place(meeting.name);
+FileDescriptor fetch_file(const Rendezvous& rendezvous, int rank) {
+  const auto deadline = MeetingClock::now() + rendezvous.timeout;
+  const SocketAddress place(rendezvous.name);
   const FileDescriptor connection = new_socket();
   while (connect(connection.number(), place.get(), sizeof(place.address)) != 0) {
-    if (MeetingClock::now() > deadline) give_up(meeting, "0");
+    if (MeetingClock::now() > deadline) give_up(rendezvous, "0");
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
   if (!is_same_user(connection))
-    throw DeviceError(concat("group \"", meeting.name, "\" is held by another user"));
-  const Introduction self = {rank, meeting.size};
+    throw DeviceError(concat("group \"", rendezvous.name, "\" is held by another user"));
+  const Handshake self = {rank, rendezvous.size};
   FileMessage message;
   if (send(connection.number(), &self, sizeof(self), MSG_NOSIGNAL) < 0 ||
       !readable_by(connection, deadline) ||
       recvmsg(connection.number(), &message.header, MSG_CMSG_CLOEXEC) <= 0 ||
       CMSG_FIRSTHDR(&message.header) == nullptr) {
-    throw DeviceError(concat("group \"", meeting.name, "\" did not form; rank 0 has the cause"));
+    throw DeviceError(concat("group \"", rendezvous.name, "\" did not form; rank 0 has the cause"));
   }
   int number = -1;
   std::memcpy(&number, CMSG_DATA(CMSG_FIRSTHDR(&message.header)), sizeof(number));

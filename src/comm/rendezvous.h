@@ -10,14 +10,14 @@
 
 namespace sluice {
 
-struct Meeting {
+struct Rendezvous {
   std::string name;
   int size = 0;
   std::chrono::milliseconds timeout{};
 };
 
 // Rank 0 hands the file to every other rank, once all have come.
-void offer_file(const Meeting& meeting, const FileDescriptor& file);
-FileDescriptor fetch_file(const Meeting& meeting, int rank);
+void offer_file(const Rendezvous& rendezvous, const FileDescriptor& file);
+FileDescriptor fetch_file(const Rendezvous& rendezvous, int rank);
 
 }  // namespace sluice

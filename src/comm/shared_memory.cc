@@ -3,20 +3,20 @@
 #include <sys/mman.h>
 
 #include "base/numbers.h"
-#include "comm/board.h"
 #include "comm/rendezvous.h"
+#include "comm/status_board.h"
 
 namespace sluice {
 namespace {
 
-constexpr uint32_t kQueueSlots = 8;
+constexpr uint32_t kQueueDepth = 8;
 
 // One writer and one reader. Only the pages that messages reach take memory.
 struct alignas(4096) Queue {
   alignas(64) std::atomic<uint32_t> sent;
-  std::array<uint32_t, kQueueSlots> sizes;
+  std::array<uint32_t, kQueueDepth> sizes;
   alignas(64) std::atomic<uint32_t> released;
-  alignas(4096) std::array<std::array<std::byte, kMessageBytes>, kQueueSlots> slots;
+  alignas(4096) std::array<std::array<std::byte, kMessageBytes>, kQueueDepth> messages;
 };
 
 // The board, and then the queues: [from, to, channel].
@@ -37,14 +37,14 @@ class GroupMemory {
   ~GroupMemory() { munmap(start_, bytes_for(ranks_)); }
 
   int ranks() const { return ranks_; }
-  Board& board() const { return *static_cast<Board*>(start_); }
+  StatusBoard& board() const { return *static_cast<StatusBoard*>(start_); }
   Queue& queue(int from, int to, Channel channel) const {
     auto* queues = reinterpret_cast<Queue*>(static_cast<std::byte*>(start_) + kBoardBytes);
     return queues[(from * ranks_ + to) * kChannels + static_cast<int>(channel)];
   }
 
  private:
-  static constexpr size_t kBoardBytes = (sizeof(Board) / alignof(Queue) + 1) * alignof(Queue);
+  static constexpr size_t kBoardBytes = (sizeof(StatusBoard) / alignof(Queue) + 1) * alignof(Queue);
 
   int ranks_;
   void* start_;
@@ -61,12 +61,13 @@ class SharedMemoryTransport : public Transport {
   std::byte* reserve(int peer, Channel channel) override {
     Queue& queue = memory_->queue(rank_, peer, channel);
     const uint32_t sent = queue.sent;
-    return sent - queue.released < kQueueSlots ? queue.slots[sent % kQueueSlots].data() : nullptr;
+    return sent - queue.released < kQueueDepth ? queue.messages[sent % kQueueDepth].data()
+                                               : nullptr;
   }
 
   void send(int peer, Channel channel, size_t bytes) override {
     Queue& queue = memory_->queue(rank_, peer, channel);
-    queue.sizes[queue.sent % kQueueSlots] = static_cast<uint32_t>(bytes);
+    queue.sizes[queue.sent % kQueueDepth] = static_cast<uint32_t>(bytes);
     ++queue.sent;
     memory_->board().ring(peer);
   }
@@ -75,13 +76,13 @@ class SharedMemoryTransport : public Transport {
     Queue& queue = memory_->queue(peer, rank_, channel);
     const uint32_t released = queue.released;
     if (queue.sent == released) return {};
-    return {queue.slots[released % kQueueSlots].data(), queue.sizes[released % kQueueSlots]};
+    return {queue.messages[released % kQueueDepth].data(), queue.sizes[released % kQueueDepth]};
   }
 
   void release(int peer, Channel channel) override {
     Queue& queue = memory_->queue(peer, rank_, channel);
     const uint32_t released = queue.released++;
-    if (queue.sent - released >= kQueueSlots) memory_->board().ring(peer);
+    if (queue.sent - released >= kQueueDepth) memory_->board().ring(peer);
   }
 
   void wait_until(FunctionRef<bool()> done) override { memory_->board().wait_until(rank_, done); }
@@ -105,8 +106,8 @@ FileDescriptor make_group_file(int size) {
 }
 
 void check_place(int rank, int size) {
-  if (size < 1 || size > kMaxCpuRanks)
-    throw PlanError(concat("size is ", size, "; it must be from 1 to ", kMaxCpuRanks));
+  if (size < 1 || size > kMaxHostRanks)
+    throw PlanError(concat("size is ", size, "; it must be from 1 to ", kMaxHostRanks));
   if (rank < 0 || rank >= size)
     throw PlanError(concat("rank is ", rank, "; it must be from 0 to ", size - 1));
 }
@@ -116,9 +117,9 @@ void check_place(int rank, int size) {
 std::unique_ptr<Transport> join_shared_memory(const std::string& name, int rank, int size,
                                               std::chrono::milliseconds timeout) {
   check_place(rank, size);
-  const Meeting meeting = {name, size, timeout};
-  const FileDescriptor file = rank == 0 ? make_group_file(size) : fetch_file(meeting, rank);
-  if (rank == 0) offer_file(meeting, file);
+  const Rendezvous rendezvous = {name, size, timeout};
+  const FileDescriptor file = rank == 0 ? make_group_file(size) : fetch_file(rendezvous, rank);
+  if (rank == 0) offer_file(rendezvous, file);
   return std::make_unique<SharedMemoryTransport>(std::make_shared<GroupMemory>(file, size), rank);
 }
 

@@ -9,6 +9,8 @@
 
 namespace sluice {
 
+inline constexpr int kMaxHostRanks = 64;  // that shared memory joins
+
 // Between two ranks, each channel keeps its order and has its own bounded queue.
 enum class Channel { kControl, kRows, kResults };
 inline constexpr int kChannels = 3;

@@ -60,11 +60,11 @@ void copy_side_files(const fs::path& source, const DraftFolder& out) {
 
 void write_tensors(const Export& exported, const ShardWriter& shards,
                    const LoadProgress& progress) {
-  constexpr int kMostThreads = 64;  // each holds a few megabytes
+  constexpr int kMaxThreads = 64;  // each holds a few megabytes
   const std::vector<Export::Piece> pieces = exported.pieces();
   int64_t total = 0;
   for (const Export::Piece& piece : pieces) total += piece.bytes;
-  ThreadPool pool(std::min(usable_cpus(), kMostThreads));
+  ThreadPool pool(std::min(usable_cpus(), kMaxThreads));
   int64_t done = 0;
   for (std::span<const Export::Piece> left = pieces; !left.empty();) {
     progress(done, total);

@@ -11,17 +11,13 @@
 #include "base/text.h"
 #include "diagnostics/roofline.h"
 #include "diagnostics/shapes.h"
-#include "engine/rank_group.h"
+#include "engine/engine_core.h"
+#include "executor/rank_group.h"
 
 namespace sluice {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 struct Measurement {
   double seconds = 0;
@@ -29,16 +25,16 @@ struct Measurement {
   Work work;
 };
 
-// Feeds the step loop random prompts. Sampled tokens are fed back; drawn at temperature 1, they
+// Feeds the engine core random prompts. Sampled tokens are fed back; drawn at temperature 1, they
 // keep the routing spread, where a greedy loop could settle on a few experts.
 class Workload {
  public:
-  Workload(StepLoop& loop, int vocab_size) : loop_(loop), vocab_size_(vocab_size) {}
+  Workload(EngineCore& core, int vocab_size) : core_(core), vocab_size_(vocab_size) {}
 
   Measurement prefill(int tokens) {
     Measurement measurement;
     const auto sequence = start(tokens, 1);
-    while (!loop_.idle()) timed_step(measurement);
+    while (!core_.scheduler.idle()) timed_step(measurement);
     check_health(*sequence);
     return measurement;
   }
@@ -57,7 +53,7 @@ class Workload {
     Measurement measurement;
     for (int step = 0; step < steps; ++step) timed_step(measurement);
     for (const auto& sequence : sequences) sequence->cancelled = true;
-    loop_.retire();
+    core_.scheduler.free_finished();
     for (const auto& sequence : sequences) check_health(*sequence);
     return measurement;
   }
@@ -72,8 +68,8 @@ class Workload {
     request.params.max_tokens = max_tokens;
     request.params.ignore_eos = true;
     request.interactive = false;
-    auto sequence = loop_.factory().to_generate(std::move(request));
-    loop_.add(*sequence);
+    auto sequence = core_.factory.for_generation(std::move(request));
+    core_.scheduler.add(*sequence);
     return sequence;
   }
 
@@ -82,20 +78,20 @@ class Workload {
   }
 
   ByOp<double> op_seconds() const {
-    const ByOp<double>* seconds = loop_.backend().op_seconds();
+    const ByOp<double>* seconds = core_.executor->backend().op_seconds;
     return seconds != nullptr ? *seconds : ByOp<double>();
   }
 
   int64_t kept_rows() const {
-    const EngineStats stats = loop_.stats();
+    const EngineStats stats = core_.scheduler.stats();
     return stats.computed_tokens - stats.drafted_tokens + stats.accepted_tokens;
   }
 
   void timed_step(Measurement& measurement) {
-    const auto load_before = loop_.expert_load();
+    const auto load_before = core_.executor->expert_load();
     const ByOp<double> ops_before = op_seconds();
     const auto start = Clock::now();
-    loop_.step();
+    core_.iterate();
     measurement.seconds += seconds_since(start);
     for (size_t op = 0; op < kOpNames.size(); ++op)
       measurement.op_seconds[op] += op_seconds()[op] - ops_before[op];
@@ -103,27 +99,27 @@ class Workload {
     Work& work = measurement.work;
     work.tokens += kept_rows() - std::exchange(kept_rows_, kept_rows());
     ++work.steps;
-    for (int rank = 0; rank < loop_.ranks(); ++rank) {
-      for (const Scheduled& share : loop_.scheduled(rank)) {
-        const int64_t end = share.sequence->computed;
+    for (const RankScheduler& rank : core_.scheduler.ranks()) {
+      for (const ScheduledSequence& scheduled : rank.batch()) {
+        const int64_t end = scheduled.sequence->computed;
         ++work.sequences;
-        work.rows += share.rows;
-        work.outputs += share.outputs;
+        work.rows += scheduled.rows;
+        work.outputs += scheduled.outputs;
         work.keys_read += end;
-        work.keys_attended += share.rows * (2 * end - share.rows + 1) / 2;
-        work.keys_of_outputs += share.outputs * (2 * end - share.outputs + 1) / 2;
+        work.keys_attended += scheduled.rows * (2 * end - scheduled.rows + 1) / 2;
+        work.keys_of_outputs += scheduled.outputs * (2 * end - scheduled.outputs + 1) / 2;
       }
     }
-    const auto load = loop_.expert_load();
+    const auto load = core_.executor->expert_load();
     for (size_t layer = 0; layer < load.size(); ++layer) {
       for (size_t expert = 0; expert < load[layer].size(); ++expert) {
         work.experts_hit += load[layer][expert] > load_before[layer][expert] ? 1 : 0;
       }
     }
-    loop_.retire();
+    core_.scheduler.free_finished();
   }
 
-  StepLoop& loop_;
+  EngineCore& core_;
   int vocab_size_;
   uint64_t draws_ = 0;
   int64_t kept_rows_ = 0;
@@ -169,7 +165,7 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
               const Device& device, EngineOptions& options) {
   const int batch = std::ranges::max(benchmarks, {}, &BenchmarkOptions::batch).batch;
   options.max_num_batched_tokens = options.max_num_batched_tokens.value_or(
-      std::max(device.capabilities.default_batched_tokens, batch));
+      std::max(device.profile.default_batched_tokens, batch));
   int context = 0;
   int pages = 0;
   for (const BenchmarkOptions& benchmark : benchmarks) {
@@ -193,7 +189,7 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
                            " tokens at once; raise max_model_len, max_num_seqs, "
                            "max_num_batched_tokens or cache_memory, or leave them unset"));
   }
-  if (benchmarks.front().profile && (device.capabilities.name != "cpu" || plan.ranks > 1))
+  if (benchmarks.front().profile && (!device.profile.uses_host_memory || plan.ranks > 1))
     throw PlanError("profile times each op of one rank on the CPU; use --device cpu --ep-size 1");
   return plan;
 }
@@ -217,20 +213,20 @@ Phases measure(Workload& workload, const BenchmarkOptions& benchmark,
 DeviceRates probe(Plan plan) {
   plan.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
   plan.ranks = 1;
-  return make_backend(plan)->measure_rates();
+  return make_backend(plan).measure_rates();
 }
 
 Json profile_of(const Measurement& measurement, const ByOp<Cost>& costs) {
   Json profile;
-  const auto add = [&](std::string_view name, double seconds, double least) {
+  const auto add = [&](std::string_view name, double seconds, double minimum) {
     profile[name] = {{"seconds", seconds},
                      {"share_of_time", seconds / measurement.seconds},
-                     {"share_of_limit", least > 0 ? Json(least / seconds) : Json()}};
+                     {"share_of_limit", minimum > 0 ? Json(minimum / seconds) : Json()}};
   };
   double rest = measurement.seconds;
   for (size_t op = 0; op < kOpNames.size(); ++op) {
     const double seconds = measurement.op_seconds[op];
-    if (seconds > 0) add(kOpNames[op], seconds, costs[op].least_seconds());
+    if (seconds > 0) add(kOpNames[op], seconds, costs[op].min_seconds());
     rest -= seconds;
   }
   add("scheduling", rest, 0);
@@ -243,7 +239,7 @@ class Reporter {
       : spec_(std::move(spec)), plan_(plan), load_seconds_(load_seconds) {}
 
   std::string report(const BenchmarkOptions& benchmark, const Phases& phases) const {
-    Json report = {{"device", plan_.device.capabilities.name},
+    Json report = {{"device", plan_.device.profile.name},
                    {"isa", plan_.device.isa},
                    {"ep_size", plan_.ranks},
                    {"threads", plan_.threads},
@@ -272,12 +268,12 @@ class Reporter {
       report[phase + field] = nullptr;
     if (!measurement) return;
     const Work& work = measurement->work;
-    const ByOp<Cost> costs = least_costs(work, spec_, plan_, rates_);
+    const ByOp<Cost> costs = min_costs(work, spec_, plan_, rates_);
     Cost total;
     for (const Cost& cost : costs) total += cost;
     report[phase + "_tok_s"] = static_cast<double>(work.tokens) / measurement->seconds;
-    report[phase + "_limit_tok_s"] = static_cast<double>(work.tokens) / total.least_seconds();
-    report[phase + "_share_of_limit"] = total.least_seconds() / measurement->seconds;
+    report[phase + "_limit_tok_s"] = static_cast<double>(work.tokens) / total.min_seconds();
+    report[phase + "_share_of_limit"] = total.min_seconds() / measurement->seconds;
     if (plan_.moe) {
       report[phase + "_experts_hit"] = static_cast<double>(work.experts_hit) /
                                        static_cast<double>(work.steps) /
@@ -317,10 +313,10 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
   double load_seconds = 0;
   {
     const auto start = Clock::now();
-    const auto loop = ranks->load(std::move(checkpoint), planned, plan, progress);
+    EngineCore core(plan, ranks->load(std::move(checkpoint), planned, plan, progress));
     const ScopedAffinity pinned = ranks->pin_to_front_node();
     load_seconds = seconds_since(start);
-    Workload workload(*loop, spec.vocab_size);
+    Workload workload(core, spec.vocab_size);
     const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;
     workload.prefill(std::clamp(longest, 1, plan.limits.max_batched_tokens));  // warms up
     for (const BenchmarkOptions& benchmark : benchmarks)

@@ -107,9 +107,9 @@ class TimedGroup {
 };
 
 void check_moe_benchmark(const MoeBenchmarkOptions& benchmark) {
-  const auto require = [](const char* name, auto value, int least, int most) {
-    if (value >= least && value <= most) return;
-    throw PlanError(concat(name, " is ", value, "; it must be from ", least, " to ", most));
+  const auto require = [](const char* name, auto value, int minimum, int largest) {
+    if (value >= minimum && value <= largest) return;
+    throw PlanError(concat(name, " is ", value, "; it must be from ", minimum, " to ", largest));
   };
   require("hidden_size", benchmark.hidden_size, 1, 1 << 14);
   require("width", benchmark.width, 1, 1 << 14);
@@ -142,12 +142,13 @@ double median_of_samples(std::vector<double> samples) {
 // The rate at which the busiest sender needs `link` times what a call takes with no delay.
 double matching_rate(TimedGroup& unfused, const MoeCalls& calls,
                      const std::vector<ExchangeLog>& logs, const MoeBenchmarkOptions& benchmark) {
-  int64_t most = 0;
-  for (const auto& log : logs) most = std::max(most, log.dispatched_bytes + log.returned_bytes);
-  if (benchmark.link == 0 || most == 0) return 0;
+  int64_t largest = 0;
+  for (const auto& log : logs)
+    largest = std::max(largest, log.dispatched_bytes + log.returned_bytes);
+  if (benchmark.link == 0 || largest == 0) return 0;
   std::vector<double> samples(benchmark.repeat);
   for (double& sample : samples) sample = unfused.run(calls, calls.count);
-  return static_cast<double>(most) / calls.count / (benchmark.link * median_of_samples(samples));
+  return static_cast<double>(largest) / calls.count / (benchmark.link * median_of_samples(samples));
 }
 
 double median_ratio(std::vector<double> numerators, const std::vector<double>& denominators) {
@@ -249,7 +250,7 @@ void time_by_turns(std::deque<TimedPaths>& groups, const MoeCalls& calls,
 }  // namespace
 
 std::string run_moe_benchmark(const MoeBenchmarkOptions& benchmark, const MoeOptions& options) {
-  constexpr int kLeastTimedTokens = 64;
+  constexpr int kMinTimedTokens = 64;
   check_moe_benchmark(benchmark);
   const DType format = options.quantize == "w8a8" ? DType::kInt8 : DType::kBf16;
   check_moe_memory(benchmark, format);
@@ -261,7 +262,7 @@ std::string run_moe_benchmark(const MoeBenchmarkOptions& benchmark, const MoeOpt
   Report reports = Report::array();
   for (const double skew : benchmark.skew) {
     for (const int tokens : benchmark.tokens) {
-      const int count = ceil_div(kLeastTimedTokens, tokens);
+      const int count = ceil_div(kMinTimedTokens, tokens);
       const MoeCalls calls{tokens, count, {spec, benchmark.hidden_size, tokens * count, skew}};
       time_by_turns(groups, calls, benchmark);
       for (TimedPaths& group : groups) {

@@ -58,7 +58,7 @@ RandomTokens::RandomTokens(const MoeSpec& spec, int hidden_size, int tokens, dou
       scores[expert] = {noise(random) - skew * std::log(expert + 1), expert};
     }
     std::ranges::partial_sort(scores, scores.begin() + top_k_, std::greater());
-    for (int slot = 0; slot < top_k_; ++slot) ids_.push_back(scores[slot].second);
+    for (int k = 0; k < top_k_; ++k) ids_.push_back(scores[k].second);
   }
 }
 

@@ -59,7 +59,7 @@ Weight random_matrix(const std::string& name, int rows, int cols, MatrixKind kin
 }
 
 // Each format of the device, with the scales that checkpoints give it.
-std::vector<MatrixKind> matrix_kinds(const Capabilities& device) {
+std::vector<MatrixKind> matrix_kinds(const DeviceProfile& device) {
   std::vector<MatrixKind> kinds;
   for (const DType format : device.weight_formats) {
     if (format == DType::kFp8 || format == DType::kFp4)
@@ -73,20 +73,20 @@ std::vector<MatrixKind> matrix_kinds(const Capabilities& device) {
 
 Owned<Buffer> filled(Backend& backend, BufferKind kind, int cols,
                      const std::vector<float>& values) {
-  Owned<Buffer> buffer = backend.make_buffer(kind, cols);
-  backend.write(*buffer, cols, values);
+  Owned<Buffer> buffer = backend.ops->make_buffer(kind, cols);
+  buffer->write(cols, values);
   return buffer;
 }
 
-void append_rows(Backend& backend, const Buffer& buffer, int rows, OpResult& result) {
+void append_rows(const Buffer& buffer, int rows, OpResult& result) {
   const size_t count = static_cast<size_t>(rows) * result.cols;
   result.values.resize(result.values.size() + count);
-  backend.read(buffer, 0, std::span(result.values).last(count));
+  buffer.read(0, std::span(result.values).last(count));
 }
 
-OpResult rows_of(Backend& backend, const Buffer& buffer, int rows, int cols) {
+OpResult rows_of(const Buffer& buffer, int rows, int cols) {
   OpResult result = {.cols = cols, .values = {}};
-  append_rows(backend, buffer, rows, result);
+  append_rows(buffer, rows, result);
   return result;
 }
 
@@ -99,58 +99,62 @@ struct Piece {
   std::vector<StateWrite> writes;
 };
 
-// Every ninth row wants logits.
-void run_step(Backend& backend, const std::vector<Piece>& pieces, FunctionRef<void()> ops) {
+// Every ninth row wants logits, and rotary positions fall behind those in the cache.
+void run_step(Backend& backend, const std::vector<Piece>& pieces, Ops::Forward ops) {
   Step step;
   for (const Piece& piece : pieces) {
-    step.sequences.push_back({step.rows(), piece.rows, piece.pages, piece.first_position > 0,
-                              piece.read_slot, piece.writes});
-    for (int i = 0; i < piece.rows; ++i) {
-      if (step.rows() % 9 == 0) step.output_rows.push_back(step.rows());
-      step.tokens.push_back(step.rows() * 37 % 101);
-      step.positions.push_back(piece.first_position + i);
-      step.carried_rows.push_back(step.rows() * 7 % 20);
-    }
+    step.add_sequence(std::vector<Token>(piece.rows), piece.first_position, piece.pages,
+                      piece.read_slot, piece.writes);
   }
-  backend.run(step, nullptr, ops);
+  for (int row = 0; row < step.rows(); ++row) {
+    if (row % 9 == 0) step.output_rows.push_back(row);
+    step.tokens[row] = row * 37 % 101;
+    step.rotary_positions[row] = step.positions[row] * 3 / 4;
+    step.hidden_rows.push_back(row * 7 % 20);
+  }
+  backend.ops->run(step, nullptr, ops);
 }
 
-void run_rows(Backend& backend, int rows, FunctionRef<void()> ops) {
+void run_rows(Backend& backend, int rows, Ops::Forward ops) {
   run_step(backend, {{0, rows, {0, 1, 2, 3}, 0, {{rows - 1, 0}}}}, ops);
 }
 
 OpResult embed_case(Backend& backend, MatrixKind format, int cols) {
   Weight rows = random_matrix("table", 101, cols, format);
   rows.role = Role::kEmbedding;
-  const auto table = backend.load_linear(std::array{rows});
-  const auto residual = backend.make_buffer(BufferKind::kResidual, cols);
-  run_rows(backend, 101, [&] { backend.embed(*table, 1.5F, *residual); });
-  return rows_of(backend, *residual, 101, cols);
+  const auto table = backend.ops->load_linear(std::array{rows});
+  const auto residual = backend.ops->make_buffer(BufferKind::kResidual, cols);
+  run_rows(backend, 101,
+           [&](const ForwardBatch& batch) { backend.ops->embed(batch, *table, 1.5F, *residual); });
+  return rows_of(*residual, 101, cols);
 }
 
 OpResult norm_case(Backend& backend, BufferKind kind, int cols) {
-  const auto norm = backend.load_norm(random_vector("norm", cols, 1), 0.01F);
+  const auto norm = backend.ops->load_norm(random_vector("norm", cols, 1), 0.01F);
   const auto residual = filled(backend, BufferKind::kResidual, cols, random_rows("x", 20, cols));
-  const auto out = backend.make_buffer(kind, cols);
-  run_rows(backend, 20, [&] { backend.norm(*norm, *residual, *out); });
-  return rows_of(backend, *out, has_row_per_output(kind) ? 3 : 20, cols);
+  const auto out = backend.ops->make_buffer(kind, cols);
+  run_rows(backend, 20,
+           [&](const ForwardBatch& batch) { backend.ops->norm(batch, *norm, *residual, *out); });
+  return rows_of(*out, has_row_per_output(kind) ? 3 : 20, cols);
 }
 
-OpResult carry_case(Backend& backend) {
+OpResult gather_norm_case(Backend& backend) {
   constexpr int kCols = 333;
-  const auto norm = backend.load_norm(random_vector("norm", kCols, 1), 0.01F);
+  const auto norm = backend.ops->load_norm(random_vector("norm", kCols, 1), 0.01F);
   const auto from = filled(backend, BufferKind::kResidual, kCols, random_rows("x", 20, kCols));
-  const auto to = backend.make_buffer(BufferKind::kResidual, kCols);
-  run_rows(backend, 5, [&] { backend.carry(*norm, *from, *to); });
-  return rows_of(backend, *to, 5, kCols);
+  const auto to = backend.ops->make_buffer(BufferKind::kResidual, kCols);
+  run_rows(backend, 5,
+           [&](const ForwardBatch& batch) { backend.ops->gather_norm(batch, *norm, *from, *to); });
+  return rows_of(*to, 5, kCols);
 }
 
 OpResult swiglu_case(Backend& backend) {
   const auto projected =
       filled(backend, BufferKind::kProjection, 2 * 83, random_rows("x", 9, 2 * 83, 60));
-  const auto out = backend.make_buffer(BufferKind::kMatrixInput, 83);
-  run_rows(backend, 9, [&] { backend.swiglu(*projected, *out); });
-  return rows_of(backend, *out, 9, 83);
+  const auto out = backend.ops->make_buffer(BufferKind::kMatrixInput, 83);
+  run_rows(backend, 9,
+           [&](const ForwardBatch& batch) { backend.ops->swiglu(batch, *projected, *out); });
+  return rows_of(*out, 9, 83);
 }
 
 // One part for each format, the first with a bias; for every tile height and for several blocks.
@@ -161,7 +165,7 @@ OpResult linear_case(Backend& backend, const std::vector<MatrixKind>& formats, i
   for (const MatrixKind format : formats)
     parts.push_back(random_matrix(concat("part", parts.size()), outputs, cols, format));
   parts[0].bias = std::make_shared<Weight>(random_vector("bias", outputs, 0));
-  const auto linear = backend.load_linear(parts);
+  const auto linear = backend.ops->load_linear(parts);
 
   OpResult result = {.cols = outputs * static_cast<int>(parts.size()), .values = {}};
   for (const int rows : {1, 2, 3, 4, 5, 6, 7, 13, 23, 197}) {
@@ -174,19 +178,26 @@ OpResult linear_case(Backend& backend, const std::vector<MatrixKind>& formats, i
     const auto in = filled(backend, BufferKind::kMatrixInput, cols, inputs);
     const auto out = filled(backend, adds ? BufferKind::kResidual : BufferKind::kProjection,
                             result.cols, random_rows("y", rows, result.cols, 0.1F));
-    run_rows(backend, rows, [&] {
-      adds ? backend.add_linear(*linear, *in, 0.5F, *out)
-           : backend.linear(*linear, *in, 0.5F, *out);
+    run_rows(backend, rows, [&](const ForwardBatch& batch) {
+      adds ? backend.ops->add_linear(batch, *linear, *in, {*out, 0.5F})
+           : backend.ops->linear(batch, *linear, *in, 0.5F, *out);
     });
-    append_rows(backend, *out, rows, result);
+    append_rows(*out, rows, result);
   }
   return result;
 }
 
+void copy_through_host(CacheStore& cache, CacheKind kind, int from, int via, int to) {
+  std::vector<std::byte> bytes(cache.entry_bytes(kind));
+  cache.copy(kind, from, via);
+  cache.copy_to_host(kind, via, bytes);
+  cache.copy_from_host(kind, bytes, to);
+}
+
 // Ragged steps on scattered pages. A poisoned sequence leaves its page and slot to a new one, and
-// others save their state on the way, from which forks go on, one on a copy of a page.
+// others save their state on the way, from which more go on, the last on copies.
 OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
-                   FunctionRef<void(Buffer&, Buffer&)> mix, Attention* paged = nullptr) {
+                   FunctionRef<void(const ForwardBatch&, Buffer&, Buffer&)> mix) {
   const std::vector<int32_t> first = {9, 2, 14, 5};
   const std::vector<int32_t> second = {0, 11, 3};
   const std::vector<int32_t> third = {7, 1, 4};
@@ -202,19 +213,22 @@ OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
       {{203, 1, first, 0, {{203, 0}}}, {2, 130, third, 4, {{2, 3}, {131, 4}}}},
       {{132, 3, third, 4, {{132, 1}, {134, 4}}}},
       {{133, 1, third, 1, {{133, 1}}}},
-      {{3, 2, {6}, 3, {{4, 3}}}}};
-  const auto projected = backend.make_buffer(BufferKind::kProjection, in_cols);
-  const auto out = backend.make_buffer(BufferKind::kMatrixInput, out_cols);
+      {{3, 2, {6}, 2, {{4, 3}}}}};
+  const auto projected = backend.ops->make_buffer(BufferKind::kProjection, in_cols);
+  const auto out = backend.ops->make_buffer(BufferKind::kMatrixInput, out_cols);
   OpResult result = {.cols = out_cols, .values = {}};
   for (const std::vector<Piece>& pieces : steps) {
     int rows = 0;
     for (const Piece& piece : pieces) rows += piece.rows;
     std::vector<float> inputs = random_rows(concat("x", result.values.size()), rows, in_cols);
     if (result.values.empty()) std::fill_n(inputs.begin(), 5 * in_cols, kNaN);
-    backend.write(*projected, in_cols, inputs);
-    if (paged != nullptr && &pieces == &steps.back()) backend.copy_page(*paged, {third[0], 6});
-    run_step(backend, pieces, [&] { mix(*projected, *out); });
-    append_rows(backend, *out, rows, result);
+    projected->write(in_cols, inputs);
+    if (&pieces == &steps.back()) {
+      copy_through_host(*backend.cache, CacheKind::kPage, third[0], 10, 6);
+      copy_through_host(*backend.cache, CacheKind::kStateSlot, 3, 0, 2);
+    }
+    run_step(backend, pieces, [&](const ForwardBatch& batch) { mix(batch, *projected, *out); });
+    append_rows(*out, rows, result);
   }
   return result;
 }
@@ -232,10 +246,11 @@ OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) 
     weights.q_norm = random_vector("q_norm", per_head ? spec.head_dim : spec.output_width(), 1);
     weights.k_norm = random_vector("k_norm", per_head ? spec.head_dim : spec.kv_width(), 1);
   }
-  const auto layer = backend.load_attention(spec, weights);
-  return run_mixer(
-      backend, spec.projected_width(), spec.output_width(),
-      [&](Buffer& in, Buffer& out) { backend.attention(*layer, in, out); }, layer.get());
+  const auto layer = backend.ops->load_attention(spec, weights, *backend.cache);
+  return run_mixer(backend, spec.projected_width(), spec.output_width(),
+                   [&](const ForwardBatch& batch, Buffer& in, Buffer& out) {
+                     backend.ops->attention(batch, *layer, in, false, out);
+                   });
 }
 
 OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
@@ -244,9 +259,11 @@ OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
   weights.a_log = random_weight("a_log", Role::kVector, 1, spec.value_heads, DType::kF32, 1.5F, -1);
   weights.dt_bias = random_vector("dt_bias", spec.value_heads, -2);
   weights.norm = random_vector("norm", spec.value_dim, 1);
-  const auto layer = backend.load_gated_delta(spec, weights);
+  const auto layer = backend.ops->load_gated_delta(spec, weights, *backend.cache);
   return run_mixer(backend, spec.projected_width(), spec.output_width(),
-                   [&](Buffer& in, Buffer& out) { backend.gated_delta(*layer, in, out); });
+                   [&](const ForwardBatch& batch, Buffer& in, Buffer& out) {
+                     backend.ops->gated_delta(batch, *layer, in, out);
+                   });
 }
 
 enum class MoeResult { kResidual, kLoad, kLoadOfPlainRows };
@@ -272,9 +289,9 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
     weights.shared = next_ffn(spec.shared_width);
     weights.shared_gate = random_matrix("shared_gate", 1, hidden, {half});
   }
-  const auto router = backend.load_router(spec, weights);
-  const auto experts = backend.load_experts(spec, weights, Placement::contiguous(spec.experts, 1));
-  const auto routing = backend.make_routing(spec);
+  const auto router = backend.ops->load_router(spec, weights);
+  const auto experts = backend.experts->load(spec, weights, Placement::contiguous(spec.experts, 1));
+  const auto routing = backend.ops->make_routing(spec);
 
   OpResult result = {.cols = hidden, .values = {}};
   for (const int rows : {1, 6, 230}) {
@@ -286,19 +303,19 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
     const auto in = filled(backend, BufferKind::kMatrixInput, hidden, inputs);
     const auto residual =
         filled(backend, BufferKind::kResidual, hidden, random_rows("y", rows, hidden, 0.01F));
-    run_rows(backend, rows, [&] {
-      backend.route(*router, *in, *routing);
-      backend.dispatch_ffn_combine(*experts, *in, *routing, 0.5F, *residual);
+    run_rows(backend, rows, [&](const ForwardBatch& batch) {
+      backend.ops->route(batch, *router, *in, *routing);
+      backend.experts->dispatch_ffn_combine(batch, *experts, *in, *routing, {*residual, 0.5F});
     });
-    append_rows(backend, *residual, rows, result);
+    append_rows(*residual, rows, result);
   }
   if (wanted == MoeResult::kResidual) return result;
-  const std::vector<int64_t> load = backend.expert_load(*router);
+  const std::vector<int64_t> load = router->expert_load();
   return {.cols = 1, .values = {load.begin(), load.end()}};
 }
 
 // The logits take only 256 values, so ties abound. The last row is poisoned.
-OpResult sample_case(Backend& backend, SampleRequest request, bool steered) {
+OpResult sample_case(Backend& backend, SamplingMetadata request, bool steered) {
   constexpr int kVocabulary = 1237;
   constexpr int kRows = kOpCaseLimits.max_outputs;
   std::vector<Token> history;
@@ -315,20 +332,22 @@ OpResult sample_case(Backend& backend, SampleRequest request, bool steered) {
   }
   request.biases = biases;
   request.allowed = allowed;
-  std::vector<SampleRequest> requests(kRows, request);
+  std::vector<SamplingMetadata> requests(kRows, request);
   for (int row = 0; row < kRows; ++row) requests[row].draw = static_cast<float>(row) * 0.0331F;
   requests.back().draw = 0;
 
   std::vector<float> values = random_rows("logits", kRows, kVocabulary, 3);
   values.back() = kNaN;
   std::vector<Token> tokens(kRows);
-  backend.sample(*filled(backend, BufferKind::kLogits, kVocabulary, values), requests, tokens);
+  backend.sampler->reserve(kVocabulary);
+  backend.sampler->sample(*filled(backend, BufferKind::kLogits, kVocabulary, values), requests,
+                          tokens);
   return {.cols = 1, .values = {tokens.begin(), tokens.end()}};
 }
 
 class CaseList {
  public:
-  explicit CaseList(const Capabilities& device)
+  explicit CaseList(const DeviceProfile& device)
       : formats_(matrix_kinds(device)),
         rotates_(device.rotates_inputs),
         mixes_gate_and_up_(device.mixes_gate_and_up),
@@ -349,13 +368,13 @@ class CaseList {
  private:
   template <typename Case, typename... Args>
   void add(const std::string& name, double limit, Case run, Args... args) {
-    cases_.push_back({name, limit, [=](Backend& backend) { return run(backend, args...); }});
+    cases_.push_back({name, limit, [=](Backend backend) { return run(backend, args...); }});
   }
 
   void add_row_ops() {
     add("norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67);
     add("norm of the output rows", activation_limit_, norm_case, BufferKind::kHeadInput, 2048);
-    add("carry", activation_limit_, carry_case);
+    add("carry", activation_limit_, gather_norm_case);
     add("swiglu", activation_limit_, swiglu_case);
   }
 
@@ -441,7 +460,7 @@ class CaseList {
   void add_sampling() {
     const auto add_sample = [&](const std::string& name, float temperature, int top_k, float top_p,
                                 float min_p, bool penalised = false, bool steered = false) {
-      SampleRequest request;
+      SamplingMetadata request;
       request.temperature = temperature;
       request.top_k = top_k;
       request.top_p = top_p;
@@ -476,7 +495,7 @@ class CaseList {
 
 }  // namespace
 
-std::vector<OpCase> op_cases(const Capabilities& device) { return CaseList(device).all(); }
+std::vector<OpCase> op_cases(const DeviceProfile& device) { return CaseList(device).all(); }
 
 double worst_row_error(const OpResult& actual, const OpResult& expected) {
   constexpr double kWrong = std::numeric_limits<double>::infinity();

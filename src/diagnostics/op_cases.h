@@ -18,7 +18,7 @@ struct OpResult {
 struct OpCase {
   std::string name;
   double limit = 0;  // on the relative L2 error of any row
-  std::function<OpResult(Backend&)> run;
+  std::function<OpResult(Backend)> run;
 };
 
 // The back end must have been made with these limits.
@@ -30,7 +30,7 @@ inline constexpr Limits kOpCaseLimits = {.max_model_len = 512,
                                          .state_slots = 6};
 
 // Each op at sizes that fit no vector, and at the head sizes of real models.
-std::vector<OpCase> op_cases(const Capabilities& device);
+std::vector<OpCase> op_cases(const DeviceProfile& device);
 
 // The worst row's relative L2 distance. Rows that are not finite must be so on both sides.
 double worst_row_error(const OpResult& actual, const OpResult& expected);

@@ -38,8 +38,8 @@ double share_after_last_mixer(Role role, const ModelSpec& spec, double parameter
 
 }  // namespace
 
-ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
-                       const DeviceRates& rates) {
+ByOp<Cost> min_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
+                     const DeviceRates& rates) {
   ByOp<Cost> costs = {};
   const auto add = [&](Op op, double products, double ops_per_second, double bytes) {
     costs.of(op) += {2 * products / ops_per_second, bytes / rates.bytes_per_second};

@@ -23,7 +23,7 @@ struct Work {
 
 // Seconds at a device's best rates. Arithmetic and reading could overlap entirely.
 struct Cost {
-  double least_seconds() const { return std::max(arithmetic, reading); }
+  double min_seconds() const { return std::max(arithmetic, reading); }
   void operator+=(const Cost& more) {
     arithmetic += more.arithmetic;
     reading += more.reading;
@@ -35,7 +35,7 @@ struct Cost {
 
 // The work's arithmetic, and one read a step of the weights, keys and state that it used. Only
 // matrix products, the delta rule and attention are counted, and only for the rows that need them.
-ByOp<Cost> least_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
-                       const DeviceRates& rates);
+ByOp<Cost> min_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
+                     const DeviceRates& rates);
 
 }  // namespace sluice

@@ -10,7 +10,7 @@ namespace sluice {
 
 SelftestReport run_selftest(const EngineOptions& options) {
   const Plan plan = plan_without_model(find_device(options.device), options, kOpCaseLimits);
-  const Capabilities& device = plan.device.capabilities;
+  const DeviceProfile& device = plan.device.profile;
   SelftestReport report;
   report.device = concat(device.name, " (", plan.device.isa, ')');
   report.facts = concat("Device: ", report.device, "; ", plan.device.reason,
@@ -21,8 +21,8 @@ SelftestReport run_selftest(const EngineOptions& options) {
   for (const OpCase& op : op_cases(device)) {
     OpCheck check = {.name = op.name, .error = 0, .limit = op.limit, .failure = {}};
     try {
-      check.error =
-          worst_row_error(op.run(*make_backend(plan)), op.run(*reference::make_backend()));
+      check.error = worst_row_error(op.run(make_backend(plan)),
+                                    op.run(reference::make_backend(kOpCaseLimits)));
     } catch (const DeviceError& error) {
       check.failure = error.what();
     }

@@ -4,15 +4,15 @@
 #include <utility>
 
 #include "base/text.h"
-#include "engine/rank_group.h"
 #include "engine/stream.h"
+#include "executor/rank_group.h"
 
 namespace sluice {
 namespace {
 
 // No request is to blame for the error that a stopped engine gives it.
-void throw_if_stopped(const Runner& runner) {
-  if (const std::string failure = runner.stats().failure; !failure.empty())
+void throw_if_stopped(const EngineThread& thread) {
+  if (const std::string failure = thread.stats().failure; !failure.empty())
     throw DeviceError(failure);
 }
 
@@ -20,23 +20,21 @@ void throw_if_stopped(const Runner& runner) {
 
 struct Engine::Impl {
   Impl(Checkpoint checkpoint, const EngineOptions& options, const LoadProgress& progress)
-      : vocab_size(checkpoint.spec.vocab_size),
-        ranks(checkpoint, options),
+      : ranks(checkpoint, options),
         plan(make_plan(checkpoint, ranks.device(), ranks.options())),
-        loop(ranks.load(std::move(checkpoint), ranks.options(), plan, progress)),
+        core(plan, ranks.load(std::move(checkpoint), ranks.options(), plan, progress)),
         watch(ranks.watch_front(step_deadlines(plan.device))) {
     const ScopedAffinity pinned = ranks.pin_to_front_node();
-    std::optional<int64_t> most_requests = options.max_queued_requests;
-    if (most_requests) *most_requests += int64_t{plan.ranks} * plan.limits.max_sequences;
-    runner = std::make_unique<Runner>(*loop, most_requests);
+    std::optional<int64_t> max_requests = options.max_queued_requests;
+    if (max_requests) *max_requests += int64_t{plan.ranks} * plan.limits.max_sequences;
+    thread = std::make_unique<EngineThread>(core, max_requests);
   }
 
-  int vocab_size;
   RankGroup ranks;
   Plan plan;
-  std::unique_ptr<StepLoop> loop;
-  std::unique_ptr<StallWatch> watch;
-  std::unique_ptr<Runner> runner;
+  EngineCore core;
+  std::unique_ptr<StallWatchdog> watch;
+  std::unique_ptr<EngineThread> thread;
 };
 
 Engine::Engine(const std::filesystem::path& model, const EngineOptions& options,
@@ -47,19 +45,19 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
-Stream Engine::submit(std::vector<Request> requests, const std::function<void()>& on_news) {
-  std::vector<std::shared_ptr<Ticket>> tickets;
+Stream Engine::submit(std::vector<Request> requests, const std::function<void()>& on_output) {
+  std::vector<std::shared_ptr<RequestState>> states;
   for (Request& request : requests) {
     try {
-      tickets.push_back(std::make_shared<Ticket>(
-          impl_->loop->factory().to_generate(std::move(request)), on_news));
-      tickets.back()->sequence->running_in_batch = tickets.front()->sequence->running_in_batch;
+      states.push_back(std::make_shared<RequestState>(
+          impl_->core.factory.for_generation(std::move(request)), on_output));
+      states.back()->sequence->running_siblings = states.front()->sequence->running_siblings;
     } catch (const RequestError& error) {
       if (requests.size() == 1) throw;
-      throw RequestError(concat("request ", tickets.size(), ": ", error.what()));
+      throw RequestError(concat("request ", states.size(), ": ", error.what()));
     }
   }
-  return Stream(std::make_unique<Stream::Impl>(*impl_->runner, tickets, vocab_size()));
+  return Stream(std::make_unique<Stream::Impl>(*impl_->thread, states, vocab_size()));
 }
 
 std::vector<Output> Engine::generate(std::vector<Request> requests) {
@@ -69,17 +67,17 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
   }
   std::vector<Output> outputs(requests.size());
   for (Stream stream = submit(std::move(requests)); !stream.done();) {
-    for (Output& news : stream.next()) {
-      if (news.finish_reason == FinishReason::kError) throw_if_stopped(*impl_->runner);
-      Output& output = outputs[news.index];
+    for (Output& delta : stream.next()) {
+      if (delta.finish_reason == FinishReason::kError) throw_if_stopped(*impl_->thread);
+      Output& output = outputs[delta.index];
       if (output.tokens.empty()) {
-        output = std::move(news);
+        output = std::move(delta);
         continue;
       }
-      std::ranges::move(news.tokens, std::back_inserter(output.tokens));
-      std::ranges::move(news.logprobs, std::back_inserter(output.logprobs));
-      output.finish_reason = news.finish_reason;
-      output.error = news.error;
+      std::ranges::move(delta.tokens, std::back_inserter(output.tokens));
+      std::ranges::move(delta.logprobs, std::back_inserter(output.logprobs));
+      output.finish_reason = delta.finish_reason;
+      output.error = delta.error;
     }
   }
   return outputs;
@@ -89,9 +87,9 @@ std::vector<float> Engine::logits(const std::vector<Token>& tokens,
                                   const std::function<void()>& poll) {
   constexpr std::chrono::milliseconds kPollInterval(50);
   std::vector<float> logits;
-  const std::vector tickets = {
-      std::make_shared<Ticket>(impl_->loop->factory().to_score(tokens, logits), nullptr)};
-  Stream stream(std::make_unique<Stream::Impl>(*impl_->runner, tickets, vocab_size()));
+  const std::vector states = {
+      std::make_shared<RequestState>(impl_->core.factory.for_scoring(tokens, logits), nullptr)};
+  Stream stream(std::make_unique<Stream::Impl>(*impl_->thread, states, vocab_size()));
   while (!stream.done()) {
     try {
       if (poll) poll();
@@ -100,19 +98,19 @@ std::vector<float> Engine::logits(const std::vector<Token>& tokens,
       while (!stream.done()) stream.next();  // the step in flight still writes to `logits`
       throw;
     }
-    for (const Output& news : stream.next(kPollInterval)) {
-      if (news.finish_reason != FinishReason::kError) continue;
-      throw_if_stopped(*impl_->runner);
-      throw RequestError(news.error);
+    for (const Output& output : stream.next(kPollInterval)) {
+      if (output.finish_reason != FinishReason::kError) continue;
+      throw_if_stopped(*impl_->thread);
+      throw RequestError(output.error);
     }
   }
   return logits;
 }
 
-std::vector<std::vector<int64_t>> Engine::expert_load() { return impl_->runner->expert_load(); }
+std::vector<std::vector<int64_t>> Engine::expert_load() { return impl_->thread->expert_load(); }
 
-EngineStats Engine::stats() const { return impl_->runner->stats(); }
-int Engine::vocab_size() const { return impl_->vocab_size; }
+EngineStats Engine::stats() const { return impl_->thread->stats(); }
+int Engine::vocab_size() const { return impl_->plan.vocab_size; }
 int Engine::max_model_len() const { return impl_->plan.limits.max_model_len; }
 std::string Engine::plan_json() const { return impl_->plan.json(); }
 

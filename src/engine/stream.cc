@@ -20,7 +20,7 @@ std::vector<Logprobs> unpack_logprobs(const TokenLogprob* entries, size_t width,
 }
 
 // A sequence that has a token or has ended no longer changes what it knows of its prompt.
-void add_prompt_facts(const Sequence& sequence, bool is_first, Output& output) {
+void add_prompt_info(const Sequence& sequence, bool is_first, Output& output) {
   output.cached_tokens = sequence.cached_tokens;
   output.matched_tokens = sequence.matched_tokens;
   output.queue_seconds = sequence.queue_seconds;
@@ -32,17 +32,17 @@ void add_prompt_facts(const Sequence& sequence, bool is_first, Output& output) {
 
 }  // namespace
 
-Stream::Impl::Impl(Runner& runner, const std::vector<std::shared_ptr<Ticket>>& tickets,
+Stream::Impl::Impl(EngineThread& thread, const std::vector<std::shared_ptr<RequestState>>& states,
                    int vocabulary)
-    : mailbox(runner.mailbox()), unfinished(tickets.size()), vocab_size(vocabulary) {
-  for (const auto& ticket : tickets) entries.push_back({ticket});
-  runner.submit(tickets);
+    : shared(thread.shared()), unfinished(states.size()), vocab_size(vocabulary) {
+  for (const auto& state : states) entries.push_back({state});
+  thread.submit(states);
 }
 
 Stream::Impl::~Impl() {
-  const std::lock_guard lock(mailbox->mutex);
-  for (const Entry& entry : entries) entry.ticket->sequence->cancelled = true;
-  mailbox->nudge();
+  const std::lock_guard lock(shared->mutex);
+  for (const Entry& entry : entries) entry.state->sequence->cancelled = true;
+  shared->wake();
 }
 
 Stream::Impl::Entry& Stream::Impl::entry(size_t index, const char* action) {
@@ -51,30 +51,30 @@ Stream::Impl::Entry& Stream::Impl::entry(size_t index, const char* action) {
   return entries[index];
 }
 
-std::vector<Output> Stream::Impl::take_news() {
-  std::vector<Output> news;
+std::vector<Output> Stream::Impl::take_outputs() {
+  std::vector<Output> outputs;
   for (size_t index = 0; index < entries.size(); ++index) {
     Entry& entry = entries[index];
-    const Ticket& ticket = *entry.ticket;
-    const bool finished = ticket.finish_reason != FinishReason::kNone;
-    const bool progressed = entry.delivered < ticket.published || finished;
-    if (entry.ended || (!progressed && ticket.wants_mask == entry.asked_for_mask)) continue;
+    const RequestState& state = *entry.state;
+    const bool finished = state.finish_reason != FinishReason::kNone;
+    const bool progressed = entry.delivered < state.published || finished;
+    if (entry.ended || (!progressed && state.wants_mask == entry.asked_for_mask)) continue;
 
-    Output& output = news.emplace_back();
+    Output& output = outputs.emplace_back();
     output.index = index;
-    output.tokens.assign(ticket.output + entry.delivered, ticket.output + ticket.published);
-    output.finish_reason = ticket.finish_reason;
-    output.error = ticket.error;
+    output.tokens.assign(state.output + entry.delivered, state.output + state.published);
+    output.finish_reason = state.finish_reason;
+    output.error = state.error;
     output.logprobs =
-        unpack_logprobs(ticket.output_logprobs, ticket.sequence->output_logprobs.width(),
-                        entry.delivered, ticket.published);
-    if (progressed) add_prompt_facts(*ticket.sequence, entry.delivered == 0, output);
-    output.wants_mask = entry.asked_for_mask = ticket.wants_mask;
-    entry.delivered = ticket.published;
+        unpack_logprobs(state.output_logprobs, state.sequence->output_logprobs.width(),
+                        entry.delivered, state.published);
+    if (progressed) add_prompt_info(*state.sequence, entry.delivered == 0, output);
+    output.wants_mask = entry.asked_for_mask = state.wants_mask;
+    entry.delivered = state.published;
     entry.ended = finished;
     if (finished) --unfinished;
   }
-  return news;
+  return outputs;
 }
 
 Stream::Stream(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -85,35 +85,35 @@ Stream::~Stream() = default;
 std::vector<Output> Stream::next(std::chrono::milliseconds timeout) {
   constexpr std::chrono::milliseconds kLongestWait =
       std::chrono::hours(24 * 365);  // longer overflows
-  std::vector<Output> news;
-  const auto has_news = [&] {
-    news = impl_->take_news();
-    return !news.empty() || done();
+  std::vector<Output> outputs;
+  const auto has_outputs = [&] {
+    outputs = impl_->take_outputs();
+    return !outputs.empty() || done();
   };
-  std::unique_lock lock(impl_->mailbox->mutex);
-  if (!has_news() && timeout.count() > 0)
-    impl_->mailbox->progressed.wait_for(lock, std::min(timeout, kLongestWait), has_news);
-  return news;
+  std::unique_lock lock(impl_->shared->mutex);
+  if (!has_outputs() && timeout.count() > 0)
+    impl_->shared->progressed.wait_for(lock, std::min(timeout, kLongestWait), has_outputs);
+  return outputs;
 }
 
 bool Stream::done() const { return impl_->unfinished == 0; }
 
 void Stream::cancel(size_t index) {
-  Sequence& sequence = *impl_->entry(index, "cancel").ticket->sequence;
-  const std::lock_guard lock(impl_->mailbox->mutex);
+  Sequence& sequence = *impl_->entry(index, "cancel").state->sequence;
+  const std::lock_guard lock(impl_->shared->mutex);
   sequence.cancelled = true;
-  impl_->mailbox->nudge();
+  impl_->shared->wake();
 }
 
-void Stream::Impl::answer_for_mask(size_t index, FunctionRef<void(Sequence&)> answer) {
+void Stream::Impl::set_mask(size_t index, FunctionRef<void(Sequence&)> answer) {
   Entry& asking = entry(index, "guide");
-  Ticket& ticket = *asking.ticket;
-  const std::lock_guard lock(mailbox->mutex);
-  if (ticket.finish_reason != FinishReason::kNone) return;
-  if (!ticket.wants_mask) throw RequestError(concat("request ", index, " wants no mask now"));
-  ticket.wants_mask = asking.asked_for_mask = false;
-  answer(*ticket.sequence);
-  mailbox->nudge();
+  RequestState& state = *asking.state;
+  const std::lock_guard lock(shared->mutex);
+  if (state.finish_reason != FinishReason::kNone) return;
+  if (!state.wants_mask) throw RequestError(concat("request ", index, " wants no mask now"));
+  state.wants_mask = asking.asked_for_mask = false;
+  answer(*state.sequence);
+  shared->wake();
 }
 
 void Stream::allow(size_t index, std::span<const uint32_t> mask) {
@@ -122,7 +122,7 @@ void Stream::allow(size_t index, std::span<const uint32_t> mask) {
       32 * (word - mask.begin()) + std::countr_zero(*word) >= impl_->vocab_size)
     throw RequestError("the mask allows no token");
 
-  impl_->answer_for_mask(index, [&](Sequence& sequence) {
+  impl_->set_mask(index, [&](Sequence& sequence) {
     std::vector<uint32_t>& words = sequence.mask;
     const auto end = std::copy_n(mask.begin(), std::min(mask.size(), words.size()), words.begin());
     std::fill(end, words.end(), 0);
@@ -131,7 +131,7 @@ void Stream::allow(size_t index, std::span<const uint32_t> mask) {
 }
 
 void Stream::allow_any(size_t index) {
-  impl_->answer_for_mask(index, [](Sequence& sequence) { sequence.allows_any = true; });
+  impl_->set_mask(index, [](Sequence& sequence) { sequence.allows_any = true; });
 }
 
 }  // namespace sluice

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
-#include "engine/runner.h"
+#include "engine/engine_thread.h"
 #include "sluice/engine.h"
 
 namespace sluice {
@@ -13,23 +13,24 @@ namespace sluice {
 struct Stream::Impl {
   // What the reader has been told of one request.
   struct Entry {
-    std::shared_ptr<Ticket> ticket;
+    std::shared_ptr<RequestState> state;
     int delivered = 0;
     bool asked_for_mask = false;
     bool ended = false;
   };
 
-  Impl(Runner& runner, const std::vector<std::shared_ptr<Ticket>>& tickets, int vocabulary);
+  Impl(EngineThread& thread, const std::vector<std::shared_ptr<RequestState>>& states,
+       int vocabulary);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
 
   Entry& entry(size_t index, const char* action);
-  // With the mailbox's mutex held.
-  std::vector<Output> take_news();
-  void answer_for_mask(size_t index, FunctionRef<void(Sequence&)> answer);
+  // With the shared mutex held.
+  std::vector<Output> take_outputs();
+  void set_mask(size_t index, FunctionRef<void(Sequence&)> answer);
 
-  std::shared_ptr<Mailbox> mailbox;
+  std::shared_ptr<SharedState> shared;
   std::vector<Entry> entries;
   std::atomic<size_t> unfinished;
   int vocab_size;

@@ -4,9 +4,12 @@ namespace sluice {
 
 Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
                  const LoadProgress& progress)
-    : backend_(backend), spec_(checkpoint.spec) {
+    : ops_(*backend.ops),
+      cache_(*backend.cache),
+      experts_(*backend.experts),
+      spec_(checkpoint.spec) {
   ModelWeights& weights = checkpoint.weights;
-  plan.assign_formats(weights);
+  assign_formats(plan.tensors, weights);
   int64_t total = 0;
   weights.for_each([&](const Weight& weight) { total += weight.bytes(weight.stored); });
   int64_t done = 0;
@@ -16,7 +19,7 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
   };
 
   report(0);
-  embedding_ = weights.head.present() ? backend.load_table(weights.embedding)
+  embedding_ = weights.head.present() ? ops_.load_table(weights.embedding)
                                       : load_linear({weights.embedding});
   count(weights.embedding);
   std::span<const Placement> placements = plan.placements();
@@ -40,19 +43,19 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
   if (kind.mixer == Mixer::kAttention) {
     const AttentionWeights& attention = weights.attention;
     layer.mixer_in = load_linear({attention.q, attention.k, attention.v});
-    layer.attention = backend_.load_attention(spec_.attention, attention);
+    layer.attention = ops_.load_attention(spec_.attention, attention, cache_);
     layer.mixer_out = load_linear({attention.out});
   } else {
     const DeltaWeights& delta = weights.delta;
     layer.mixer_in = load_linear({delta.q, delta.k, delta.v, delta.z, delta.b, delta.a});
-    layer.delta = backend_.load_gated_delta(spec_.delta, delta);
+    layer.delta = ops_.load_gated_delta(spec_.delta, delta, cache_);
     layer.mixer_out = load_linear({delta.out});
   }
 
   layer.feed_forward_norm = load_norm(weights.feed_forward_norm);
   if (kind.feed_forward == FeedForward::kMoe) {
-    layer.router = backend_.load_router(spec_.moe, weights.moe);
-    layer.experts = backend_.load_experts(spec_.moe, weights.moe, placements.front());
+    layer.router = ops_.load_router(spec_.moe, weights.moe);
+    layer.experts = experts_.load(spec_.moe, weights.moe, placements.front());
     placements = placements.subspan(1);
   } else {
     layer.gate_up = load_linear({weights.dense.gate, weights.dense.up});
@@ -62,7 +65,7 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
 }
 
 void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
-  plan.assign_formats(weights);
+  assign_formats(plan.speculation.tensors, weights);
   std::span<const Placement> placements(&plan.speculation.placement, 1);
   draft_ = std::make_unique<DraftHead>(
       DraftHead{.token_norm = load_norm(weights.token_norm),
@@ -71,98 +74,100 @@ void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
                 .hidden_in = load_linear({weights.hidden_in}),
                 .layer = load_layer(spec_.draft_layer(), weights.layer, placements),
                 .final_norm = load_norm(weights.final_norm),
-                .carried = backend_.make_buffer(BufferKind::kResidual, spec_.hidden_size),
-                .residual = backend_.make_buffer(BufferKind::kResidual, spec_.hidden_size)});
+                .hidden = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size),
+                .residual = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size)});
 }
 
 void Decoder::make_buffers() {
-  residual_ = backend_.make_buffer(BufferKind::kResidual, spec_.hidden_size);
-  normed_ = backend_.make_buffer(BufferKind::kMatrixInput, spec_.hidden_size);
-  projected_ = backend_.make_buffer(BufferKind::kProjection, spec_.widest_projection());
-  mixed_ = backend_.make_buffer(BufferKind::kMatrixInput, spec_.widest_branch());
-  head_input_ = backend_.make_buffer(BufferKind::kHeadInput, spec_.hidden_size);
-  logits_ = backend_.make_buffer(BufferKind::kLogits, spec_.vocab_size);
-  if (spec_.count(FeedForward::kMoe) > 0) routing_ = backend_.make_routing(spec_.moe);
+  residual_ = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size);
+  normed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.hidden_size);
+  projected_ = ops_.make_buffer(BufferKind::kProjection, spec_.widest_projection());
+  mixed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.widest_branch());
+  head_input_ = ops_.make_buffer(BufferKind::kHeadInput, spec_.hidden_size);
+  logits_ = ops_.make_buffer(BufferKind::kLogits, spec_.vocab_size);
+  if (spec_.count(FeedForward::kMoe) > 0) routing_ = ops_.make_routing(spec_.moe);
 }
 
 Buffer& Decoder::forward(const Step& step) {
-  for (const PageCopy& copy : step.page_copies) {
-    for (Layer& layer : layers_) {
-      if (layer.attention) backend_.copy_page(*layer.attention, copy);
-    }
-    if (draft_) backend_.copy_page(*draft_->layer.attention, copy);
-  }
-  backend_.run(step, &programs_[static_cast<int>(step.pass)],
-               [&] { step.pass == Pass::kModel ? run_model() : run_draft_head(step.pass); });
+  for (const PageCopy& copy : step.page_copies) cache_.copy(CacheKind::kPage, copy.from, copy.to);
+  ops_.run(step, &graph_keys_[static_cast<int>(step.pass)], [&](const ForwardBatch& batch) {
+    step.pass == Pass::kModel ? run_model(batch) : run_draft_head(batch);
+  });
   return *logits_;
 }
 
-void Decoder::run_model() {
-  backend_.embed(*embedding_, spec_.embedding_scale, *residual_);
-  for (Layer& layer : layers_) {
-    // The MTP head wants every row's hidden state.
-    if (&layer == &layers_.back() && !draft_) backend_.narrow_to_outputs();
-    mix(layer, *residual_);
-    backend_.add_linear(*layer.mixer_out, *mixed_, spec_.residual_scale, *residual_);
-    feed_forward(layer, *residual_);
+void Decoder::run_model(ForwardBatch batch) {
+  ops_.embed(batch, *embedding_, spec_.embedding_scale, *residual_);
+  ops_.norm(batch, *layers_.front().mixer_norm, *residual_, *normed_);
+  for (size_t next = 1; next < layers_.size(); ++next) {
+    mix(batch, layers_[next - 1], /*only_outputs=*/false);
+    feed_forward(batch, layers_[next - 1], *residual_, *layers_[next].mixer_norm, *normed_);
   }
-  predict(*final_norm_, *residual_);
+  // Once the last layer's caches are written only the outputs matter, unless the MTP head wants
+  // every row's hidden state.
+  const bool only_outputs = !draft_ && batch.step.outputs() < batch.rows;
+  mix(batch, layers_.back(), only_outputs);
+  if (only_outputs) batch.rows = ops_.keep_output_rows(batch, *mixed_, *residual_);
+  feed_forward(batch, layers_.back(), *residual_, *final_norm_, *head_input_);
+  compute_logits(batch);
 }
 
-void Decoder::run_draft_head(Pass pass) {
+void Decoder::run_draft_head(const ForwardBatch& batch) {
   DraftHead& head = *draft_;
   Buffer& residual = *head.residual;
-  if (pass == Pass::kLaterDraft) {
-    backend_.carry(*head.final_norm, residual, *head.carried);
+  if (batch.step.pass == Pass::kLaterDraft) {
+    ops_.gather_norm(batch, *head.final_norm, residual, *head.hidden);
   } else {
-    backend_.carry(*final_norm_, *residual_, *head.carried);
+    ops_.gather_norm(batch, *final_norm_, *residual_, *head.hidden);
   }
-  backend_.embed(*embedding_, spec_.embedding_scale, residual);
-  backend_.norm(*head.token_norm, residual, *normed_);
-  backend_.embed(*embedding_, /*scale=*/0, residual);  // clears it
-  backend_.add_linear(*head.token_in, *normed_, 1, residual);
-  backend_.norm(*head.hidden_norm, *head.carried, *normed_);
-  backend_.add_linear(*head.hidden_in, *normed_, 1, residual);
+  ops_.embed(batch, *embedding_, spec_.embedding_scale, residual);
+  ops_.norm(batch, *head.token_norm, residual, *normed_);
+  ops_.embed(batch, *embedding_, /*scale=*/0, residual);  // clears it
+  ops_.add_linear(batch, *head.token_in, *normed_, {residual});
+  ops_.norm(batch, *head.hidden_norm, *head.hidden, *normed_);
+  ops_.add_linear(batch, *head.hidden_in, *normed_,
+                  {residual, 1, head.layer.mixer_norm.get(), normed_.get()});
 
-  mix(head.layer, residual);
-  if (pass == Pass::kDraftKeys) return;
-  backend_.add_linear(*head.layer.mixer_out, *mixed_, spec_.residual_scale, residual);
-  feed_forward(head.layer, residual);
-  predict(*head.final_norm, residual);
+  const bool only_keys = batch.step.pass == Pass::kDraftKeys;
+  mix(batch, head.layer, /*only_outputs=*/only_keys);
+  if (only_keys) return;
+  feed_forward(batch, head.layer, residual, *head.final_norm, *head_input_);
+  compute_logits(batch);
 }
 
-void Decoder::mix(Layer& layer, const Buffer& residual) {
-  backend_.norm(*layer.mixer_norm, residual, *normed_);
-  backend_.linear(*layer.mixer_in, *normed_, 1, *projected_);
+void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
+  ops_.linear(batch, *layer.mixer_in, *normed_, 1, *projected_);
   if (layer.attention) {
-    backend_.attention(*layer.attention, *projected_, *mixed_);
+    ops_.attention(batch, *layer.attention, *projected_, only_outputs, *mixed_);
   } else {
-    backend_.gated_delta(*layer.delta, *projected_, *mixed_);
+    ops_.gated_delta(batch, *layer.delta, *projected_, *mixed_);
   }
 }
 
-void Decoder::feed_forward(Layer& layer, Buffer& residual) {
-  backend_.norm(*layer.feed_forward_norm, residual, *normed_);
+void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
+                           const Norm& next_norm, Buffer& next_input) {
+  const float scale = spec_.residual_scale;
+  ops_.add_linear(batch, *layer.mixer_out, *mixed_,
+                  {residual, scale, layer.feed_forward_norm.get(), normed_.get()});
+  const ResidualAdd add = {residual, scale, &next_norm, &next_input};
   if (layer.experts) {
-    backend_.route(*layer.router, *normed_, *routing_);
-    backend_.dispatch_ffn_combine(*layer.experts, *normed_, *routing_, spec_.residual_scale,
-                                  residual);
+    ops_.route(batch, *layer.router, *normed_, *routing_);
+    experts_.dispatch_ffn_combine(batch, *layer.experts, *normed_, *routing_, add);
   } else {
-    backend_.linear(*layer.gate_up, *normed_, 1, *projected_);
-    backend_.swiglu(*projected_, *mixed_);
-    backend_.add_linear(*layer.down, *mixed_, spec_.residual_scale, residual);
+    ops_.linear(batch, *layer.gate_up, *normed_, 1, *projected_);
+    ops_.swiglu(batch, *projected_, *mixed_);
+    ops_.add_linear(batch, *layer.down, *mixed_, add);
   }
 }
 
-void Decoder::predict(const Norm& final_norm, const Buffer& residual) {
-  backend_.norm(final_norm, residual, *head_input_);
-  backend_.linear(head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
+void Decoder::compute_logits(const ForwardBatch& batch) {
+  ops_.linear(batch, head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
 }
 
 std::vector<std::vector<int64_t>> Decoder::expert_load() const {
   std::vector<std::vector<int64_t>> load;
   for (const Layer& layer : layers_) {
-    if (layer.router) load.push_back(backend_.expert_load(*layer.router));
+    if (layer.router) load.push_back(layer.router->expert_load());
   }
   return load;
 }

@@ -50,35 +50,37 @@ class Decoder {
     Layer layer;
     Owned<Norm> final_norm;
 
-    Owned<Buffer> carried;  // the hidden states that a pass starts from
+    Owned<Buffer> hidden;  // the hidden states that a pass starts from
     Owned<Buffer> residual;
   };
 
   // An MoE layer uses up the first of the placements.
   Layer load_layer(const LayerSpec& kind, const LayerWeights& weights,
                    std::span<const Placement>& placements);
-  Owned<Linear> load_linear(const std::vector<Weight>& parts) {
-    return backend_.load_linear(parts);
-  }
-  Owned<Norm> load_norm(const Weight& weight) { return backend_.load_norm(weight, spec_.norm_eps); }
+  Owned<Linear> load_linear(const std::vector<Weight>& parts) { return ops_.load_linear(parts); }
+  Owned<Norm> load_norm(const Weight& weight) { return ops_.load_norm(weight, spec_.norm_eps); }
   void load_draft_head(DraftWeights& weights, const Plan& plan);
   void make_buffers();
 
-  void run_model();
-  void run_draft_head(Pass pass);
-  // Up to the input of the mixer's last matrix, in `mixed_`.
-  void mix(Layer& layer, const Buffer& residual);
-  void feed_forward(Layer& layer, Buffer& residual);
-  void predict(const Norm& final_norm, const Buffer& residual);
+  void run_model(ForwardBatch batch);
+  void run_draft_head(const ForwardBatch& batch);
+  // From `normed_` up to the input of the mixer's last matrix, in `mixed_`.
+  void mix(const ForwardBatch& batch, Layer& layer, bool only_outputs);
+  // The rest of the layer, which ends in the norm of whatever comes next.
+  void feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
+                    const Norm& next_norm, Buffer& next_input);
+  void compute_logits(const ForwardBatch& batch);
 
-  Backend& backend_;
+  Ops& ops_;
+  CacheStore& cache_;
+  ExpertBackend& experts_;
   ModelSpec spec_;
   Owned<Linear> embedding_;
   std::vector<Layer> layers_;
   Owned<Norm> final_norm_;
   Owned<Linear> head_;  // null if the embedding serves
   std::unique_ptr<DraftHead> draft_;
-  std::array<char, 4> programs_ = {};  // an address to stand for each kind of pass
+  std::array<char, 4> graph_keys_ = {};  // an address to stand for each kind of pass
 
   Owned<Buffer> residual_;
   Owned<Buffer> normed_;

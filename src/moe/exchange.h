@@ -1,6 +1,6 @@
 #pragma once
 
-#include "moe/traffic.h"
+#include "moe/token_dispatcher.h"
 
 namespace sluice {
 
@@ -14,14 +14,14 @@ class Exchange {
   const ExchangeShape& shape() const { return shape_; }
   int rank() const { return transport_ != nullptr ? transport_->rank() : 0; }
 
-  // Fills `call.results`. Those of skipped slots are zero.
+  // Fills `call.results`. Those of skipped pairs are zero.
   void run(const ExchangeCall& call);
 
  private:
   void run_fused_round(const ExchangeCall& call);
   void run_unfused_round(const ExchangeCall& call);
-  void choose_batches(const ExchangeCall& call, size_t most);
-  void add_batches(const ExchangeCall& call, int expert, size_t most);
+  void choose_batches(const ExchangeCall& call, size_t limit);
+  void add_batches(const ExchangeCall& call, int expert, size_t limit);
   void compute_batches(const ExchangeCall& call);
   void wait_until(FunctionRef<bool()> done);
 
@@ -30,9 +30,12 @@ class Exchange {
   bool fused_;
   ExchangeLog& log_;
   ExpertQueues queues_;
-  Traffic traffic_;
+  TokenDispatcher dispatcher_;
   std::vector<ExpertRow> rows_;
   std::vector<ExpertBatch> batches_;
 };
+
+// A rank's memory for its message queues and for the tokens of other ranks.
+int64_t exchange_buffer_bytes(const ModelSpec& spec, const MoePlan& moe, int ranks, int max_rows);
 
 }  // namespace sluice

@@ -1,15 +1,14 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <vector>
+
+#include "base/clock.h"
 
 namespace sluice {
 
 // What one rank has sent to the others, and when it did what.
 struct ExchangeLog {
-  using Clock = std::chrono::steady_clock;
-
   struct Event {
     const char*
         name;  // "send rows", "receive rows", "compute", "send results", "receive results", "wait"

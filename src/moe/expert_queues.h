@@ -5,23 +5,23 @@
 
 namespace sluice {
 
-// A (token, slot) pair that waits for an expert on this rank.
+// A (token, expert) pair that waits for an expert on this rank.
 struct Pair {
   int32_t input = 0;
   int32_t source = 0;  // the token's rank
-  int32_t number = 0;  // token x slots + slot, there
+  int32_t number = 0;  // token x active_experts + k, there
 };
 
 // A queue of pairs for each expert, in one pool.
 class ExpertQueues {
  public:
-  ExpertQueues(int experts, size_t most_pairs, int own_rank)
+  ExpertQueues(int experts, size_t max_pairs, int own_rank)
       : queues_(experts), own_rank_(own_rank) {
-    nodes_.reserve(most_pairs);
+    nodes_.reserve(max_pairs);
   }
 
   int size(int expert) const { return queues_[expert].size; }
-  bool has_guests(int expert) const { return queues_[expert].guests > 0; }
+  bool has_remote_rows(int expert) const { return queues_[expert].remote_rows > 0; }
   bool empty() const { return waiting_ == 0; }
 
   void push(int expert, const Pair& pair) {
@@ -30,7 +30,7 @@ class ExpertQueues {
     nodes_.push_back({pair, 0});
     (queue.size++ == 0 ? queue.first : nodes_[queue.last].next) = index;
     queue.last = index;
-    queue.guests += pair.source != own_rank_ ? 1 : 0;
+    queue.remote_rows += pair.source != own_rank_ ? 1 : 0;
     ++waiting_;
   }
 
@@ -39,7 +39,7 @@ class ExpertQueues {
     const Node node = nodes_[queue.first];
     queue.first = node.next;
     --queue.size;
-    queue.guests -= node.pair.source != own_rank_ ? 1 : 0;
+    queue.remote_rows -= node.pair.source != own_rank_ ? 1 : 0;
     if (--waiting_ == 0) nodes_.clear();
     return node.pair;
   }
@@ -53,7 +53,7 @@ class ExpertQueues {
     int32_t first = 0;
     int32_t last = 0;
     int32_t size = 0;
-    int32_t guests = 0;  // pairs from other ranks
+    int32_t remote_rows = 0;  // pairs from other ranks
   };
 
   std::vector<Node> nodes_;

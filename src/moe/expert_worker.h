@@ -22,7 +22,7 @@ class ExpertWorker {
  public:
   virtual ~ExpertWorker() = default;
 
-  virtual int most_batch_rows() const = 0;
+  virtual int max_batch_rows() const = 0;
   // Enough to keep its threads busy.
   virtual int batches_at_once() const = 0;
 

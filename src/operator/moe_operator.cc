@@ -93,12 +93,12 @@ int MoeOperator::pack(const MoeLayerView& view) {
   Owned<Experts> experts;
   agree<RequestError>([&] {
     if (layers_.empty()) {
-      routing_ = backend_->make_routing(spec_);
-      in_ = backend_->make_buffer(BufferKind::kMatrixInput, hidden_size_);
-      sums_ = backend_->make_buffer(BufferKind::kResidual, hidden_size_);
+      routing_ = backend_.ops->make_routing(spec_);
+      in_ = backend_.ops->make_buffer(BufferKind::kMatrixInput, hidden_size_);
+      sums_ = backend_.ops->make_buffer(BufferKind::kResidual, hidden_size_);
     }
     experts =
-        backend_->load_experts(spec_, layer.weights, Placement::contiguous(spec_.experts, size()));
+        backend_.experts->load(spec_, layer.weights, Placement::contiguous(spec_.experts, size()));
     return Intent{"has packed a layer"};
   });
   layers_.push_back(std::move(experts));
@@ -108,7 +108,7 @@ int MoeOperator::pack(const MoeLayerView& view) {
 void MoeOperator::dispatch_ffn_combine(int number, const MoeTokens& tokens, std::span<float> out) {
   const std::lock_guard lock(mutex_);
   int64_t count = 0;
-  const int64_t most = agree<RequestError>([&] {
+  const int64_t largest = agree<RequestError>([&] {
     if (number < 0 || number >= std::ssize(layers_)) {
       throw RequestError(concat("layer ", number, " has not been packed"));
     }
@@ -120,15 +120,12 @@ void MoeOperator::dispatch_ffn_combine(int number, const MoeTokens& tokens, std:
     return Intent{"calls layer " + std::to_string(number), count};
   });
 
-  const int64_t limit = plan_.limits.max_batched_tokens;
   or_break_group([&] {
-    for (int64_t done = 0; done < most; done += limit) {
-      const int64_t first = std::min(done, count);
-      const int64_t rows = std::min(count - first, limit);
-      run_pass(*layers_[number], tokens, first, static_cast<int>(rows),
-               static_cast<int>(std::min(most - done, limit)),
-               out.subspan(first * hidden_size_, rows * hidden_size_));
-    }
+    for_each_round(count, largest, plan_.limits.max_batched_tokens, [&](const Round& round) {
+      const int64_t first = std::min<int64_t>(round.first_row, count);
+      run_round(*layers_[number], tokens, round,
+                out.subspan(first * hidden_size_, int64_t{round.rows} * hidden_size_));
+    });
   });
 }
 
@@ -195,31 +192,32 @@ void MoeOperator::or_break_group(FunctionRef<void()> work) {
   }
 }
 
-void MoeOperator::run_pass(const Experts& layer, const MoeTokens& tokens, int64_t first, int rows,
-                           int most_rows, std::span<float> out) {
+void MoeOperator::run_round(const Experts& layer, const MoeTokens& tokens, const Round& round,
+                            std::span<float> out) {
   const size_t cols = hidden_size_;
-  const size_t top_k = spec_.top_k;
-  const size_t slots = spec_.slots();
-  // The shared expert has the last slot, and the id after the routed ones.
-  ids_.assign(rows * slots, spec_.experts);
-  weights_.assign(rows * slots, 1);
-  for (int row = 0; row < rows; ++row) {
-    const std::span weights = std::span(weights_).subspan(row * slots, slots);
-    read_row(tokens.expert_ids, first + row, std::span(ids_).subspan(row * slots, top_k));
-    read_row(tokens.weights, first + row, weights.first(top_k));
-    if (tokens.shared_weights) read_row(*tokens.shared_weights, first + row, weights.last(1));
-    read_row(tokens.hidden, first + row, out.subspan(row * cols, cols));
+  const size_t active = spec_.active_experts();
+  auto& routing = static_cast<cpu::CpuRouting&>(*routing_);
+  for (int row = 0; row < round.rows; ++row) {
+    const int token = round.first_row + row;
+    const std::span ids = std::span(routing.experts).subspan(row * active, active);
+    const std::span weights = std::span(routing.weights).subspan(row * active, active);
+    // A shared expert comes last, with the id after the routed ones.
+    ids.back() = spec_.experts;
+    weights.back() = 1;
+    read_row(tokens.expert_ids, token, ids.first(spec_.top_k));
+    read_row(tokens.weights, token, weights.first(spec_.top_k));
+    if (tokens.shared_weights) read_row(*tokens.shared_weights, token, weights.last(1));
+    for (size_t k = 0; k < active; ++k) weights[k] = ids[k] < 0 ? 0 : weights[k];
+    read_row(tokens.hidden, token, out.subspan(row * cols, cols));
   }
-  backend_->write_routing(*routing_, ids_, weights_);
-  backend_->write(*in_, hidden_size_, out);
+  in_->write(hidden_size_, out);
   std::ranges::fill(out, 0.0F);
-  backend_->write(*sums_, hidden_size_, out);
+  sums_->write(hidden_size_, out);
 
-  step_.tokens.resize(rows);
-  step_.most_rows = most_rows;
-  backend_->run(step_, nullptr,
-                [&] { backend_->dispatch_ffn_combine(layer, *in_, *routing_, 1, *sums_); });
-  backend_->read(*sums_, 0, out);
+  Step step;
+  step.max_rank_rows = round.max_rank_rows;
+  backend_.experts->dispatch_ffn_combine({step, round.rows}, layer, *in_, routing, {*sums_});
+  sums_->read(0, out);
 }
 
 }  // namespace sluice

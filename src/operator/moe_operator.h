@@ -5,9 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/cpu/router.h"
 #include "comm/messages.h"
 #include "comm/transport.h"
+#include "moe/rounds.h"
 #include "plan/precision.h"
 #include "sluice/moe.h"
 
@@ -29,7 +30,7 @@ class MoeOperator {
   void refuse(const std::string& reason);
 
   const Plan& plan() const { return plan_; }
-  ExchangeLog& exchange_log() { return *backend_->exchange_log(); }
+  ExchangeLog& exchange_log() { return *backend_.exchange_log; }
 
  private:
   struct Intent {
@@ -45,8 +46,8 @@ class MoeOperator {
   // Whatever `work` throws ends the group, on every rank.
   void or_break_group(FunctionRef<void()> work);
 
-  void run_pass(const Experts& layer, const MoeTokens& tokens, int64_t first, int rows,
-                int most_rows, std::span<float> out);
+  void run_round(const Experts& layer, const MoeTokens& tokens, const Round& round,
+                 std::span<float> out);
 
   std::mutex mutex_;
   std::unique_ptr<Transport> transport_;
@@ -54,7 +55,7 @@ class MoeOperator {
   Message message_;
   Quantize quantize_ = Quantize::kNone;
   Plan plan_;
-  std::unique_ptr<Backend> backend_;
+  Backend backend_;
 
   // The first layer sets the shape of all.
   std::string shape_;
@@ -65,9 +66,6 @@ class MoeOperator {
   Owned<Routing> routing_;
   Owned<Buffer> in_;
   Owned<Buffer> sums_;
-  Step step_;
-  std::vector<int32_t> ids_;
-  std::vector<float> weights_;
 };
 
 }  // namespace sluice

@@ -47,8 +47,8 @@ TensorView entry_of(const TensorView& view, int64_t index) {
   return entry;
 }
 
-int64_t id_at(const TensorView& ids, int64_t token, int slot) {
-  const void* id = address_of(ids, token) + slot * stride_bytes(ids, 1);
+int64_t id_at(const TensorView& ids, int64_t token, int k) {
+  const void* id = address_of(ids, token) + k * stride_bytes(ids, 1);
   return ids.type == ElementType::kInt32 ? *static_cast<const int32_t*>(id)
                                          : *static_cast<const int64_t*>(id);
 }
@@ -104,9 +104,9 @@ void require_floats(const std::string& name, const TensorView& view, const Shape
   require_shape(name, view, shape);
 }
 
-int count_within(const char* name, int64_t count, int64_t most) {
-  if (count >= 1 && count <= most) return static_cast<int>(count);
-  throw RequestError(concat(name, " is ", count, "; it must be from 1 to ", most));
+int count_within(const char* name, int64_t count, int64_t limit) {
+  if (count >= 1 && count <= limit) return static_cast<int>(count);
+  throw RequestError(concat(name, " is ", count, "; it must be from 1 to ", limit));
 }
 
 void check_matrix(const std::string& name, const MatrixView& matrix, Shape stack, int rows,
@@ -206,6 +206,7 @@ DescribedLayer describe_layer(const MoeLayerView& layer, ExpertRange local, Quan
 int64_t check_tokens(const MoeTokens& tokens, const MoeSpec& spec, int hidden_size) {
   require_axes("hidden", tokens.hidden, 2, "tokens, hidden size");
   const int64_t count = tokens.hidden.shape[0];
+  if (count > 0) count_within("the number of tokens", count, 1 << 30);
   require_floats("hidden", tokens.hidden, {count, hidden_size});
   require_floats("weights", tokens.weights, {count, spec.top_k});
   if (tokens.shared_weights) {
@@ -219,10 +220,10 @@ int64_t check_tokens(const MoeTokens& tokens, const MoeSpec& spec, int hidden_si
   }
   require_shape("expert_ids", ids, {count, spec.top_k});
   for (int64_t token = 0; token < count; ++token) {
-    for (int slot = 0; slot < spec.top_k; ++slot) {
-      const int64_t id = id_at(ids, token, slot);
+    for (int k = 0; k < spec.top_k; ++k) {
+      const int64_t id = id_at(ids, token, k);
       if (id >= -1 && id < spec.experts) continue;
-      throw RequestError(concat("expert_ids[", token, ", ", slot, "] is ", id,
+      throw RequestError(concat("expert_ids[", token, ", ", k, "] is ", id,
                                 "; it must be from -1 to ", spec.experts - 1));
     }
   }

@@ -38,17 +38,13 @@ struct ExchangeRequest {
   std::optional<WireFormat> wire;
 };
 
-std::string device_label(const Device& device) {
-  const std::string& name = device.capabilities.name;
-  return name == "ascend" ? concat(name, ':', device.isa) : name;
-}
-
 class ExchangePlanner {
  public:
   ExchangePlanner(const Device& device, const std::set<DType>& expert_formats, int ranks,
                   const EngineOptions& options, Reasons& reasons)
-      : device_(device_label(device)),
-        can_(device.capabilities.exchange),
+      : device_(device.profile.label),
+        fallback_(device.profile.fallback),
+        exchange_(device.profile.exchange),
         shares_memory_(device.shares_memory),
         formats_(expert_formats),
         int8_experts_(std::ranges::all_of(expert_formats, takes_int8_rows)),
@@ -63,7 +59,7 @@ class ExchangePlanner {
     moe.expert_format = expert_format();
     moe.fused = choose_fused();
     moe.mode = request_.mode;
-    moe.low_latency_rows = can_.low_latency_rows;
+    moe.low_latency_rows = exchange_.low_latency_rows;
     moe.normal_wire = wire_in(DispatchMode::kNormal);
     moe.low_latency_wire = wire_in(DispatchMode::kLowLatency);
     moe.lossy = !is_lossless(wanted_);
@@ -87,10 +83,13 @@ class ExchangePlanner {
     return wire == WireFormat::kBf16 || wire == expert_input();
   }
 
-  bool can_fuse(WireFormat wire) const { return can_.fuses_any_wire || wire == expert_input(); }
+  bool can_fuse(WireFormat wire) const {
+    return exchange_.fuses_any_wire || wire == expert_input();
+  }
 
   bool is_usable(WireFormat wire) const {
-    return (is_lossless(wire) || can_.decodes_rows) && (can_.unfused_takes_bf16 || can_fuse(wire));
+    return (is_lossless(wire) || exchange_.decodes_rows) &&
+           (exchange_.unfused_takes_bf16 || can_fuse(wire));
   }
 
   [[noreturn]] void refuse_wire() const {
@@ -101,13 +100,13 @@ class ExchangePlanner {
     throw PlanError(concat("dispatch_dtype is ", wire_name(wanted_), ", but ", expert_format(),
                            " experts on ", device_, " take ", wire_name(expert_input()),
                            " rows, and it does not convert ", wire_name(wanted_),
-                           " on arrival; use one of ", join(usable), ", or --device cpu"));
+                           " on arrival; use one of ", join(usable), ", or ", fallback_));
   }
 
   WireFormat wire_in(DispatchMode mode) const {
-    const int most_ranks = mode == DispatchMode::kNormal ? can_.max_normal_int8_ranks
-                                                         : can_.max_low_latency_int8_ranks;
-    return wanted_ == WireFormat::kInt8 && ranks_ > most_ranks ? WireFormat::kBf16 : wanted_;
+    const int max_ranks = mode == DispatchMode::kNormal ? exchange_.max_normal_int8_ranks
+                                                        : exchange_.max_low_latency_int8_ranks;
+    return wanted_ == WireFormat::kInt8 && ranks_ > max_ranks ? WireFormat::kBf16 : wanted_;
   }
 
   struct Obstacle {
@@ -116,29 +115,29 @@ class ExchangePlanner {
   };
 
   std::optional<Obstacle> obstacle_to_fusing() const {
-    if (can_.max_fused_ranks == 0) {
+    if (exchange_.max_fused_ranks == 0) {
       return Obstacle{concat(device_, " has no fused operator"), "another device"};
     }
     const std::string subject = concat("the fused operator of ", device_);
-    if (ranks_ > can_.max_fused_ranks) {
-      return Obstacle{concat(subject, " joins at most ", can_.max_fused_ranks, " ranks"),
-                      concat("--ep-size ", can_.max_fused_ranks)};
+    if (ranks_ > exchange_.max_fused_ranks) {
+      return Obstacle{concat(subject, " joins at most ", exchange_.max_fused_ranks, " ranks"),
+                      concat("--ep-size ", exchange_.max_fused_ranks)};
     }
-    if (ranks_ < can_.min_fused_ranks) {
-      return Obstacle{
-          concat(subject, " needs ", can_.min_fused_ranks, " ranks or more; one sends nothing"),
-          concat("--ep-size ", can_.min_fused_ranks)};
+    if (ranks_ < exchange_.min_fused_ranks) {
+      return Obstacle{concat(subject, " needs ", exchange_.min_fused_ranks,
+                             " ranks or more; one sends nothing"),
+                      concat("--ep-size ", exchange_.min_fused_ranks)};
     }
-    if (ranks_ > 1 && can_.fuses_through_memory && !shares_memory_) {
+    if (ranks_ > 1 && exchange_.fuses_through_memory && !shares_memory_) {
       return Obstacle{concat(subject, " needs GPUs on one host that reach each other's memory"),
                       "such GPUs"};
     }
-    if (formats_.size() > 1 && !can_.fuses_mixed_experts) {
+    if (formats_.size() > 1 && !exchange_.fuses_mixed_experts) {
       return Obstacle{concat(subject, " needs all experts in one format"), "--quantize w8a8"};
     }
-    if (!(int8_experts_ ? can_.has_fused_int8 : can_.has_fused_float)) {
+    if (!(int8_experts_ ? exchange_.has_fused_int8 : exchange_.has_fused_float)) {
       return Obstacle{concat(subject, " for ", expert_format(), " experts is not installed"),
-                      "name vllm-ascend's operator package in ASCEND_CUSTOM_OPP_PATH"};
+                      exchange_.install_hint};
     }
     if (!can_fuse(wanted_)) {
       return Obstacle{concat(subject, " sends ", expert_format(), " experts only ",
@@ -151,10 +150,10 @@ class ExchangePlanner {
   bool choose_fused() {
     std::string& reason = reasons_["moe.path"];
     if (request_.fused == false) {
-      if (ranks_ < can_.min_unfused_ranks) {
-        throw PlanError(
-            concat("moe is unfused, but ", device_,
-                   " has only the fused operator on one rank; use --moe auto or --device cpu"));
+      if (ranks_ < exchange_.min_unfused_ranks) {
+        throw PlanError(concat("moe is unfused, but ", device_,
+                               " has only the fused operator on one rank; use --moe auto or ",
+                               fallback_));
       }
       reason = "as requested";
       return false;
@@ -174,11 +173,11 @@ class ExchangePlanner {
   }
 
   std::string explain_mode() const {
-    if (!can_.sends_counts) {
+    if (!exchange_.sends_counts) {
       return concat(device_, " sends rows in one way, whatever the mode");
     }
     if (request_.mode) return "as requested";
-    return concat("low_latency for steps of up to ", can_.low_latency_rows,
+    return concat("low_latency for steps of up to ", exchange_.low_latency_rows,
                   " tokens on every rank, and normal for larger ones");
   }
 
@@ -206,7 +205,8 @@ class ExchangePlanner {
   }
 
   const std::string device_;
-  const ExchangeCapabilities& can_;
+  const std::string fallback_;
+  const ExchangeProfile& exchange_;
   const bool shares_memory_;
   const std::set<DType>& formats_;
   const bool int8_experts_;
@@ -219,17 +219,15 @@ class ExchangePlanner {
 }  // namespace
 
 void check_ranks(const Device& device, int ranks) {
-  const int most = device.capabilities.exchange.max_ranks;
-  if (ranks < 1 || ranks > most) {
-    throw PlanError(concat("ep_size is ", ranks, "; on ", device_label(device),
-                           " it must be from 1 to ", most));
+  const int limit = device.profile.exchange.max_ranks;
+  if (ranks < 1 || ranks > limit) {
+    throw PlanError(concat("ep_size is ", ranks, "; on ", device.profile.label,
+                           " it must be from 1 to ", limit));
   }
   if (device.sharing_ranks == 0 && ranks > device.visible) {
-    const bool is_cuda = device.capabilities.name == "cuda";
-    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs ",
-                           is_cuda ? "a GPU and CUDA" : "an NPU and CANN", " sees ", device.visible,
-                           "; see ", is_cuda ? "CUDA" : "ASCEND_RT",
-                           "_VISIBLE_DEVICES, or use mpirun for more hosts"));
+    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs a device and ",
+                           device.profile.name, " sees ", device.visible, "; see ",
+                           device.profile.visibility_hint, ", or use mpirun for more hosts"));
   }
 }
 

@@ -5,10 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/hadamard.h"
 #include "base/text.h"
 #include "plan/exchange.h"
-#include "plan/hccl.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
@@ -43,8 +41,8 @@ void plan_experts(const ModelSpec& spec, const EngineOptions& options, Plan& pla
   plan.reasons["moe.experts_per_rank"] = options.expert_placement
                                              ? "at most; as expert_placement says"
                                              : "at most; equal runs of experts, in order";
-  if (plan.ranks > 1 && plan.device.capabilities.name == "ascend")
-    fit_to_hccl(spec, options, plan.device, moe, plan.reasons);
+  const auto& fit = plan.device.profile.exchange.fit;
+  if (plan.ranks > 1 && fit) fit(spec, options, moe, plan.reasons);
   plan.moe = std::move(moe);
 }
 
@@ -53,9 +51,9 @@ OrderedJson moe_json(const MoePlan& moe) {
     return moe.mode.value_or(mode) == mode ? OrderedJson(wire_name(moe.wire_for(mode)))
                                            : OrderedJson();
   };
-  int most_experts = 0;
+  int max_local_experts = 0;
   for (const Placement& placement : moe.placements)
-    most_experts = std::max(most_experts, placement.most_experts());
+    max_local_experts = std::max(max_local_experts, placement.max_local_experts());
   return {{"path", moe.fused ? "fused" : "unfused"},
           {"expert_format", moe.expert_format},
           {"dispatch_mode", moe.mode ? mode_name(*moe.mode) : "auto"},
@@ -63,7 +61,7 @@ OrderedJson moe_json(const MoePlan& moe) {
           {"normal_dtype", wire_if_used(DispatchMode::kNormal)},
           {"low_latency_dtype", wire_if_used(DispatchMode::kLowLatency)},
           {"lossy", moe.lossy},
-          {"experts_per_rank", most_experts}};
+          {"experts_per_rank", max_local_experts}};
 }
 
 // The same fields, all null.
@@ -105,21 +103,6 @@ void report_settings(const Checkpoint& checkpoint, Plan& plan) {
   plan.warnings.insert(plan.warnings.end(), checkpoint.warnings.begin(), checkpoint.warnings.end());
 }
 
-const ModulePlan* module_of(const std::vector<ModulePlan>& modules, const Weight& weight) {
-  const auto found = std::ranges::find_if(modules, [&](const ModulePlan& module) {
-    return module.role == weight.role && module.stored == weight.stored &&
-           module.stored_rotated == (weight.stored_rotation > 0);
-  });
-  return found == modules.end() ? nullptr : &*found;
-}
-
-void assign_format(const std::vector<ModulePlan>& modules, Weight& weight) {
-  const ModulePlan* module = module_of(modules, weight);
-  if (module == nullptr) return;
-  weight.format = module->computed;
-  weight.rotation = std::min(module->rotation, rotation_block(weight.cols));
-}
-
 }  // namespace
 
 Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
@@ -134,7 +117,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   plan.reasons["device.isa"] = device.reason;
   if (device.query_failed) {
     plan.warnings.push_back(concat("the device query failed, so only what every ",
-                                   device.capabilities.name, " device can do is used"));
+                                   device.profile.name, " device can do is used"));
   }
   plan.ranks = options.ep_size.value_or(1);
   check_ranks(device, plan.ranks);
@@ -147,23 +130,18 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
                                "the cores that the affinity mask and the cgroup's quota allow");
   plan.limits = limits;
 
-  const Capabilities& capabilities = device.capabilities;
-  plan.state = {.kv_dtype = capabilities.kv_dtype,
-                .conv_dtype = capabilities.conv_dtype,
+  const DeviceProfile& profile = device.profile;
+  plan.state = {.kv_dtype = profile.kv_dtype,
+                .conv_dtype = profile.conv_dtype,
                 .recurrent_dtype = DType::kF32};
-  plan.reasons["state.kv_dtype"] = "it is what attention reads on " + capabilities.name;
+  plan.reasons["state.kv_dtype"] = "it is what attention reads on " + profile.name;
   plan.reasons["state.conv_dtype"] =
-      capabilities.half_dtype() == DType::kBf16
-          ? "it is what the projection gives on " + capabilities.name +
-                ", so saving it rounds nothing"
+      profile.half_dtype() == DType::kBf16
+          ? "it is what the projection gives on " + profile.name + ", so saving it rounds nothing"
           : "the device is not known to have bf16, so its projection gives f16";
   plan.reasons["state.recurrent_dtype"] = "rounding the state would compound with every token";
-  if (capabilities.name == "ascend") {
-    plan.reasons["state.recurrent_dtype"] +=
-        capabilities.chunks_delta_rule
-            ? "; it is value-major, and the chunked operator keeps it in f32 here"
-            : "; it is value-major, and prompts loop the recurrent operator to keep it in f32";
-  }
+  if (!profile.recurrent_state_remark.empty())
+    plan.reasons["state.recurrent_dtype"] += "; " + profile.recurrent_state_remark;
   return plan;
 }
 
@@ -172,6 +150,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   Plan plan = plan_without_model(device, options, {});
   plan.model_type = checkpoint.spec.type;
   plan.layers = static_cast<int>(checkpoint.spec.layers.size());
+  plan.vocab_size = checkpoint.spec.vocab_size;
   plan.estimate = checkpoint.estimate;
   if (plan.estimate) {
     plan.reasons["estimate"] =
@@ -208,19 +187,6 @@ MoePlan plan_moe_operator(const Device& device, const std::set<DType>& expert_fo
   return moe;
 }
 
-DType Plan::format_of(const Weight& weight) const {
-  const ModulePlan* module = module_of(modules, weight);
-  return module != nullptr ? module->computed : weight.format;
-}
-
-void Plan::assign_formats(ModelWeights& weights) const {
-  weights.update_each([&](Weight& weight) { assign_format(modules, weight); });
-}
-
-void Plan::assign_formats(DraftWeights& weights) const {
-  weights.update_each([&](Weight& weight) { assign_format(speculation.modules, weight); });
-}
-
 std::string Plan::json() const {
   OrderedJson module_list = OrderedJson::array();
   int64_t parameters = 0;
@@ -237,10 +203,8 @@ std::string Plan::json() const {
   json["model"] = {{"type", model_type}, {"layers", layers}, {"parameters", parameters}};
   json["estimate"] = estimate;
   json["fits"] = fits;
-  json["device"] = {{"name", device.capabilities.name},
-                    {"isa", device.isa},
-                    {"ep_size", ranks},
-                    {"threads", threads}};
+  json["device"] = {
+      {"name", device.profile.name}, {"isa", device.isa}, {"ep_size", ranks}, {"threads", threads}};
   if (!device.operators.empty()) json["device"]["operators"] = device.operators;
   json["modules"] = module_list;
   json["moe"] = moe ? moe_json(*moe) : dense_json();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -15,7 +14,23 @@
 
 namespace sluice {
 
-// The matrices of one role that are stored alike.
+// How one weight is computed. See `Weight::format` and `Weight::rotation`.
+struct TensorPlan {
+  DType format = DType::kBf16;
+  int rotation = 0;
+};
+
+// `tensors` are in the order in which these weights visit themselves.
+template <typename Weights>
+void assign_formats(const std::vector<TensorPlan>& tensors, Weights& weights) {
+  size_t index = 0;
+  weights.update_each([&](Weight& weight) {
+    weight.format = tensors.at(index).format;
+    weight.rotation = tensors.at(index++).rotation;
+  });
+}
+
+// A summary of the weights of one role that are stored and computed alike.
 struct ModulePlan {
   Role role = Role::kVector;
   DType stored = DType::kBf16;
@@ -28,35 +43,11 @@ struct ModulePlan {
   int64_t bytes = 0;  // resident
 };
 
-struct MoePlan {
-  bool fused = true;
-  std::optional<DispatchMode> mode;  // unset: chosen for each step
-  int low_latency_rows = 32;
-  // On Ascend: the most tokens of a rank in one fused or normal exchange, and whether low latency
-  // is an all-gather rather than Dispatch and Combine.
-  int round_rows = 0;
-  bool gathers_small_steps = false;
-  WireFormat normal_wire = WireFormat::kBf16;
-  WireFormat low_latency_wire = WireFormat::kBf16;
-  bool lossy = false;                 // whether the wire changes results
-  std::string expert_format;          // "w8a8", another dtype's name, or "mixed"
-  std::vector<Placement> placements;  // one for each MoE layer
-
-  // `most_rows` is the largest token count of any rank in the step, so all ranks agree.
-  DispatchMode mode_for(int most_rows) const {
-    return mode.value_or(most_rows <= low_latency_rows ? DispatchMode::kLowLatency
-                                                       : DispatchMode::kNormal);
-  }
-  WireFormat wire_for(DispatchMode step_mode) const {
-    return step_mode == DispatchMode::kNormal ? normal_wire : low_latency_wire;
-  }
-};
-
 struct SpeculationPlan {
   int tokens = 0;  // the most drafts of a sequence in a step; 0 is off
   bool adapts = true;
   bool uses_head = false;  // if not, prompt lookup. The rest describes the MTP head.
-  std::vector<ModulePlan> modules;
+  std::vector<TensorPlan> tensors;
   Placement placement;
   int64_t weight_bytes = 0;  // on the rank with the most
 };
@@ -79,7 +70,7 @@ struct Limits {
   int draft_slots = 0;    // of the state slots, those that drafts may use to roll back
   bool caches_prefixes = false;
   int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
-  int inter_token_ms = 0;   // 0: prompts take whole steps, even while streams wait
+  int inter_token_ms = 0;   // 0: prompts take whole steps, even beside decoding
 };
 
 // Of the rank that needs the most.
@@ -96,19 +87,18 @@ struct MemoryPlan {
   }
 };
 
-// By the dotted name of a field of the plan's JSON.
-using Reasons = std::map<std::string, std::string>;
-
 // Every choice about how a model runs. No other code makes these.
 struct Plan {
   std::string model_type;
   int layers = 0;
+  int vocab_size = 0;
   bool estimate = false;
   bool fits = true;  // only an estimate can be of a model that does not; a warning then says why
   Device device;
   int ranks = 1;
   int threads = 1;                  // per rank
-  std::vector<ModulePlan> modules;  // of the whole model
+  std::vector<TensorPlan> tensors;  // of the whole model
+  std::vector<ModulePlan> modules;
   std::optional<MoePlan> moe;
   SpeculationPlan speculation;
   StatePlan state;
@@ -118,10 +108,6 @@ struct Plan {
   Reasons reasons;
   std::vector<std::string> warnings;
 
-  DType format_of(const Weight& weight) const;
-  // Sets the `format` and `rotation` of each weight.
-  void assign_formats(ModelWeights& weights) const;
-  void assign_formats(DraftWeights& weights) const;
   // One for each MoE layer.
   std::span<const Placement> placements() const {
     return moe ? std::span(moe->placements) : std::span<const Placement>();

@@ -18,7 +18,7 @@ bool is_large(Role role) {
   return role != Role::kRouter && role != Role::kDeltaGates && role != Role::kVector;
 }
 
-DType choose_format(const Weight& weight, const Capabilities& device, Quantize quantize) {
+DType choose_format(const Weight& weight, const DeviceProfile& device, Quantize quantize) {
   if (weight.role == Role::kVector) return DType::kF32;
   DType format = quantized_format(weight, quantize);
   if (!device.takes(format)) format = format == DType::kW4a8 ? DType::kInt8 : device.half_dtype();
@@ -30,9 +30,10 @@ DType choose_format(const Weight& weight, const Capabilities& device, Quantize q
 }
 
 // Weights that are kept as stored keep their rotation, or their lack of one.
-int choose_rotation(const Weight& weight, DType format, const Capabilities& device) {
+int choose_rotation(const Weight& weight, DType format, const DeviceProfile& device) {
   if (!device.rotates_inputs) return 0;
-  if (weight.stored_rotation > 0) return weight.stored_rotation;
+  if (weight.stored_rotation > 0)
+    return std::min(weight.stored_rotation, rotation_block(weight.cols));
   return format != weight.stored && takes_int8_rows(format) ? rotation_block(weight.cols) : 0;
 }
 
@@ -57,7 +58,7 @@ std::string explain_kept(const ModulePlan& module, Quantize quantize) {
   }
 }
 
-std::string explain_format(const ModulePlan& module, const Capabilities& device,
+std::string explain_format(const ModulePlan& module, const DeviceProfile& device,
                            Quantize quantize) {
   const std::string_view stored = dtype_name(module.stored);
   if (module.computed == module.stored) return explain_kept(module, quantize);
@@ -71,7 +72,7 @@ std::string explain_format(const ModulePlan& module, const Capabilities& device,
                 dtype_name(module.computed), grows ? "; quantize=w8a8 would halve that" : "");
 }
 
-std::string explain_rotation(const ModulePlan& module, const Capabilities& device) {
+std::string explain_rotation(const ModulePlan& module, const DeviceProfile& device) {
   if (module.rotation > 0) {
     return concat(", with weights and inputs rotated in Hadamard blocks of up to ", module.rotation,
                   " so that no outlier takes a token's whole range");
@@ -86,22 +87,22 @@ std::string explain_rotation(const ModulePlan& module, const Capabilities& devic
              : "";
 }
 
-// Groups the weights by role and storage, and chooses what each group is computed in.
-template <typename Weights>
-std::vector<ModulePlan> plan_modules(const Weights& weights, const Capabilities& device,
-                                     Quantize quantize) {
-  std::map<std::tuple<Role, DType, bool>, ModulePlan> groups;
+std::vector<ModulePlan> summarize(const ModelWeights& weights,
+                                  const std::vector<TensorPlan>& tensors) {
+  std::map<std::tuple<Role, DType, bool, DType>, ModulePlan> groups;
+  auto tensor = tensors.begin();
   weights.for_each([&](const Weight& weight) {
-    ModulePlan& module = groups[{weight.role, weight.stored, weight.stored_rotation > 0}];
+    const auto [format, rotation] = *tensor++;
+    ModulePlan& module = groups[{weight.role, weight.stored, weight.stored_rotation > 0, format}];
     module.role = weight.role;
     module.stored = weight.stored;
     module.stored_rotated = weight.stored_rotation > 0;
-    module.computed = choose_format(weight, device, quantize);
-    module.rotation = std::max(module.rotation, choose_rotation(weight, module.computed, device));
+    module.computed = format;
+    module.rotation = std::max(module.rotation, rotation);
     if (!weight.remark.empty()) module.remark = weight.remark;
     module.matrices += 1;
     module.parameters += weight.size() + (weight.bias ? weight.rows : 0);
-    module.bytes += weight.bytes(module.computed);
+    module.bytes += weight.bytes(format);
   });
   std::vector<ModulePlan> modules;
   modules.reserve(groups.size());
@@ -110,19 +111,23 @@ std::vector<ModulePlan> plan_modules(const Weights& weights, const Capabilities&
 }
 
 // A token is rotated once, before it is sent, so the routed experts are all rotated or none is.
-void rotate_experts_alike(std::vector<ModulePlan>& modules) {
+template <typename Weights>
+bool rotates_experts(const Weights& weights, const DeviceProfile& device, Quantize quantize) {
+  std::map<std::pair<DType, bool>, int> rotations;  // the largest, by how they are stored
+  weights.for_each([&](const Weight& weight) {
+    if (weight.role != Role::kExperts) return;
+    int& rotation = rotations[{weight.stored, weight.stored_rotation > 0}];
+    rotation = std::max(rotation,
+                        choose_rotation(weight, choose_format(weight, device, quantize), device));
+  });
   std::set<std::pair<bool, int>> kinds;
-  for (const ModulePlan& module : modules) {
-    if (module.role == Role::kExperts) kinds.emplace(module.stored_rotated, module.rotation);
-  }
-  for (ModulePlan& module : modules) {
-    if (module.role != Role::kExperts || kinds.size() == 1) continue;
-    if (module.stored_rotated && module.rotation > 0) {
-      throw PlanError(
-          "only some of the checkpoint's routed experts are rotated; all or none must be");
-    }
-    module.rotation = 0;
-  }
+  for (const auto& [stored, rotation] : rotations) kinds.emplace(stored.second, rotation);
+  if (kinds.size() <= 1) return true;
+  const auto [is_stored_rotated, rotation] = *kinds.rbegin();
+  if (is_stored_rotated && rotation > 0)
+    throw PlanError(
+        "only some of the checkpoint's routed experts are rotated; all or none must be");
+  return false;
 }
 
 }  // namespace
@@ -141,51 +146,34 @@ DType quantized_format(const Weight& weight, Quantize quantize) {
   return weight.role == Role::kExperts ? DType::kW4a8 : DType::kInt8;
 }
 
-int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantize quantize) {
-  const auto bytes = [&](const Weight& weight) {
-    return weight.bytes(choose_format(weight, plan.device.capabilities, quantize));
-  };
-  int64_t on_every_rank = plan.speculation.weight_bytes;
+template <typename Weights>
+std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile& device,
+                                     Quantize quantize) {
+  const bool rotates_all = rotates_experts(weights, device, quantize);
+  std::vector<TensorPlan> tensors;
   weights.for_each([&](const Weight& weight) {
-    if (weight.role != Role::kExperts) on_every_rank += bytes(weight);
+    const DType format = choose_format(weight, device, quantize);
+    const bool may_rotate = rotates_all || weight.role != Role::kExperts;
+    tensors.push_back({format, may_rotate ? choose_rotation(weight, format, device) : 0});
   });
-  if (!plan.moe) return on_every_rank;
-
-  std::vector<int64_t> expert_bytes(plan.ranks);
-  auto placement = plan.moe->placements.begin();
-  for (const LayerWeights& layer : weights.layers) {
-    if (layer.moe.experts.empty()) continue;
-    for (int rank = 0; rank < plan.ranks; ++rank) {
-      for (const int id : placement->experts_of_rank[rank]) {
-        const FfnWeights& expert = layer.moe.experts[id];
-        expert_bytes[rank] += bytes(expert.gate) + bytes(expert.up) + bytes(expert.down);
-      }
-    }
-    ++placement;
-  }
-  return on_every_rank + std::ranges::max(expert_bytes);
+  return tensors;
 }
-
-std::vector<ModulePlan> plan_draft_modules(const DraftWeights& weights, const Capabilities& device,
-                                           Quantize quantize) {
-  std::vector<ModulePlan> modules = plan_modules(weights, device, quantize);
-  rotate_experts_alike(modules);
-  return modules;
-}
+template std::vector<TensorPlan> plan_tensors(const ModelWeights&, const DeviceProfile&, Quantize);
+template std::vector<TensorPlan> plan_tensors(const DraftWeights&, const DeviceProfile&, Quantize);
 
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan) {
-  const Capabilities& device = plan.device.capabilities;
+  const DeviceProfile& device = plan.device.profile;
   if (quantize == Quantize::kW4a8) {
     if (!device.takes(DType::kW4a8)) {
       throw PlanError(concat("quantize is w4a8, but ", device.name,
-                             " has no 4-bit kernels; use --quantize w8a8 or --device cpu"));
+                             " has no 4-bit kernels; use --quantize w8a8 or ", device.fallback));
     }
     if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
       plan.warnings.emplace_back("the model has no routed experts, so w4a8 is the same as w8a8");
     }
   }
-  plan.modules = plan_modules(checkpoint.weights, device, quantize);
-  rotate_experts_alike(plan.modules);
+  plan.tensors = plan_tensors(checkpoint.weights, device, quantize);
+  plan.modules = summarize(checkpoint.weights, plan.tensors);
   for (const ModulePlan& module : plan.modules) {
     if (module.role == Role::kVector) continue;
     std::string& reason = plan.reasons[concat("modules.", role_name(module.role))];

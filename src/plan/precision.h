@@ -15,13 +15,12 @@ Quantize parse_quantize(const std::string& option);
 // What `quantize` makes of a weight, on a device that has every format.
 DType quantized_format(const Weight& weight, Quantize quantize);
 
-// What the rank with the most holds: its own experts, and every other weight.
-int64_t rank_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantize quantize);
+// For ModelWeights or DraftWeights.
+template <typename Weights>
+std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile& device,
+                                     Quantize quantize);
 
-std::vector<ModulePlan> plan_draft_modules(const DraftWeights& weights, const Capabilities& device,
-                                           Quantize quantize);
-
-// Fills in the plan's modules, with their reasons.
+// Fills in the plan's tensors and modules, with their reasons.
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan);
 
 }  // namespace sluice

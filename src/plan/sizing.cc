@@ -5,6 +5,7 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
+#include "plan/precision.h"
 #include "plan/stored_sizes.h"
 #include "sluice/error.h"
 #include "spec/step.h"
@@ -20,12 +21,11 @@ constexpr int kTypicalContext = 4096;  // what each running sequence is given by
 // By default. A turn of a conversation leaves two or three.
 constexpr int kSnapshotsPerSequence = 4;
 constexpr int kMaxSnapshots = 2048;
-constexpr int kMostDraftingSequences = 16;
+constexpr int kMaxDraftingSequences = 16;
 constexpr int64_t kMaxCachedPages = 1 << 18;
 constexpr int kShortestContext = 256;          // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
 constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
-constexpr int64_t kQueueBytes = 4 << 20;       // for messages from each other rank
 
 int checked(const char* name, std::optional<int> value, int fallback, int highest, int lowest = 1) {
   if (value && (*value < lowest || *value > highest)) {
@@ -35,7 +35,7 @@ int checked(const char* name, std::optional<int> value, int fallback, int highes
 }
 
 int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
-  const Capabilities& device = plan.device.capabilities;
+  const DeviceProfile& device = plan.device.profile;
   const Limits& limits = plan.limits;
   const int64_t hidden = spec.hidden_size;
   const int64_t projected = spec.widest_projection();
@@ -44,12 +44,12 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
   const int64_t dense =
       (2 * hidden + projected + mixed + std::max(hidden, mixed)) * device.activation_bytes;
   const int64_t expert_values = std::max(spec.moe.width, spec.moe.shared_width);
-  const int64_t per_slot =
+  const int64_t per_expert =
       hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
-  const int64_t moe = spec.moe.slots() * per_slot + int64_t{spec.moe.experts} * 4;
+  const int64_t moe = spec.moe.active_experts() * per_expert + int64_t{spec.moe.experts} * 4;
   const int64_t draft = plan.speculation.uses_head ? 2 * hidden * 4 : 0;
   // Logprobs are taken from a copy of the logits on the host.
-  const int64_t logits = int64_t{spec.vocab_size} * (device.name == "cpu" ? 2 : 1);
+  const int64_t logits = int64_t{spec.vocab_size} * (device.uses_host_memory ? 2 : 1);
   const int64_t mixers = device.mixer_workspace_bytes
                              ? device.mixer_workspace_bytes(spec, limits.max_model_len,
                                                             limits.max_batched_tokens, plan.threads)
@@ -60,21 +60,12 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
 
 int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
   if (plan.ranks == 1 || !plan.moe) return 0;
-  // A step's worth of guests and of results; NCCL also needs results on their way out and in.
-  if (plan.device.capabilities.exchange.fuses_through_memory) {
-    const int64_t result_copies = plan.moe->fused ? 1 : 3;
-    return int64_t{plan.limits.max_batched_tokens} * spec.hidden_size *
-           (3 + 2 * result_copies * spec.moe.slots());
-  }
-  const int64_t guests =
-      std::min<int64_t>(kMostGuestTokens, int64_t{plan.ranks - 1} * plan.limits.max_batched_tokens);
-  // A guest's input, and at the worst skew a result for each of its slots.
-  const int64_t guest_bytes = int64_t{spec.hidden_size} * (4 + 2 * spec.moe.top_k);
-  return (plan.ranks - 1) * kQueueBytes + guests * guest_bytes;
+  return plan.device.profile.exchange.buffer_bytes(spec, *plan.moe, plan.ranks,
+                                                   plan.limits.max_batched_tokens);
 }
 
 int ranks_sharing_memory(const Plan& plan) {
-  if (plan.device.capabilities.name != "cpu") return 1;
+  if (!plan.device.profile.uses_host_memory) return 1;
   return plan.device.sharing_ranks > 0 ? plan.device.sharing_ranks : plan.ranks;
 }
 
@@ -92,8 +83,7 @@ class Sizer {
   void run() {
     read_options();
     plan_.memory.sharing_ranks = ranks_sharing_memory(plan_);
-    plan_.memory.weight_bytes =
-        stored_weight_bytes(checkpoint_.weights, plan_, parse_quantize(options_.quantize));
+    plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_.weights, plan_.tensors, plan_);
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
     fill(cache_budget());
@@ -107,7 +97,7 @@ class Sizer {
 
  private:
   void read_options() {
-    const Capabilities& device = plan_.device.capabilities;
+    const DeviceProfile& device = plan_.device.profile;
     if (options_.max_model_len > spec_.max_positions) {
       throw PlanError(concat("max_model_len is ", *options_.max_model_len,
                              ", but the model's context is ", spec_.max_positions, " tokens"));
@@ -133,10 +123,8 @@ class Sizer {
     limits_.draft_slots = limits_.has_state ? plan_.speculation.tokens : 0;
     limits_.caches_prefixes = options_.enable_prefix_caching;
     limits_.cache_lookahead = plan_.speculation.uses_head ? 1 : 0;
-    // On a CPU, chunks that take less than this would spend most of it on reading the experts.
-    const int usual_latency_ms = device.name == "cpu" ? 1000 : 100;
     limits_.inter_token_ms = checked("inter_token_latency_ms", options_.inter_token_latency_ms,
-                                     usual_latency_ms, 3'600'000, /*lowest=*/0);
+                                     device.default_inter_token_ms, 3'600'000, /*lowest=*/0);
     explain("inter_token_latency_ms",
             options_.inter_token_latency_ms ? "as requested" : by_default);
     checked("max_queued_requests", options_.max_queued_requests, 0, 1'000'000, /*lowest=*/0);
@@ -154,19 +142,19 @@ class Sizer {
 
   static int64_t pages_for(int64_t tokens) { return ceil_div<int64_t>(tokens, kPageTokens); }
 
-  int64_t least_kv_bytes() const {
+  int64_t min_kv_bytes() const {
     const int context =
         options_.max_model_len.value_or(std::min(limits_.max_model_len, kShortestContext));
     return pages_for(context) * page_bytes_;
   }
 
   int64_t state_bytes(int slots) const {
-    const Capabilities& device = plan_.device.capabilities;
-    return std::max(slots + device.spare_state_slots, device.least_state_slots) * slot_bytes_;
+    const DeviceProfile& device = plan_.device.profile;
+    return std::max(slots + device.spare_state_slots, device.min_state_slots) * slot_bytes_;
   }
 
-  int least_slots() const { return options_.max_num_seqs.value_or(1) + limits_.draft_slots; }
-  int64_t least_state_bytes() const { return state_bytes(least_slots()); }
+  int min_slots() const { return options_.max_num_seqs.value_or(1) + limits_.draft_slots; }
+  int64_t min_state_bytes() const { return state_bytes(min_slots()); }
 
   // An estimate that pretends to have more memory than the device has is not held to a share of it.
   bool obeys_utilization() const {
@@ -187,11 +175,11 @@ class Sizer {
   int64_t cache_budget() {
     const int64_t share = plan_.device.available_bytes / plan_.memory.sharing_ranks;
     const int64_t room = share - plan_.memory.weight_bytes - working_bytes();
-    const int64_t least = least_kv_bytes() + least_state_bytes();
+    const int64_t minimum = min_kv_bytes() + min_state_bytes();
     if (!options_.cache_memory) {
-      if (least > room) refuse_for_memory(least, room);
-      const int64_t budget = std::max(least, room - room / 10);
-      return obeys_utilization() ? within_utilization(budget, least) : budget;
+      if (minimum > room) refuse_for_memory(minimum, room);
+      const int64_t budget = std::max(minimum, room - room / 10);
+      return obeys_utilization() ? within_utilization(budget, minimum) : budget;
     }
     if (options_.gpu_memory_utilization)
       plan_.reasons["memory.available_bytes"] = "cache_memory overrides gpu_memory_utilization";
@@ -200,17 +188,17 @@ class Sizer {
       throw PlanError(concat("cache_memory is \"", *options_.cache_memory,
                              "\"; expected a size such as 8GiB or 500MB"));
     }
-    if (*asked < least) {
+    if (*asked < minimum) {
       throw PlanError(concat("cache_memory is ", format_bytes(*asked), ", but the KV cache needs ",
-                             format_bytes(least_kv_bytes()), " and the recurrent state ",
-                             format_bytes(least_state_bytes()),
+                             format_bytes(min_kv_bytes()), " and the recurrent state ",
+                             format_bytes(min_state_bytes()),
                              "; raise it, or lower max_model_len or max_num_seqs"));
     }
     if (*asked > room) refuse_for_memory(*asked, room);
     return *asked;
   }
 
-  int64_t within_utilization(int64_t budget, int64_t least) {
+  int64_t within_utilization(int64_t budget, int64_t minimum) {
     const double utilization = options_.gpu_memory_utilization.value_or(1);
     const int64_t total = plan_.device.total_bytes;
     const int sharing = plan_.memory.sharing_ranks;
@@ -219,8 +207,8 @@ class Sizer {
     const int64_t room = allowed / sharing - besides_caches;
     const std::string share = concat("gpu_memory_utilization of ", utilization, " allows ",
                                      format_bytes(allowed), " of ", format_bytes(total));
-    if (room < least) {
-      const int64_t needed = (besides_caches + least) * sharing;
+    if (room < minimum) {
+      const int64_t needed = (besides_caches + minimum) * sharing;
       const double enough = std::ceil(100 * static_cast<double>(needed) / total) / 100;
       throw MemoryShortfall(concat("not enough memory: the model needs ", format_bytes(needed),
                                    ", and ", share, "; raise it to ", enough, " or leave it out"));
@@ -237,11 +225,14 @@ class Sizer {
     const int sharing = memory.sharing_ranks;
     const int64_t shortfall = (caches - room) * sharing;
     const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + state_bytes(1);
-    const int64_t int8_bytes = stored_weight_bytes(checkpoint_.weights, plan_, Quantize::kW8a8);
+    const auto bytes_with = [&](Quantize quantize) {
+      const ModelWeights& weights = checkpoint_.weights;
+      return stored_weight_bytes(weights, plan_tensors(weights, plan_.device.profile, quantize),
+                                 plan_);
+    };
+    const int64_t int8_bytes = bytes_with(Quantize::kW8a8);
     const int64_t int4_bytes =
-        plan_.device.capabilities.takes(DType::kW4a8)
-            ? stored_weight_bytes(checkpoint_.weights, plan_, Quantize::kW4a8)
-            : int8_bytes;
+        plan_.device.profile.takes(DType::kW4a8) ? bytes_with(Quantize::kW4a8) : int8_bytes;
 
     std::string advice;
     if (room >= smallest_caches) {
@@ -266,9 +257,9 @@ class Sizer {
                       " its weights take ", format_bytes(int4_bytes), "; a model of up to about ",
                       fitting / 1'000'000, " million parameters would fit in w8a8");
     }
-    if (plan_.device.capabilities.name != "cpu") {
+    if (!plan_.device.profile.uses_host_memory) {
       if (plan_.moe) advice += ". A higher --ep-size spreads the experts over more devices";
-      advice += ". --device cpu uses the host's memory";
+      advice += concat(". ", plan_.device.profile.fallback, " uses the host's memory");
     }
     const std::string each = sharing > 1 ? concat("on each of ", sharing, " ranks, ") : "";
     throw MemoryShortfall(concat(
@@ -287,7 +278,7 @@ class Sizer {
     }
     const int usual = std::min(kSnapshotsPerSequence * (limits_.max_sequences + 1), kMaxSnapshots);
     const int wanted = fills_budget() ? kMaxSnapshots : usual;
-    const int64_t fitting = std::min(budget / 3, budget - least_kv_bytes()) / slot_bytes_;
+    const int64_t fitting = std::min(budget / 3, budget - min_kv_bytes()) / slot_bytes_;
     explain("state_snapshots",
             concat("places where the prefix cache can resume, at ", format_bytes(slot_bytes_),
                    " each: ",
@@ -298,17 +289,17 @@ class Sizer {
   // One sequence can always draft. A quarter of what is left lets more do so at once.
   void widen_drafts_within(int64_t budget) {
     if (limits_.draft_slots == 0) return;
-    const int64_t fitting = (budget - least_kv_bytes()) / 4 / slot_bytes_ / limits_.draft_slots;
+    const int64_t fitting = (budget - min_kv_bytes()) / 4 / slot_bytes_ / limits_.draft_slots;
     limits_.draft_slots *= static_cast<int>(
-        std::min<int64_t>({1 + fitting, limits_.max_sequences, kMostDraftingSequences}));
+        std::min<int64_t>({1 + fitting, limits_.max_sequences, kMaxDraftingSequences}));
   }
 
   // Shares the budget between state slots and KV pages.
   void fill(int64_t whole_budget) {
     // The slots that a device keeps for itself are never more than with the fewest others.
-    const int64_t budget = whole_budget - (least_state_bytes() - least_slots() * slot_bytes_);
+    const int64_t budget = whole_budget - (min_state_bytes() - min_slots() * slot_bytes_);
     if (!options_.max_num_seqs && slot_bytes_ > 0) {
-      const int64_t share = std::min(budget / 2, budget - least_kv_bytes());
+      const int64_t share = std::min(budget / 2, budget - min_kv_bytes());
       const int64_t fitting = std::max<int64_t>(1, share / slot_bytes_ - limits_.draft_slots);
       if (fitting < limits_.max_sequences) {
         limits_.max_sequences = static_cast<int>(fitting);

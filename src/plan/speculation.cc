@@ -9,7 +9,7 @@
 namespace sluice {
 namespace {
 
-constexpr int kMostDrafts = 16;
+constexpr int kMaxDrafts = 16;
 
 // The head shares the wire with the model's experts. Its rounding can change no output.
 Quantize quantize_for_head(const EngineOptions& options, const Plan& plan) {
@@ -26,9 +26,9 @@ void plan_speculation(const Checkpoint& checkpoint, const EngineOptions& options
   SpeculationPlan& speculation = plan.speculation;
   std::string& reason = plan.reasons["speculation.method"];
   speculation.tokens = options.num_speculative_tokens.value_or(0);
-  if (speculation.tokens < 0 || speculation.tokens > kMostDrafts) {
+  if (speculation.tokens < 0 || speculation.tokens > kMaxDrafts) {
     throw PlanError(concat("num_speculative_tokens is ", speculation.tokens,
-                           "; it must be from 0 to ", kMostDrafts));
+                           "; it must be from 0 to ", kMaxDrafts));
   }
   if (speculation.tokens == 0) {
     reason = checkpoint.draft ? "off, though num_speculative_tokens would use the MTP head"
@@ -48,14 +48,16 @@ void plan_speculation(const Checkpoint& checkpoint, const EngineOptions& options
   reason = concat("the checkpoint has an MTP head",
                   quantize != Quantize::kNone ? ", which is quantised like the model" : "");
   speculation.uses_head = true;
-  speculation.modules = plan_draft_modules(*checkpoint.draft, plan.device.capabilities, quantize);
+  speculation.tensors = plan_tensors(*checkpoint.draft, plan.device.profile, quantize);
   speculation.placement = Placement::contiguous(checkpoint.spec.moe.experts, plan.ranks);
-  for (const ModulePlan& module : speculation.modules) {
-    speculation.weight_bytes +=
-        module.role == Role::kExperts
-            ? module.bytes / checkpoint.spec.moe.experts * speculation.placement.most_experts()
-            : module.bytes;
-  }
+  int64_t expert_bytes = 0;
+  auto tensor = speculation.tensors.begin();
+  checkpoint.draft->for_each([&](const Weight& weight) {
+    (weight.role == Role::kExperts ? expert_bytes : speculation.weight_bytes) +=
+        weight.bytes(tensor++->format);
+  });
+  if (const int experts = checkpoint.spec.moe.experts; experts > 0)
+    speculation.weight_bytes += expert_bytes / experts * speculation.placement.max_local_experts();
 }
 
 }  // namespace sluice

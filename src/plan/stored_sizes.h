@@ -3,12 +3,12 @@
 // What a device really keeps for a model's weights and caches, its padding included.
 
 #include "plan/plan.h"
-#include "plan/precision.h"
 
 namespace sluice {
 
 // On the rank that has the most.
-int64_t stored_weight_bytes(const ModelWeights& weights, const Plan& plan, Quantize quantize);
+int64_t stored_weight_bytes(ModelWeights weights, const std::vector<TensorPlan>& tensors,
+                            const Plan& plan);
 
 // These two are over all layers.
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan);

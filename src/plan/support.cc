@@ -6,11 +6,11 @@
 namespace sluice {
 namespace {
 
-void check_sizes(const ModelSpec& spec, const Capabilities& device) {
-  const auto check = [&](const char* what, int size, int most) {
-    if (size <= most) return;
+void check_sizes(const ModelSpec& spec, const DeviceProfile& device) {
+  const auto check = [&](const char* what, int size, int limit) {
+    if (size <= limit) return;
     throw PlanError(concat("the model's ", what, " is ", size, ", and ", device.name,
-                           " takes at most ", most, "; it runs with --device cpu"));
+                           " takes at most ", limit, "; it runs with ", device.fallback));
   };
   check("hidden size", spec.hidden_size, device.max_hidden_size);
   check("widest matrix input", spec.widest_branch(), device.max_row_width);
@@ -28,7 +28,7 @@ void check_sizes(const ModelSpec& spec, const Capabilities& device) {
     check("number of DeltaNet heads", spec.delta.value_heads, device.max_heads);
     if (spec.delta.conv_width < device.min_conv_width) {
       throw PlanError(concat("the model's convolution has no history, which ", device.name,
-                             " needs; it runs with --device cpu"));
+                             " needs; it runs with ", device.fallback));
     }
   }
   if (spec.count(FeedForward::kMoe) > 0) {
@@ -37,27 +37,29 @@ void check_sizes(const ModelSpec& spec, const Capabilities& device) {
   }
 }
 
-void check_alike(const Weight& one, const Weight& other, const Plan& plan) {
-  if (plan.format_of(one) == plan.format_of(other)) return;
-  throw PlanError(concat("tensor ", one.name, " is ", dtype_name(plan.format_of(one)), " and ",
-                         other.name, " is ", dtype_name(plan.format_of(other)), ", but ",
-                         plan.device.capabilities.name,
-                         " needs them alike; use --quantize w8a8 or --device cpu"));
+void check_alike(const Weight& one, const Weight& other, const DeviceProfile& device) {
+  if (one.format == other.format) return;
+  throw PlanError(concat("tensor ", one.name, " is ", dtype_name(one.format), " and ", other.name,
+                         " is ", dtype_name(other.format), ", but ", device.name,
+                         " needs them alike; use --quantize w8a8 or ", device.fallback));
 }
 
 }  // namespace
 
 void check_support(const Checkpoint& checkpoint, const Plan& plan) {
-  check_sizes(checkpoint.spec, plan.device.capabilities);
-  if (plan.device.capabilities.mixes_gate_and_up) return;
-  for (const LayerWeights& layer : checkpoint.weights.layers) {
+  const DeviceProfile& device = plan.device.profile;
+  check_sizes(checkpoint.spec, device);
+  if (device.mixes_gate_and_up) return;
+  ModelWeights weights = checkpoint.weights;
+  assign_formats(plan.tensors, weights);
+  for (const LayerWeights& layer : weights.layers) {
     for (const FfnWeights& expert : layer.moe.experts) {
-      check_alike(expert.gate, expert.up, plan);
-      if (plan.device.capabilities.mixes_experts) continue;
-      check_alike(layer.moe.experts.front().gate, expert.gate, plan);
-      check_alike(layer.moe.experts.front().down, expert.down, plan);
+      check_alike(expert.gate, expert.up, device);
+      if (device.mixes_experts) continue;
+      check_alike(layer.moe.experts.front().gate, expert.gate, device);
+      check_alike(layer.moe.experts.front().down, expert.down, device);
     }
-    check_alike(layer.moe.shared.gate, layer.moe.shared.up, plan);
+    check_alike(layer.moe.shared.gate, layer.moe.shared.up, device);
   }
 }
 

@@ -3,22 +3,19 @@
 #include <cstdint>
 #include <functional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
+#include "sluice/options.h"
+#include "spec/dispatch.h"
+#include "spec/model_spec.h"
 
 namespace sluice {
 
-struct DeltaSpec;
-struct ModelSpec;
-
 inline constexpr int kAnySize = INT32_MAX;
-inline constexpr int kMaxCpuRanks = 64;
-inline constexpr int kMaxCudaRanks = 16;
 
 // How a kind of device moves tokens between ranks. Every device carries BF16 rows in both modes.
-struct ExchangeCapabilities {
+struct ExchangeProfile {
   int max_ranks = 1;
   int max_fused_ranks = 0;  // 0: it has no fused operator
   int min_unfused_ranks = 1;
@@ -33,26 +30,36 @@ struct ExchangeCapabilities {
   int low_latency_rows = 0;  // `auto` takes low latency up to this many tokens on a rank
   bool sends_counts = true;  // if not, normal mode uses fixed slots too
 
+  // Of a rank's memory, for steps of up to `max_rows` on each.
+  int64_t (*buffer_bytes)(const ModelSpec& spec, const MoePlan& moe, int ranks,
+                          int max_rows) = nullptr;
+
   // Where a vendor's operators do the work.
   int min_fused_ranks = 1;
   bool has_fused_int8 = true;  // whether that operator is installed
   bool has_fused_float = true;
-  int least_dispatched_hidden = 0;  // the hidden sizes that Dispatch V2 takes
-  int most_dispatched_hidden = 0;
-  bool full_mesh = false;            // its algorithm, which has rules of its own
-  int64_t window_bytes = 200 << 20;  // HCCL_BUFFSIZE
+  const char* install_hint = "";
+  // Narrows a plan for several ranks to what the operators take for this model. Throws PlanError.
+  std::function<void(const ModelSpec&, const EngineOptions&, MoePlan&, Reasons&)> fit = {};
 };
 
-// What a kind of device can do, and the sizes that suit it.
-struct Capabilities {
+// All that the planner knows of a kind of device: data and pure functions, which its back end
+// supplies even where the device is absent.
+struct DeviceProfile {
   std::string name;
-  std::vector<DType> weight_formats;  // those that its matrix kernels take
-  bool rotates_inputs = false;        // whether they obey `Weight::rotation`
+  std::string label = name;               // for messages: with the chip, where chips differ
+  bool uses_host_memory = false;          // so its ranks share memory, and its work is not queued
+  std::string fallback = "--device cpu";  // what runs a model that it cannot
+  std::string visibility_hint = {};       // the variable that hides devices from a process
+  std::vector<DType> weight_formats;      // those that its matrix kernels take
+  bool rotates_inputs = false;            // whether they obey `Weight::rotation`
   DType kv_dtype = DType::kBf16;
   DType conv_dtype = DType::kF32;
   int activation_bytes = 4;  // per value between ops
   int default_batched_tokens = 0;
   int default_sequences = 0;
+  int default_inter_token_ms = 100;
+  std::string recurrent_state_remark = {};
 
   // The largest model that its kernels take.
   int max_head_dim = kAnySize;
@@ -75,17 +82,17 @@ struct Capabilities {
   bool chains_operators = false;
 
   // Memory beyond the model's own sizes.
-  int least_head_dim = 0;       // if not 0, heads are stored at a power of two from this up
+  int min_head_dim = 0;         // if not 0, heads are stored at a power of two from this up
   int head_dim_granule = 1;     // or else at a multiple of this
   int value_dim_granule = 1;    // and their values, further, at a multiple of this
   int weight_row_granule = 1;   // matrices are stored with a multiple of this many rows,
   int weight_line_bytes = 0;    // each, if not 0, of a multiple of this many bytes
   int expert_granule = 1;       // both sides of an expert's matrices are multiples of this
-  int least_delta_key_dim = 1;  // states are stored with at least this many rows,
+  int min_delta_key_dim = 1;    // states are stored with at least this many rows,
   int delta_value_granule = 1;  // and a multiple of this many columns
-  int least_conv_width = 1;     // a convolution's history is stored as if it were this wide
+  int stored_conv_width = 1;    // a convolution's history is stored as if it were this wide
   int spare_state_slots = 0;    // kept beside those that the plan hands out,
-  int least_state_slots = 0;    // and at least this many in all
+  int min_state_slots = 0;      // and at least this many in all
   int expert_value_bytes = 0;   // per value between an expert's two GEMMs, for a whole step
   int64_t runtime_bytes = 0;
   bool stacks_experts_alike = false;  // each rank has room for as many as the layer's fullest
@@ -95,7 +102,7 @@ struct Capabilities {
   std::function<int64_t(const ModelSpec& spec, int max_model_len, int max_rows, int threads)>
       mixer_workspace_bytes = {};
 
-  ExchangeCapabilities exchange;
+  ExchangeProfile exchange;
 
   bool takes(DType format) const;
   // BF16 if its kernels take that, or else F16.
@@ -105,29 +112,22 @@ struct Capabilities {
 
 // One device, as found on this machine or as imagined for a plan.
 struct Device {
-  Capabilities capabilities;
+  DeviceProfile profile;
   std::string isa;  // the kernels that will run
   std::string reason;
   int host_cpus = 1;
   int64_t available_bytes = 0;
-  int64_t total_bytes = 0;  // free or not
-  bool present = true;      // if not, it can only be planned for
+  int64_t total_bytes = 0;      // free or not
+  std::string cannot_run = {};  // why not, if it can only be planned for
   std::string choice = "as requested";
   // The ranks that share `host_cpus` and, on the CPU, the memory. 0: all of them. Each rank has an
   // accelerator to itself.
   int sharing_ranks = 0;
-  bool query_failed = false;   // so `capabilities` are the least that its kind has
+  bool query_failed = false;   // so `profile` is the least that its kind has
   int index = 0;               // among the accelerators that the process sees
   int visible = kAnySize;      // how many it sees
   bool shares_memory = true;   // with every other rank's accelerator
   std::string operators = {};  // the vendor's packages that were found
 };
-
-Capabilities cpu_capabilities();
-Capabilities cuda_capabilities();
-
-// The NPU whose runtime reports this SoC name, such as "Ascend910B3". A name that is unknown, or
-// empty because the query failed, gets only what every NPU can do.
-Device ascend_device(std::string_view soc_name);
 
 }  // namespace sluice

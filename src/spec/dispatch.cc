@@ -21,10 +21,11 @@ Placement Placement::contiguous(int experts, int ranks) {
   return placement;
 }
 
-int Placement::most_experts() const {
-  size_t most = 0;
-  for (const std::vector<int>& experts : experts_of_rank) most = std::max(most, experts.size());
-  return static_cast<int>(most);
+int Placement::max_local_experts() const {
+  size_t largest = 0;
+  for (const std::vector<int>& experts : experts_of_rank)
+    largest = std::max(largest, experts.size());
+  return static_cast<int>(largest);
 }
 
 std::vector<int> Placement::owners_seen_from(int rank, int experts) const {

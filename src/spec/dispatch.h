@@ -4,6 +4,9 @@
 
 #include <array>
 #include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -48,7 +51,7 @@ enum class DispatchMode {
 std::string_view mode_name(DispatchMode mode);
 
 // The most tokens of other ranks that a rank takes in one round.
-inline constexpr int kMostGuestTokens = 2048;
+inline constexpr int kMaxRemoteTokens = 2048;
 
 // The routed experts of one layer that each rank holds. An expert may have several copies.
 struct Placement {
@@ -56,7 +59,7 @@ struct Placement {
   static Placement contiguous(int experts, int ranks);
 
   int ranks() const { return static_cast<int>(experts_of_rank.size()); }
-  int most_experts() const;  // of any rank
+  int max_local_experts() const;  // of any rank
   // Where `rank` sends each expert's tokens: to its own copy, or else to one that its number picks.
   std::vector<int> owners_seen_from(int rank, int experts) const;
 
@@ -64,5 +67,32 @@ struct Placement {
 
   std::vector<std::vector<int>> experts_of_rank;
 };
+
+struct MoePlan {
+  bool fused = true;
+  std::optional<DispatchMode> mode;  // unset: chosen for each step
+  int low_latency_rows = 32;
+  // With a vendor's operators: the most tokens of a rank in one fused or normal exchange, and
+  // whether low latency is an all-gather rather than Dispatch and Combine.
+  int round_rows = 0;
+  bool gathers_small_steps = false;
+  WireFormat normal_wire = WireFormat::kBf16;
+  WireFormat low_latency_wire = WireFormat::kBf16;
+  bool lossy = false;                 // whether the wire changes results
+  std::string expert_format;          // "w8a8", another dtype's name, or "mixed"
+  std::vector<Placement> placements;  // one for each MoE layer
+
+  // `max_rank_rows` is the largest token count of any rank in the step, so all ranks agree.
+  DispatchMode mode_for(int max_rank_rows) const {
+    return mode.value_or(max_rank_rows <= low_latency_rows ? DispatchMode::kLowLatency
+                                                           : DispatchMode::kNormal);
+  }
+  WireFormat wire_for(DispatchMode step_mode) const {
+    return step_mode == DispatchMode::kNormal ? normal_wire : low_latency_wire;
+  }
+};
+
+// By the dotted name of a field of the plan's JSON.
+using Reasons = std::map<std::string, std::string>;
 
 }  // namespace sluice

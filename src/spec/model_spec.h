@@ -60,7 +60,7 @@ struct MoeSpec {
   bool renormalize = true;  // whether the chosen experts' probabilities are scaled to sum to 1
 
   // The experts that a token passes through, the shared one last.
-  int slots() const { return top_k + (shared_width > 0 ? 1 : 0); }
+  int active_experts() const { return top_k + (shared_width > 0 ? 1 : 0); }
   bool operator==(const MoeSpec&) const = default;
 };
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "sluice/options.h"
+#include "spec/sampling.h"
 
 namespace sluice {
 
@@ -13,6 +13,22 @@ inline constexpr int kPageTokens = 64;
 
 // The CPU rewrites a recurrent state once in this many tokens, and keeps their updates until then.
 inline constexpr int kDeltaWindowTokens = 8;
+
+// A run of one of a step's arrays.
+struct Slice {
+  template <typename T>
+  static Slice appended(std::vector<T>& array, std::span<const std::type_identity_t<T>> values) {
+    array.insert(array.end(), values.begin(), values.end());
+    return {array.size() - values.size(), values.size()};
+  }
+  template <typename T>
+  std::span<const T> of(const std::vector<T>& array) const {
+    return std::span(array).subspan(first, size);
+  }
+
+  size_t first = 0;
+  size_t size = 0;
+};
 
 // Save a sequence's convolution and recurrent state, as it stands after the token at `position`.
 struct StateWrite {
@@ -23,17 +39,27 @@ struct StateWrite {
 struct StepSequence {
   int32_t first_row = 0;  // its tokens are consecutive rows, at consecutive positions
   int32_t rows = 0;
-  std::span<const int32_t> pages;  // entry i holds positions from i * kPageTokens
   bool has_initial_state = false;  // if not, the state starts at zero whatever `read_slot` holds
   int32_t read_slot = 0;
-  // In order of position, in distinct slots. The last one is for the sequence's last row.
-  std::span<const StateWrite> state_writes;
+  Slice pages;
+  Slice state_writes;
 };
 
 // Lets a sequence go on from the middle of another's page. The copy's later tokens are finite.
 struct PageCopy {
   int32_t from = 0;
   int32_t to = 0;
+};
+
+// What is wanted of one row of logits.
+struct LogitsRequest {
+  SamplingSettings sampling;
+  Slice history, biases, allowed;  // see SamplingMetadata
+  Token forced_token = kNoToken;   // takes the sample's place, as the prompt's next token does
+  Slice stop_tokens;               // sorted; a sample among them becomes `stop_replacement`
+  Token stop_replacement = kNoToken;
+  int top_logprobs = kNoLogprobs;
+  bool returns_logits = false;
 };
 
 // What a step runs through. The last three are the MTP head, which shares the model's page numbers.
@@ -44,64 +70,72 @@ enum class Pass {
   kLaterDraft,  // from those of the draft pass before it
 };
 
-// One pass through the model: a flat, ragged batch. Prefill and decode differ only in `rows`.
+// One rank's forward pass: a flat, ragged batch, in which prefill and decode differ only in length.
+// It refers to nothing outside itself, so it can be copied, queued or sent.
 struct Step {
-  Pass pass = Pass::kModel;
-  std::vector<Token> tokens;
-  std::vector<int32_t> positions;
-  std::vector<StepSequence> sequences;
-  std::vector<int32_t> output_rows;   // the rows that want logits, ascending
-  std::vector<PageCopy> page_copies;  // made in this order, before the pass
-  std::vector<int32_t> carried_rows;  // for the head: each row's source in the earlier pass
-  int most_rows = 0;  // of any rank in this step, all of which take it, even with no rows
-
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
+  // Entry i holds positions from i * kPageTokens.
+  std::span<const int32_t> pages_of(const StepSequence& sequence) const {
+    return sequence.pages.of(page_tables);
+  }
+  // In order of position, in distinct slots. The last one is for the sequence's last row.
+  std::span<const StateWrite> state_writes_of(const StepSequence& sequence) const {
+    return sequence.state_writes.of(state_writes);
+  }
 
-  void reserve(int max_rows, int max_sequences) {
-    for (auto* per_row : {&tokens, &positions, &output_rows, &carried_rows})
-      per_row->reserve(max_rows);
-    sequences.reserve(max_sequences);
-    page_copies.reserve(max_sequences);
+  void add_sequence(std::span<const Token> row_tokens, int first_position,
+                    std::span<const int32_t> pages, int32_t read_slot = 0,
+                    std::span<const StateWrite> writes = {}) {
+    sequences.push_back({rows(), static_cast<int32_t>(row_tokens.size()), first_position > 0,
+                         read_slot, Slice::appended(page_tables, pages),
+                         Slice::appended(state_writes, writes)});
+    for (const Token token : row_tokens) {
+      tokens.push_back(token);
+      positions.push_back(first_position);
+      rotary_positions.push_back(first_position++);
+    }
+  }
+
+  // Calls visit(array) for each array of `step`, const or not.
+  static void for_each_array(auto& step, auto visit) {
+    [&](auto&... arrays) {
+      (visit(arrays), ...);
+    }(step.tokens, step.positions, step.rotary_positions, step.hidden_rows, step.sequences,
+      step.page_copies, step.output_rows, step.logits_requests, step.page_tables, step.state_writes,
+      step.token_lists, step.biases, step.masks);
   }
   void clear() {
-    for (auto* per_row : {&tokens, &positions, &output_rows, &carried_rows}) per_row->clear();
-    sequences.clear();
-    page_copies.clear();
+    for_each_array(*this, [](auto& array) { array.clear(); });
   }
+
+  Pass pass = Pass::kModel;
+  int max_rank_rows = 0;  // the most of any rank; all take the step, even with no rows
+
+  // For each row.
+  std::vector<Token> tokens;
+  std::vector<int32_t> positions;         // in the cache
+  std::vector<int32_t> rotary_positions;  // for RoPE
+  std::vector<int32_t> hidden_rows;       // for the MTP head: the source row in the earlier pass
+
+  std::vector<StepSequence> sequences;
+  std::vector<PageCopy> page_copies;           // made in this order, before the pass
+  std::vector<int32_t> output_rows;            // the rows that want logits, ascending
+  std::vector<LogitsRequest> logits_requests;  // for each of those
+
+  // What the slices index.
+  std::vector<int32_t> page_tables;
+  std::vector<StateWrite> state_writes;
+  std::vector<Token> token_lists;  // histories and stop tokens
+  std::vector<TokenBias> biases;
+  std::vector<uint32_t> masks;
 };
 
-// What `sample` gives for logits that are not all finite.
-inline constexpr Token kNoToken = -1;
-
-// Added to the logit of a token that is not allowed. It is finite, so that a NaN still shows.
-inline constexpr float kForbidden = -1e30F;
-
-struct TokenBias {
-  Token token = 0;
-  float bias = 0;
-};
-
-// How to choose a token from one row of logits. In order: penalties, biases, the mask,
-// temperature, top-k, top-p, min-p. Ties rank the lower id first. The tokens that remain are laid
-// out in id order, each as wide as its probability, and the one under `draw` is chosen.
-struct SampleRequest {
-  float temperature = 0;  // 0 takes the best token
-  int32_t top_k = 0;      // 0 is off
-  float top_p = 1;
-  float min_p = 0;
-  float repetition_penalty = 1;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  float draw = 0;                  // in [0, 1)
-  std::span<const Token> history;  // the prompt, then the output so far
-  int32_t prompt_length = 0;
-  std::span<const TokenBias> biases;  // of distinct tokens
-  std::span<const uint32_t> allowed;  // a bit for each token, the lowest first; empty allows all
-
-  bool has_penalties() const {
-    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
-  }
+// What a step gives, in the order of its outputs.
+struct Samples {
+  std::span<const Token> tokens;           // kNoToken for a row that is not finite
+  std::span<const TokenLogprob> logprobs;  // for each row that wants them, 1 + top_logprobs
+  std::span<const float> logits;           // the rows that were asked for
 };
 
 }  // namespace sluice

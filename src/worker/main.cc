@@ -1,3 +1,3 @@
-#include "engine/workers.h"
+#include "executor/workers.h"
 
 int main(int argc, char** argv) { return sluice::run_worker({argv + 1, argv + argc}); }

@@ -38,6 +38,7 @@ sluice_add_test(sluice_tests
   host_test.cc
   install_test.cc
   int8_test.cc
+  layers_test.cc
   numbers_test.cc
   ops_test.cc
   placement_test.cc
@@ -45,6 +46,7 @@ sluice_add_test(sluice_tests
   prefix_cache_test.cc
   same_bits_test.cc
   sampler_test.cc
+  scheduler_ranks_test.cc
   scheduler_test.cc
   speculation_test.cc
   text_test.cc
@@ -67,19 +69,16 @@ sluice_add_test(sluice_allocation_tests allocation_test.cc)
 target_link_options(sluice_allocation_tests PRIVATE LINKER:--wrap=aligned_alloc)
 
 sluice_add_test(sluice_rank_tests exchange_test.cc ranks_test.cc serving_test.cc
-  stall_watch_test.cc)
+  stall_watchdog_test.cc threads_test.cc)
 add_dependencies(sluice_rank_tests sluice_worker)
 
-# ThreadSanitizer cannot join the other sanitizers, and needs only the exchange and its transport.
-if(NOT SLUICE_SANITIZE)
-  set(sources base/text.cc spec/dispatch.cc comm/board.cc comm/messages.cc comm/rendezvous.cc
-    comm/shared_memory.cc moe/exchange.cc moe/traffic.cc)
-  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
-  add_executable(sluice_race_tests exchange_test.cc ${sources})
-  target_link_libraries(sluice_race_tests PRIVATE sluice_test_options GTest::gmock_main)
-  target_compile_options(sluice_race_tests PRIVATE -fsanitize=thread)
-  target_link_options(sluice_race_tests PRIVATE -fsanitize=thread)
+add_executable(sluice_draft_logits draft_logits.cc)
+target_link_libraries(sluice_draft_logits PRIVATE sluice_core sluice_warnings)
+set_target_properties(sluice_draft_logits PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+if(SLUICE_SANITIZE STREQUAL thread)
+  add_executable(sluice_race_tests exchange_test.cc threads_test.cc support/tiny_model.cc)
+  target_link_libraries(sluice_race_tests PRIVATE sluice_core sluice_test_options GTest::gmock_main)
   # Older runtimes fail to start where the kernel randomises addresses widely.
   add_test(NAME ThreadSanitizer COMMAND setarch -R $<TARGET_FILE:sluice_race_tests>)
-  set_target_properties(sluice_race_tests PROPERTIES UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 endif()

@@ -1,4 +1,4 @@
-// The step loop allocates nothing. This program counts every allocation, on every thread.
+// The engine core allocates nothing. This program counts every allocation, on every thread.
 
 #include <atomic>
 #include <cstdlib>
@@ -43,10 +43,10 @@ TEST(AllocationCount, SeesContainersAndBlocks) {
   EXPECT_EQ(allocations - before, 2);
 }
 
-using StepLoopAllocations = test::KernelSetTest;
-SLUICE_ON_EACH_KERNEL_SET(StepLoopAllocations);
+using StepAllocations = test::KernelSetTest;
+SLUICE_ON_EACH_KERNEL_SET(StepAllocations);
 
-TEST_P(StepLoopAllocations, AreNoneFromTheFirstStepToTheLast) {
+TEST_P(StepAllocations, AreNoneFromTheFirstStepToTheLast) {
   for (const char* quantize : {"none", "w8a8", "w4a8"}) {
     EngineOptions options = test::TinyModel::options();
     options.quantize = quantize;

@@ -128,27 +128,36 @@ TEST(BigMachine, OneStreamOfThe35bHasWorkFor64Cores) {
   const Limits limits = {4096, 1, 1, 1, /*kv_pages=*/64, /*state_slots=*/1};
   const auto backend =
       cpu::make_backend(plan_without_model(cpu::find_device(), options, limits), counting);
-  const auto attention = backend->load_attention(spec.attention, layers[3].attention);
-  const auto delta = backend->load_gated_delta(spec.delta, layers[0].delta);
-  const auto linear = backend->load_linear(std::array{layers[0].delta.z});
-  const auto in = backend->make_buffer(BufferKind::kProjection, spec.widest_projection());
-  const auto out = backend->make_buffer(BufferKind::kProjection, spec.widest_projection());
-  backend->write(*in, spec.widest_projection(), std::vector<float>(spec.widest_projection()));
+  const auto attention =
+      backend.ops->load_attention(spec.attention, layers[3].attention, *backend.cache);
+  const auto delta = backend.ops->load_gated_delta(spec.delta, layers[0].delta, *backend.cache);
+  const auto linear = backend.ops->load_linear(std::array{layers[0].delta.z});
+  const auto in = backend.ops->make_buffer(BufferKind::kProjection, spec.widest_projection());
+  const auto out = backend.ops->make_buffer(BufferKind::kProjection, spec.widest_projection());
+  in->write(spec.widest_projection(), std::vector<float>(spec.widest_projection()));
 
   const std::vector<int32_t> pages(64);
   const std::array<StateWrite, 1> writes = {{{4095, 0}}};
   Step step;
-  step.tokens = {0};
-  step.positions = {4095};
-  step.sequences = {{.rows = 1, .pages = pages, .state_writes = writes}};
-  const auto calls_of = [&](FunctionRef<void()> op) {
+  step.add_sequence(std::array{0}, 4095, pages, 0, writes);
+  step.sequences[0].has_initial_state = false;
+  const auto calls_of = [&](sluice::Ops::Forward op) {
     calls = 0;
-    backend->run(step, nullptr, op);
+    backend.ops->run(step, nullptr, op);
     return calls.load();
   };
-  EXPECT_GE(calls_of([&] { backend->attention(*attention, *in, *out); }), 64);
-  EXPECT_GE(calls_of([&] { backend->gated_delta(*delta, *in, *out); }), 64);
-  EXPECT_GE(calls_of([&] { backend->linear(*linear, *in, 1, *out); }), 64);
+  EXPECT_GE(calls_of([&](const ForwardBatch& batch) {
+              backend.ops->attention(batch, *attention, *in, false, *out);
+            }),
+            64);
+  EXPECT_GE(calls_of([&](const ForwardBatch& batch) {
+              backend.ops->gated_delta(batch, *delta, *in, *out);
+            }),
+            64);
+  EXPECT_GE(calls_of([&](const ForwardBatch& batch) {
+              backend.ops->linear(batch, *linear, *in, 1, *out);
+            }),
+            64);
 }
 
 }  // namespace

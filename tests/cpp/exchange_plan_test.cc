@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "backend/ascend/profile.h"
 #include "backend/devices.h"
 #include "base/text.h"
 #include "diagnostics/shapes.h"
@@ -221,7 +222,7 @@ TEST(ExchangePlan, TheOperatorAloneGetsOnePlacement) {
 }
 
 Plan plan_for_chip(std::string_view soc_name) {
-  Device device = ascend_device(soc_name);
+  Device device = ascend::describe_chip(soc_name);
   device.available_bytes = int64_t{64} << 30;
   EngineOptions options;
   options.ep_size = 2;

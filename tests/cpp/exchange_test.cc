@@ -58,9 +58,9 @@ class StallingLink : public Transport {
 class AddingExperts final : public ExpertWorker {
  public:
   explicit AddingExperts(const ExchangeShape& shape)
-      : cols_(shape.hidden_size), ends_(shape.most_inputs()) {}
+      : cols_(shape.hidden_size), ends_(shape.max_inputs()) {}
 
-  int most_batch_rows() const override { return 24; }
+  int max_batch_rows() const override { return 24; }
   int batches_at_once() const override { return 2; }
 
   void accept(int first_input, int count, const std::byte* rows, size_t stride) const override {
@@ -73,7 +73,7 @@ class AddingExperts final : public ExpertWorker {
 
   void compute(std::span<ExpertBatch> batches) const override {
     for (const ExpertBatch& batch : batches) {
-      EXPECT_LE(batch.rows.size(), most_batch_rows());
+      EXPECT_LE(batch.rows.size(), max_batch_rows());
       used.insert(batch.expert);
       for (const ExpertRow& row : batch.rows) {
         row.result[0] = ends_[row.input].first + batch.expert + 1;
@@ -93,7 +93,7 @@ struct Scenario {
   ExchangeShape shape;
   Placement placement;
   bool fused = true;
-  int most_tokens = 0;
+  int token_limit = 0;
   int choices = 0;  // tokens choose among this many of the first experts
   unsigned seed = 0;
 };
@@ -103,10 +103,10 @@ void check_one_call(const Scenario& scenario, Exchange& exchange, ExchangeLog& l
   const ExchangeShape& shape = scenario.shape;
   const int rank = exchange.rank();
   const size_t cols = shape.hidden_size;
-  const size_t slots = shape.moe.slots();
+  const size_t active_experts = shape.moe.active_experts();
   const std::vector<int> owners = scenario.placement.owners_seen_from(rank, shape.moe.experts);
   const int tokens =
-      random() % 4 == 0 ? 0 : static_cast<int>(random() % (scenario.most_tokens + 1));
+      random() % 4 == 0 ? 0 : static_cast<int>(random() % (scenario.token_limit + 1));
 
   const size_t stride = wire_row_bytes(shape.wire, shape.hidden_size) / 2;
   std::vector<uint16_t> rows(tokens * stride);
@@ -119,8 +119,8 @@ void check_one_call(const Scenario& scenario, Exchange& exchange, ExchangeLog& l
     rows[token * stride + cols - 1] = random() % 30000;
     std::ranges::shuffle(order, random);
     std::set<int> destinations = {rank};
-    for (int slot = 0; slot < shape.moe.top_k; ++slot) {
-      experts.push_back(random() % 9 == 0 ? -1 : order[slot]);
+    for (int k = 0; k < shape.moe.top_k; ++k) {
+      experts.push_back(random() % 9 == 0 ? -1 : order[k]);
       if (experts.back() >= 0) destinations.insert(owners[experts.back()]);
     }
     experts.push_back(shape.moe.experts);
@@ -130,9 +130,10 @@ void check_one_call(const Scenario& scenario, Exchange& exchange, ExchangeLog& l
   const AddingExperts worker(shape);
   const auto* wire = reinterpret_cast<const std::byte*>(rows.data());
   worker.accept(0, tokens, wire, 2 * stride);
-  std::vector<uint16_t> results(tokens * slots * cols, 0xFFFF);
+  std::vector<uint16_t> results(tokens * active_experts * cols, 0xFFFF);
   log = {};
-  exchange.run({worker, owners, mode, tokens, experts.data(), wire, results.data()});
+  exchange.run(
+      {worker, owners, mode, tokens, scenario.token_limit, experts.data(), wire, results.data()});
 
   EXPECT_EQ(log.dispatched_rows, crossings);
   EXPECT_EQ(log.dispatched_bytes, crossings * 2 * stride);
@@ -142,7 +143,7 @@ void check_one_call(const Scenario& scenario, Exchange& exchange, ExchangeLog& l
   for (size_t pair = 0; pair < experts.size(); ++pair) {
     for (const size_t col : {size_t{0}, cols - 1}) {
       const int expected =
-          experts[pair] < 0 ? 0 : rows[pair / slots * stride + col] + experts[pair] + 1;
+          experts[pair] < 0 ? 0 : rows[pair / active_experts * stride + col] + experts[pair] + 1;
       wrong += results[pair * cols + col] != expected ? 1 : 0;
     }
   }

@@ -59,9 +59,9 @@ TEST(QuantizeInt4, BeatsTheScaleThatClipsNothing) {
   double unclipped = 0;
   for (int i = 0; i < kCols; ++i) {
     const int first = i / kScaleBlock * kScaleBlock;
-    const auto [least, most] =
+    const auto [minimum, limit] =
         std::ranges::minmax(std::span(row).subspan(first, std::min(kScaleBlock, kCols - first)));
-    const float plain = std::max(most / 7, -least / 8);
+    const float plain = std::max(limit / 7, -minimum / 8);
     const float scale = scales[i / kScaleBlock];
     EXPECT_EQ(round_to_bf16(scale), scale);
     EXPECT_NEAR(codes[i], std::clamp(row[i] / scale, -8.0F, 7.0F), 0.5001);
@@ -114,18 +114,20 @@ TEST_P(Formats, EveryCodeIsMultipliedExactly) {
     weight.stored = weight.format = dtype;
     weight.source = std::make_shared<EveryByte>(dtype, kCols);
     const auto device = backend();
-    const auto linear = device->load_linear(std::array{weight});
-    const auto in = device->make_buffer(BufferKind::kMatrixInput, kCols);
-    const auto out = device->make_buffer(BufferKind::kProjection, weight.rows);
+    const auto linear = device.ops->load_linear(std::array{weight});
+    const auto in = device.ops->make_buffer(BufferKind::kMatrixInput, kCols);
+    const auto out = device.ops->make_buffer(BufferKind::kProjection, weight.rows);
 
     std::vector<float> inputs(kCols, 127);
     inputs.resize(2 * inputs.size(), -127);
-    device->write(*in, kCols, inputs);
+    in->write(kCols, inputs);
     Step step;
     step.tokens.resize(2);
-    device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });
+    device.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
+      device.ops->linear(batch, *linear, *in, 1, *out);
+    });
     std::vector<float> sums(size_t{2} * weight.rows);
-    device->read(*out, 0, sums);
+    out->read(0, sums);
 
     const std::vector<float> values = weight.read_floats();
     for (int row = 0; row < weight.rows; ++row) {
@@ -153,17 +155,19 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
   }
   for (const Weight& weight : weights) {
     const auto device = backend();
-    const auto linear = device->load_linear(std::array{weight});
-    const auto in = device->make_buffer(BufferKind::kMatrixInput, kCols);
-    const auto out = device->make_buffer(BufferKind::kProjection, kOutputs);
-    device->write(*in, kCols, inputs);
+    const auto linear = device.ops->load_linear(std::array{weight});
+    const auto in = device.ops->make_buffer(BufferKind::kMatrixInput, kCols);
+    const auto out = device.ops->make_buffer(BufferKind::kProjection, kOutputs);
+    in->write(kCols, inputs);
     std::vector<float> all;
     for (const int rows : {70, 33, 32, 17, 16, 14, 6, 5, 4, 3, 2, 1}) {
       Step step;
       step.tokens.resize(rows);
-      device->run(step, nullptr, [&] { device->linear(*linear, *in, 1, *out); });
+      device.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
+        device.ops->linear(batch, *linear, *in, 1, *out);
+      });
       std::vector<float> some(size_t{kOutputs} * rows);
-      device->read(*out, 0, some);
+      out->read(0, some);
       if (all.empty()) all = some;
       EXPECT_TRUE(test::same_bits(some, std::span(all).first(some.size())))
           << dtype_name(weight.format) << ", groups of " << weight.scaling().group << ", " << rows

@@ -37,25 +37,27 @@ std::vector<Codes> repeated(const std::vector<Codes>& patterns, int cols) {
 }
 
 // Weights and inputs both have the scale 1, since every input row peaks at 127.
-std::vector<float> multiply_codes(Backend& backend, const std::vector<Codes>& weights,
+std::vector<float> multiply_codes(const Backend& backend, const std::vector<Codes>& weights,
                                   const std::vector<Codes>& inputs) {
   Weight weight;
   weight.rows = static_cast<int>(weights.size());
   weight.cols = static_cast<int>(weights[0].size());
   weight.stored = weight.format = DType::kInt8;
   weight.source = std::make_shared<CodeRows>(weights);
-  const auto linear = backend.load_linear(std::array{weight});
-  const auto in = backend.make_buffer(BufferKind::kMatrixInput, weight.cols);
-  const auto out = backend.make_buffer(BufferKind::kProjection, weight.rows);
+  const auto linear = backend.ops->load_linear(std::array{weight});
+  const auto in = backend.ops->make_buffer(BufferKind::kMatrixInput, weight.cols);
+  const auto out = backend.ops->make_buffer(BufferKind::kProjection, weight.rows);
 
   std::vector<float> values;
   for (const Codes& row : inputs) values.insert(values.end(), row.begin(), row.end());
-  backend.write(*in, weight.cols, values);
+  in->write(weight.cols, values);
   Step step;
   step.tokens.resize(inputs.size());
-  backend.run(step, nullptr, [&] { backend.linear(*linear, *in, 1, *out); });
+  backend.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
+    backend.ops->linear(batch, *linear, *in, 1, *out);
+  });
   values.resize(inputs.size() * weights.size());
-  backend.read(*out, 0, values);
+  out->read(0, values);
   return values;
 }
 
@@ -75,9 +77,9 @@ TEST_P(Int8, ExtremeCodesNeitherSaturateNorOverflow) {
         expected.push_back(static_cast<float>(sum));
       }
     }
-    EXPECT_EQ(multiply_codes(*backend(), weights, inputs), expected) << cols;
+    EXPECT_EQ(multiply_codes(backend(), weights, inputs), expected) << cols;
     expected.resize(weights.size());
-    EXPECT_EQ(multiply_codes(*backend(), weights, {inputs[0]}), expected) << cols << ", one row";
+    EXPECT_EQ(multiply_codes(backend(), weights, {inputs[0]}), expected) << cols << ", one row";
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
 #include "diagnostics/op_cases.h"
 #include "support/kernel_sets.h"
@@ -10,26 +11,28 @@
 namespace sluice {
 namespace {
 
-using Ops = test::KernelSetTest;
-SLUICE_ON_EACH_KERNEL_SET(Ops);
+using CpuOps = test::KernelSetTest;
+SLUICE_ON_EACH_KERNEL_SET(CpuOps);
 
-TEST_P(Ops, MatchTheReference) {
-  const std::vector<OpCase> cases = op_cases(cpu_capabilities());
+TEST_P(CpuOps, MatchTheReference) {
+  const std::vector<OpCase> cases = op_cases(cpu::find_device().profile);
   ASSERT_FALSE(cases.empty());
   for (const OpCase& op : cases) {
-    const OpResult actual = op.run(*backend());
-    EXPECT_LE(worst_row_error(actual, op.run(*reference::make_backend())), op.limit) << op.name;
-    EXPECT_EQ(worst_row_error(op.run(*backend(3)), actual), 0) << op.name << " on three threads";
+    const OpResult actual = op.run(backend());
+    EXPECT_LE(worst_row_error(actual, op.run(reference::make_backend(kOpCaseLimits))), op.limit)
+        << op.name;
+    EXPECT_EQ(worst_row_error(op.run(backend(3)), actual), 0) << op.name << " on three threads";
   }
 }
 
-TEST_P(Ops, AddUpToTheReferenceModel) {
+TEST_P(CpuOps, AddUpToTheReferenceModel) {
   const Plan plan = test::TinyModel::plan();
   const std::vector<Token> prompt = test::random_tokens(70);
   // As one row, since rounding may swap two near-tied experts at any one position.
   const int cols = 70 * test::kTinyVocabulary;
   const OpResult actual = {cols, test::TinyModel(plan, kernels()).logits(prompt)};
-  const OpResult expected = {cols, test::TinyModel(plan, reference::make_backend()).logits(prompt)};
+  const OpResult expected = {
+      cols, test::TinyModel(plan, reference::make_backend(plan.limits)).logits(prompt)};
   EXPECT_LE(worst_row_error(actual, expected), 0.04);  // the limit of BF16 models at large
 }
 

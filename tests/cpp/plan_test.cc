@@ -153,7 +153,8 @@ TEST_F(Planner, CudaRoundsOtherFloatsToBf16AndSaysSo) {
   device_ = find_device("cuda:sm90");
   checkpoint_.weights.head.stored = DType::kF16;
   const Plan plan = plan_with(64 * kGiB);
-  EXPECT_EQ(plan.format_of(checkpoint_.weights.head), DType::kBf16);
+  assign_formats(plan.tensors, checkpoint_.weights);
+  EXPECT_EQ(checkpoint_.weights.head.format, DType::kBf16);
   EXPECT_THAT(plan.reasons.at("modules.head"), testing::HasSubstr("cuda has no f16 kernels"));
   EXPECT_EQ(plan.state.conv_dtype, DType::kBf16);
   EXPECT_THAT([&] { make_backend(plan); }, test::refuses<PlanError>("only for plans"));

@@ -115,7 +115,7 @@ TEST(PrefixCaching, AnAgentsTurnComputesOnlyWhatChangedEvenWithFewSnapshots) {
       prompt = prompt + Tokens{5, 6, ToyRank::kThink, 7};
       const Sequence& turn = rank.run(prompt, 60);
       const auto unchanged = std::ranges::mismatch(prompt, previous).in1 - prompt.begin();
-      EXPECT_GE(turn.cached_tokens, unchanged - kForkSpacing) << query << ", " << call;
+      EXPECT_GE(turn.cached_tokens, unchanged - kBranchPointSpacing) << query << ", " << call;
       const Tokens result = Tokens{ToyRank::kMessageEnd} + message(40, seed++);
       previous = turn.tokens;
       prompt = previous + result;

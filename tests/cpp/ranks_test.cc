@@ -5,7 +5,7 @@
 
 #include "base/host.h"
 #include "base/text.h"
-#include "engine/rank_group.h"
+#include "executor/rank_group.h"
 #include "support/files.h"
 #include "support/tiny_model.h"
 
@@ -35,7 +35,7 @@ Outcome outcome_of(const EngineOptions& options) {
   Checkpoint checkpoint = random_checkpoint(test::tiny_config());
   RankGroup group(checkpoint, options);
   const Plan plan = make_plan(checkpoint, group.device(), options);
-  const auto loop = group.load(std::move(checkpoint), options, plan, {});
+  EngineCore core(plan, group.load(std::move(checkpoint), options, plan, {}));
 
   Outcome outcome;
   outcome.logits.resize(2);
@@ -43,17 +43,17 @@ Outcome outcome_of(const EngineOptions& options) {
   for (const int length : {70, 1, 9}) {
     Request request = test::sampled_request(test::random_tokens(length, length), 12);
     request.params.frequency_penalty = length == 1 ? 0.5F : 0;
-    sequences.push_back(loop->factory().to_generate(std::move(request)));
+    sequences.push_back(core.factory.for_generation(std::move(request)));
   }
-  sequences.push_back(loop->factory().to_score(test::random_tokens(75), outcome.logits[0]));
-  sequences.push_back(loop->factory().to_score(test::random_tokens(3), outcome.logits[1]));
-  for (const auto& sequence : sequences) loop->add(*sequence);
-  for (; !loop->idle(); loop->retire()) loop->step();
+  sequences.push_back(core.factory.for_scoring(test::random_tokens(75), outcome.logits[0]));
+  sequences.push_back(core.factory.for_scoring(test::random_tokens(3), outcome.logits[1]));
+  for (const auto& sequence : sequences) core.scheduler.add(*sequence);
+  for (; !core.scheduler.idle(); core.scheduler.free_finished()) core.iterate();
   for (const auto& sequence : sequences) {
     EXPECT_EQ(sequence->finish_reason, FinishReason::kLength);
     outcome.tokens.push_back(sequence->tokens);
   }
-  outcome.expert_load = loop->expert_load();
+  outcome.expert_load = core.executor->expert_load();
   outcome.expert_load.pop_back();  // the last layer routes only the rows that end a chunk
   return outcome;
 }

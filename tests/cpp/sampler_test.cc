@@ -9,36 +9,38 @@
 namespace sluice {
 namespace {
 
-class Sampler : public test::KernelSetTest {
+class Sampling : public test::KernelSetTest {
  protected:
   using Counts = std::map<Token, int>;
 
-  static Token choose(Backend& device, const std::vector<float>& logits,
-                      const SampleRequest& request) {
+  static Token choose(const Backend& device, const std::vector<float>& logits,
+                      const SamplingMetadata& request) {
     const auto cols = static_cast<int>(logits.size());
-    const auto buffer = device.make_buffer(BufferKind::kLogits, cols);
-    device.write(*buffer, cols, logits);
+    const auto buffer = device.ops->make_buffer(BufferKind::kLogits, cols);
+    buffer->write(cols, logits);
     Token token = 0;
-    device.sample(*buffer, {&request, 1}, {&token, 1});
+    device.sampler->reserve(cols);
+    device.sampler->sample(*buffer, {&request, 1}, {&token, 1});
     return token;
   }
 
   // What evenly spread draws choose from the probabilities 0.1, 0.4, 0.2 and 0.3.
-  static Counts tally(const SampleRequest& settings, int draws) {
+  static Counts tally(const SamplingMetadata& settings, int draws) {
     const auto device = backend();
     const std::vector<float> logits = {std::log(1.0F), std::log(4.0F), std::log(2.0F),
                                        std::log(3.0F)};
     Counts counts;
     for (int i = 0; i < draws; ++i) {
-      SampleRequest request = settings;
+      SamplingMetadata request = settings;
       request.draw = (static_cast<float>(i) + 0.5F) / static_cast<float>(draws);
-      ++counts[choose(*device, logits, request)];
+      ++counts[choose(device, logits, request)];
     }
     return counts;
   }
 
-  static SampleRequest shaped(float temperature, int top_k = 0, float top_p = 1, float min_p = 0) {
-    SampleRequest request;
+  static SamplingMetadata shaped(float temperature, int top_k = 0, float top_p = 1,
+                                 float min_p = 0) {
+    SamplingMetadata request;
     request.temperature = temperature;
     request.top_k = top_k;
     request.top_p = top_p;
@@ -46,15 +48,15 @@ class Sampler : public test::KernelSetTest {
     return request;
   }
 };
-SLUICE_ON_EACH_KERNEL_SET(Sampler);
+SLUICE_ON_EACH_KERNEL_SET(Sampling);
 
-TEST_P(Sampler, DrawsInProportion) {
+TEST_P(Sampling, DrawsInProportion) {
   EXPECT_EQ(tally(shaped(1), 100), (Counts{{0, 10}, {1, 40}, {2, 20}, {3, 30}}));
   EXPECT_EQ(tally(shaped(0.5F), 30), (Counts{{0, 1}, {1, 16}, {2, 4}, {3, 9}}));
   EXPECT_EQ(tally(shaped(0), 10), (Counts{{1, 10}}));
 }
 
-TEST_P(Sampler, CutsByTopKThenTopPThenMinP) {
+TEST_P(Sampling, CutsByTopKThenTopPThenMinP) {
   EXPECT_EQ(tally(shaped(1, 2), 70), (Counts{{1, 40}, {3, 30}}));
   EXPECT_EQ(tally(shaped(1, 9), 10), tally(shaped(1), 10));
   EXPECT_EQ(tally(shaped(1, 0, 0.75F), 90), (Counts{{1, 40}, {2, 20}, {3, 30}}));
@@ -63,43 +65,43 @@ TEST_P(Sampler, CutsByTopKThenTopPThenMinP) {
   EXPECT_EQ(tally(shaped(1, 0, 1, 0.6F), 70), (Counts{{1, 40}, {3, 30}}));
 }
 
-TEST_P(Sampler, BreaksTiesTowardsTheLowerId) {
-  EXPECT_EQ(choose(*backend(), {-3, -1, -1, -2}, shaped(0)), 1);
-  SampleRequest request = shaped(1, 2);
+TEST_P(Sampling, BreaksTiesTowardsTheLowerId) {
+  EXPECT_EQ(choose(backend(), {-3, -1, -1, -2}, shaped(0)), 1);
+  SamplingMetadata request = shaped(1, 2);
   request.draw = 0.99F;
-  EXPECT_EQ(choose(*backend(), {0, 5, 5, 5, 5}, request), 2);
+  EXPECT_EQ(choose(backend(), {0, 5, 5, 5, 5}, request), 2);
 }
 
-TEST_P(Sampler, NeverChoosesACutTokenAtEitherEndOfTheDraw) {
-  for (SampleRequest request : {shaped(1, 1), shaped(1, 0, 0.5F), shaped(1, 0, 1, 0.5F)}) {
+TEST_P(Sampling, NeverChoosesACutTokenAtEitherEndOfTheDraw) {
+  for (SamplingMetadata request : {shaped(1, 1), shaped(1, 0, 0.5F), shaped(1, 0, 1, 0.5F)}) {
     for (const float draw : {0.0F, 1 - 0x1p-24F}) {
       request.draw = draw;
-      EXPECT_EQ(choose(*backend(), {0, 3, 0}, request), 1);
+      EXPECT_EQ(choose(backend(), {0, 3, 0}, request), 1);
     }
   }
 }
 
-TEST_P(Sampler, PenalisesThePromptOnlyForRepetition) {
+TEST_P(Sampling, PenalisesThePromptOnlyForRepetition) {
   const std::vector<Token> history = {0, 1, 1};
-  const auto best_with = [&](const std::vector<float>& logits, float SampleRequest::*penalty) {
-    SampleRequest request;
+  const auto best_with = [&](const std::vector<float>& logits, float SamplingMetadata::*penalty) {
+    SamplingMetadata request;
     request.history = history;
     request.prompt_length = 1;
     request.*penalty = 2;
-    return choose(*backend(), logits, request);
+    return choose(backend(), logits, request);
   };
-  EXPECT_EQ(best_with({5, 5, 3}, &SampleRequest::repetition_penalty), 2);
-  EXPECT_EQ(best_with({-2, -2, -3}, &SampleRequest::repetition_penalty), 2);
-  EXPECT_EQ(best_with({0, 8, 3}, &SampleRequest::repetition_penalty), 1);  // once, not per use
-  EXPECT_EQ(best_with({4, 5, 3}, &SampleRequest::presence_penalty), 0);
-  EXPECT_EQ(best_with({4, 7, 3}, &SampleRequest::presence_penalty), 1);
-  EXPECT_EQ(best_with({4, 7, 3}, &SampleRequest::frequency_penalty), 0);
+  EXPECT_EQ(best_with({5, 5, 3}, &SamplingMetadata::repetition_penalty), 2);
+  EXPECT_EQ(best_with({-2, -2, -3}, &SamplingMetadata::repetition_penalty), 2);
+  EXPECT_EQ(best_with({0, 8, 3}, &SamplingMetadata::repetition_penalty), 1);  // once, not per use
+  EXPECT_EQ(best_with({4, 5, 3}, &SamplingMetadata::presence_penalty), 0);
+  EXPECT_EQ(best_with({4, 7, 3}, &SamplingMetadata::presence_penalty), 1);
+  EXPECT_EQ(best_with({4, 7, 3}, &SamplingMetadata::frequency_penalty), 0);
 }
 
-TEST_P(Sampler, GivesNoTokenForLogitsThatAreNotFinite) {
+TEST_P(Sampling, GivesNoTokenForLogitsThatAreNotFinite) {
   for (const float poison : {NAN, INFINITY, -INFINITY}) {
-    EXPECT_EQ(choose(*backend(), {1, 2, poison}, shaped(0)), kNoToken);
-    EXPECT_EQ(choose(*backend(), {poison, 2, 1}, shaped(1, 2)), kNoToken);
+    EXPECT_EQ(choose(backend(), {1, 2, poison}, shaped(0)), kNoToken);
+    EXPECT_EQ(choose(backend(), {poison, 2, 1}, shaped(1, 2)), kNoToken);
   }
 }
 

@@ -1,6 +1,6 @@
-#include "engine/scheduler.h"
+#include "scheduler/rank_scheduler.h"
 
-#include "engine/pacer.h"
+#include "scheduler/pacer.h"
 #include "support/matchers.h"
 #include "support/tiny_model.h"
 #include "support/toy_rank.h"

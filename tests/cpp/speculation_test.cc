@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/numbers.h"
-#include "engine/drafter.h"
+#include "scheduler/drafter.h"
 #include "support/matchers.h"
 #include "support/tiny_model.h"
 
@@ -98,20 +98,21 @@ TEST_P(Speculation, NorAroundAGrammarsTriggers) {
   static constexpr Token kForced = 9;
   const auto run_with = [](int drafts) {
     const Plan plan = plan_with(drafts);
-    StepLoop loop(random_checkpoint(test::tiny_config()), plan, cpu::make_backend(plan));
+    EngineCore core(plan, std::make_unique<Executor>(random_checkpoint(test::tiny_config()), plan,
+                                                     cpu::make_backend(plan)));
     Request request = narrow_request(random_tokens(9), 300, 11);
     request.guided = true;
     request.grammar_triggers = {kTrigger};
-    const auto sequence = loop.factory().to_generate(request);
+    const auto sequence = core.factory.for_generation(request);
     sequence->mask[0] = 1U << kForced;
-    for (loop.add(*sequence); !loop.idle(); loop.retire()) {
+    for (core.scheduler.add(*sequence); !core.scheduler.idle(); core.scheduler.free_finished()) {
       if (sequence->awaits_mask()) {
         const bool is_held = std::ranges::count(std::span(sequence->tokens).last(2), kTrigger) > 0;
         (is_held ? sequence->has_mask : sequence->allows_any) = true;
       }
-      loop.step();
+      core.iterate();
     }
-    EXPECT_EQ(loop.stats().accepted_tokens > 20, drafts > 0);
+    EXPECT_EQ(core.scheduler.stats().accepted_tokens > 20, drafts > 0);
     return sequence->tokens;
   };
   const std::vector<Token> plain = run_with(0);

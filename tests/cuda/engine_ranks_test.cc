@@ -9,8 +9,8 @@
 #include "base/text.h"
 #include "checks/scenario.h"
 #include "comm/shared_memory.h"
-#include "engine/orders.h"
-#include "engine/step_loop.h"
+#include "engine/engine_core.h"
+#include "executor/executor.h"
 
 namespace sluice::checks {
 namespace {
@@ -38,11 +38,9 @@ Plan plan_for(const Setting& setting) {
 
 void follow(const Plan& plan, const std::string& group, int rank) {
   const auto transport = join_shared_memory(group, rank, plan.ranks, kRankDeadline);
-  const auto backend = cuda::make_backend(plan, transport.get());
-  Checkpoint checkpoint = scenario_checkpoint(Size::kTiny);
-  Decoder decoder(*backend, checkpoint, plan);
-  Readout readout(plan.limits.max_outputs, checkpoint.spec.vocab_size);
-  follow_orders(*transport, *backend, decoder, readout);
+  ModelRunner runner(scenario_checkpoint(Size::kTiny), plan,
+                     cuda::make_backend(plan, transport.get()));
+  run_steps(*transport, runner);
 }
 
 // Of two requests, one of which ends early and leaves its rank idle.
@@ -53,8 +51,9 @@ std::vector<float> logprobs_with(const Setting& setting) {
   for (int rank = 1; rank < plan.ranks; ++rank) workers.emplace_back(follow, plan, group, rank);
   const auto transport =
       plan.ranks > 1 ? join_shared_memory(group, 0, plan.ranks, kRankDeadline) : nullptr;
-  StepLoop loop(scenario_checkpoint(Size::kTiny), plan, cuda::make_backend(plan, transport.get()),
-                transport.get());
+  EngineCore core(
+      plan, std::make_unique<Executor>(scenario_checkpoint(Size::kTiny), plan,
+                                       cuda::make_backend(plan, transport.get()), transport.get()));
 
   std::vector<std::unique_ptr<Sequence>> sequences;
   for (const int tokens : {2, 5}) {
@@ -63,12 +62,10 @@ std::vector<float> logprobs_with(const Setting& setting) {
       request.prompt.push_back(token * 9 + tokens);
     request.params.max_tokens = tokens;
     request.params.logprobs = 2;
-    loop.add(*sequences.emplace_back(loop.factory().to_generate(std::move(request))));
+    core.scheduler.add(*sequences.emplace_back(core.factory.for_generation(std::move(request))));
   }
-  for (; !loop.idle(); loop.retire()) loop.step();
-  Message stop;
-  stop.put(Order::kStop);
-  for (int rank = 1; rank < plan.ranks; ++rank) stop.send(*transport, rank);
+  for (; !core.scheduler.idle(); core.scheduler.free_finished()) core.iterate();
+  if (transport) stop_workers(*transport);
   workers.clear();
 
   std::vector<float> logprobs;

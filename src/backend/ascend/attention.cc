@@ -30,7 +30,7 @@ AttentionTables::Batch make_batch(Context& context, const Step& step,
   }
   std::vector<int32_t> pages(sequences.size() * width);
   for (size_t index = 0; index < sequences.size(); ++index) {
-    std::copy_n(sequences[index].pages.begin(), page_count(step, sequences[index]),
+    std::copy_n(step.pages_of(sequences[index]).begin(), page_count(step, sequences[index]),
                 &pages[index * width]);
   }
   batch.pages = context.table(pages).split(0, std::ssize(sequences));
@@ -55,7 +55,8 @@ AttentionTables::AttentionTables(Context& context, const AttentionSpec& spec, co
   for (const StepSequence& sequence : step.sequences) {
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       const int position = step.positions[row];
-      places[row] = sequence.pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+      places[row] =
+          step.pages_of(sequence)[position / kPageTokens] * kPageTokens + position % kPageTokens;
     }
   }
   cache_rows = context.table(places).split(0, step.rows());
@@ -65,7 +66,8 @@ AttentionTables::AttentionTables(Context& context, const AttentionSpec& spec, co
   std::vector<float> second(first.size());
   for (int row = 0; row < step.rows(); ++row) {
     for (int pair = 0; pair < pairs; ++pair) {
-      const float angle = static_cast<float>(step.positions[row]) * spec.rope_frequencies[pair];
+      const float angle =
+          static_cast<float>(step.rotary_positions[row]) * spec.rope_frequencies[pair];
       const int64_t low = 2 * pairs * row + pair;
       first[low] = second[low + pairs] = std::cos(angle) * spec.rope_scale;
       first[low + pairs] = std::sin(angle) * spec.rope_scale;
@@ -90,18 +92,19 @@ Tensor make_causal_mask(Context& context) {
 }
 
 AscendAttention::AscendAttention(Context& context, AttentionSpec spec,
-                                 const AttentionWeights& weights, Tensor causal_mask)
+                                 const AttentionWeights& weights, CacheStore& cache,
+                                 Tensor causal_mask)
     : context_(context),
       spec_(std::move(spec)),
-      stored_dim_(context.plan().device.capabilities.stored_head_dim(spec_.head_dim)),
+      stored_dim_(context.plan().device.profile.stored_head_dim(spec_.head_dim)),
       causal_mask_(std::move(causal_mask)) {
   if (spec_.qk_norm != QkNorm::kNone) {
     q_norm_ = load_vector(context, weights.q_norm);
     k_norm_ = load_vector(context, weights.k_norm);
   }
   const Dims pages = {context.plan().limits.kv_pages, kPageTokens, spec_.kv_heads * stored_dim_};
-  keys_ = context.zeros(type_of(context.plan().state.kv_dtype), pages);
-  values_ = context.zeros(keys_.type, pages);
+  keys_ = cache_pool(cache, CacheKind::kPage, type_of(context.plan().state.kv_dtype), pages);
+  values_ = cache_pool(cache, CacheKind::kPage, keys_.type, pages);
 }
 
 Tensor AscendAttention::norm_and_clip(const Tensor& heads, const Tensor& gamma) const {
@@ -195,11 +198,6 @@ void AscendAttention::apply(const AttentionTables& tables, const Tensor& project
     context_.launch(aclnn::kSigmoid, heads.slice(2, dim, dim), gates);
     multiply(context_, attended, gates);
   }
-}
-
-void AscendAttention::copy_page(const PageCopy& copy) {
-  for (const Tensor* cache : {&keys_, &values_})
-    context_.copy_bytes(cache->rows(copy.from, 1), cache->rows(copy.to, 1));
 }
 
 }  // namespace sluice::ascend

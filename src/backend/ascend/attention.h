@@ -32,11 +32,10 @@ Tensor make_causal_mask(Context& context);
 class AscendAttention : public Attention {
  public:
   AscendAttention(Context& context, AttentionSpec spec, const AttentionWeights& weights,
-                  Tensor causal_mask);
+                  CacheStore& cache, Tensor causal_mask);
 
   const AttentionSpec& spec() const { return spec_; }
   void apply(const AttentionTables& tables, const Tensor& projected, const Tensor& out);
-  void copy_page(const PageCopy& copy);
 
  private:
   // From [rows, heads, head_dim] to contiguous stored heads, perhaps in place.

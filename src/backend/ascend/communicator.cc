@@ -50,8 +50,8 @@ hccl::RootInfo share_root_info(Transport& transport) {
 }
 
 // In elements.
-struct Shares {
-  Shares(const std::vector<uint64_t>& rows, uint64_t row_size) {
+struct Splits {
+  Splits(const std::vector<uint64_t>& rows, uint64_t row_size) {
     for (const uint64_t count : rows) {
       counts.push_back(count * row_size);
       offsets.push_back(total_rows * row_size);
@@ -93,8 +93,8 @@ Tensor Communicator::all_gather(const Tensor& rows) {
 Tensor Communicator::all_to_all(const Tensor& rows, const std::vector<uint64_t>& sent,
                                 const std::vector<uint64_t>& received) {
   const uint64_t row_size = rows.size() / rows.dims[0];
-  const Shares out(sent, row_size);
-  const Shares in(received, row_size);
+  const Splits out(sent, row_size);
+  const Splits in(received, row_size);
   Dims dims = rows.dims;
   dims[0] = std::max<int64_t>(in.total_rows, 1);
   Tensor arrived = context_.scratch(rows.type, dims);

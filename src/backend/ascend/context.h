@@ -20,8 +20,8 @@ class Context {
 
   const Plan& plan() const { return plan_; }
   // Of activations and float weights.
-  Type half() const { return type_of(plan_.device.capabilities.half_dtype()); }
-  Stream& stream() { return stream_; }
+  Type half() const { return type_of(plan_.device.profile.half_dtype()); }
+  NpuStream& stream() { return stream_; }
   const Operators& operators() const { return operators_; }
 
   // Waits for the last step, and takes back its tables.
@@ -63,6 +63,7 @@ class Context {
   void copy_bytes(const Tensor& from, const Tensor& to);
   void copy_to_pinned(const Tensor& from, std::byte* to);
   void download(const Tensor& from, void* to);
+  void queue_copy(void* to, const void* from, size_t bytes, acl::CopyKind kind);
 
   template <typename... Params>
   void launch(const aclnn::Operator<Params...>& op, const std::type_identity_t<Params>&... values) {
@@ -85,11 +86,10 @@ class Context {
   };
 
   void enqueue(const Launch& launch, FunctionRef<std::vector<std::string>()> describe_arguments);
-  void queue_copy(void* to, const void* from, size_t bytes, acl::CopyKind kind);
 
   Plan plan_;
   Operators operators_;
-  Stream stream_;
+  NpuStream stream_;
   Arena scratch_{stream_, Place::kDevice};
   Arena tables_{stream_, Place::kDevice};
   Arena staging_{stream_, Place::kPinnedHost};

@@ -8,18 +8,22 @@ namespace sluice::ascend {
 namespace {
 
 // Shorter runs take a few recurrent launches, which they can share with their neighbours.
-constexpr int kLeastChunkedRows = 32;
+constexpr int kMinChunkedRows = 32;
 
-int working_slot(const StepSequence& sequence) { return sequence.state_writes.back().slot; }
+int working_slot(const Step& step, const StepSequence& sequence) {
+  return step.state_writes_of(sequence).back().slot;
+}
 
 // The rows of the sequence that come before this write.
 int rows_before(const Step& step, const StepSequence& sequence, const StateWrite& write) {
   return write.position - step.positions[sequence.first_row] + 1;
 }
 
-bool stays_in_one_slot(const StepSequence& sequence) {
-  return sequence.state_writes.size() == 1 &&
-         (!sequence.has_initial_state || sequence.read_slot == working_slot(sequence));
+bool each_stays_in_one_slot(const Step& step) {
+  return std::ranges::all_of(step.sequences, [&](const StepSequence& sequence) {
+    return sequence.state_writes.size == 1 &&
+           (!sequence.has_initial_state || sequence.read_slot == working_slot(step, sequence));
+  });
 }
 
 // Consecutive rows of one sequence.
@@ -29,18 +33,18 @@ struct Piece {
   int slot;
   int snapshot_slot;  // `slot` if there is none to take
 
-  bool is_chunked() const { return rows > RecurrenceTables::kMostTokens; }
+  bool is_chunked() const { return rows > RecurrenceTables::kMaxTokens; }
 };
 
 std::vector<Piece> cut_into_pieces(const Step& step, bool chunks) {
   std::vector<Piece> pieces;
   for (const StepSequence& sequence : step.sequences) {
-    const int slot = working_slot(sequence);
+    const int slot = working_slot(step, sequence);
     int done = 0;
-    for (const StateWrite& write : sequence.state_writes) {
+    for (const StateWrite& write : step.state_writes_of(sequence)) {
       for (const int end = rows_before(step, sequence, write); done < end;) {
-        const bool whole = chunks && end - done >= kLeastChunkedRows;
-        const int rows = whole ? end - done : std::min(end - done, RecurrenceTables::kMostTokens);
+        const bool whole = chunks && end - done >= kMinChunkedRows;
+        const int rows = whole ? end - done : std::min(end - done, RecurrenceTables::kMaxTokens);
         pieces.push_back({sequence.first_row + done, rows, slot, slot});
         done += rows;
       }
@@ -51,13 +55,13 @@ std::vector<Piece> cut_into_pieces(const Step& step, bool chunks) {
 }
 
 // The operator runs its sequences side by side, so two pieces of one cannot share a launch.
-size_t launch_size(std::span<const Piece> pieces, int most_rows) {
+size_t launch_size(std::span<const Piece> pieces, int max_rows) {
   if (pieces.front().is_chunked()) return 1;
   size_t size = 1;
   for (int rows = pieces.front().rows; size < pieces.size(); ++size) {
     const Piece& next = pieces[size];
     rows += next.rows;
-    if (next.is_chunked() || next.slot == pieces[size - 1].slot || rows > most_rows) break;
+    if (next.is_chunked() || next.slot == pieces[size - 1].slot || rows > max_rows) break;
   }
   return size;
 }
@@ -95,14 +99,13 @@ bool vendor_convolves(const Context& context, const DeltaSpec& spec) {
 }  // namespace
 
 ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step)
-    : by_vendor(vendor_convolves(context, spec) &&
-                std::ranges::all_of(step.sequences, stays_in_one_slot)) {
+    : by_vendor(vendor_convolves(context, spec) && each_stays_in_one_slot(step)) {
   JoinedTable table;
   if (by_vendor) {
     std::vector<int32_t> ends = {0}, own_slots, continues;
     for (const StepSequence& sequence : step.sequences) {
       ends.push_back(sequence.first_row + sequence.rows);
-      own_slots.push_back(working_slot(sequence));
+      own_slots.push_back(working_slot(step, sequence));
       continues.push_back(sequence.has_initial_state ? 1 : 0);
       decodes = decodes && sequence.has_initial_state && sequence.rows == 1;
     }
@@ -127,7 +130,7 @@ ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step
     for (int token = 0; token < sequence.rows; ++token) {
       for (int tap = 0; tap <= past; ++tap) tap_rows.push_back(row_of(token - past + tap));
     }
-    for (const StateWrite& write : sequence.state_writes) {
+    for (const StateWrite& write : step.state_writes_of(sequence)) {
       for (int tap = 0; tap < past; ++tap) {
         saved_rows.push_back(row_of(rows_before(step, sequence, write) - past + tap));
         slot_rows.push_back(write.slot * past + tap);
@@ -144,17 +147,18 @@ ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step
 }
 
 int RecurrenceTables::slot_count(const Context& context) {
-  return std::max(spare_slot(context) + 1, kMostTokens);
+  return std::max(spare_slot(context) + 1, kMaxTokens);
 }
 
 RecurrenceTables::RecurrenceTables(Context& context, const DeltaSpec& spec, const Step& step) {
   for (const StepSequence& sequence : step.sequences) {
     const int from = sequence.has_initial_state ? sequence.read_slot : kZeroState;
-    if (from != working_slot(sequence)) beginnings.push_back({from, working_slot(sequence)});
+    if (from != working_slot(step, sequence))
+      beginnings.push_back({from, working_slot(step, sequence)});
   }
 
-  const bool chunks = context.plan().device.capabilities.chunks_delta_rule &&
-                      spec.value_heads <= 64 && std::max(spec.key_dim, spec.value_dim) <= 128;
+  const bool chunks = context.plan().device.profile.chunks_delta_rule && spec.value_heads <= 64 &&
+                      std::max(spec.key_dim, spec.value_dim) <= 128;
   const std::vector<Piece> pieces = cut_into_pieces(step, chunks);
   runs.reserve(pieces.size());  // the table points into them
   JoinedTable table;

@@ -15,7 +15,8 @@ inline int spare_slot(const Context& context) { return context.plan().limits.sta
 struct ConvTables {
   ConvTables(Context& context, const DeltaSpec& spec, const Step& step);
 
-  // vllm-ascend's operator updates one slot a sequence, so it cannot fork or save on the way.
+  // vllm-ascend's operator updates one slot a sequence, so it cannot resume from another or save on
+  // the way.
   bool by_vendor = false;
   bool decodes = true;  // every sequence adds one token to a state that it has
   Tensor starts, slots, has_state;
@@ -30,7 +31,7 @@ struct ConvTables {
 // How every layer's delta rule runs in one step. A sequence works in the slot that it writes last.
 struct RecurrenceTables {
   // The recurrent operator takes this many tokens of a sequence, and no more tokens than slots.
-  static constexpr int kMostTokens = 8;
+  static constexpr int kMaxTokens = 8;
   static constexpr int kZeroState = -1;
 
   struct SlotCopy {

@@ -2,6 +2,7 @@
 
 #include "backend/ascend/ascend_backend.h"
 #include "backend/ascend/gated_delta.h"
+#include "backend/ascend/profile.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "sluice/error.h"
@@ -26,7 +27,7 @@ std::string runtime_version() {
   return concat(major, '.', minor, '.', patch);
 }
 
-Device identify_chip(int index) {
+Device identify_chip(int index, bool has_dispatch_operator) {
   const char* soc_name = runtime().aclrtGetSocName();
   const auto property = [&](acl::DeviceAttribute attribute) {
     int64_t value = 0;
@@ -35,13 +36,13 @@ Device identify_chip(int index) {
   const int64_t cube_cores = property(acl::DeviceAttribute::kCubeCores);
   const int64_t vector_cores = property(acl::DeviceAttribute::kVectorCores);
   const bool answered = soc_name != nullptr && cube_cores > 0 && vector_cores > 0;
-  Device device = ascend_device(answered ? soc_name : "");
+  Device device = describe_chip(answered ? soc_name : "", has_dispatch_operator);
   if (device.query_failed && soc_name != nullptr)
     device.reason += concat("; CANN calls it ", soc_name);
   if (answered)
     device.reason += concat(" with ", cube_cores, " cube and ", vector_cores, " vector cores");
   device.reason += concat("; ACL ", runtime_version());
-  if (vector_cores < kFusedVectorCores) device.capabilities.exchange.max_fused_ranks = 0;
+  if (vector_cores < kFusedVectorCores) device.profile.exchange.max_fused_ranks = 0;
   return device;
 }
 
@@ -54,7 +55,9 @@ Device find_device(int index) {
   bare.device.index = index;
   Context context(bare, nullptr);
 
-  Device device = identify_chip(index);
+  const Operators& operators = context.operators();
+  Device device =
+      identify_chip(index, operators.has(aclnn::kDispatch) && operators.has(aclnn::kCombine));
   device.index = index;
   device.visible = count;
   device.host_cpus = usable_cpus();
@@ -65,15 +68,13 @@ Device find_device(int index) {
   device.available_bytes = static_cast<int64_t>(free_bytes);
   device.total_bytes = static_cast<int64_t>(total_bytes);
 
-  const Operators& operators = context.operators();
   device.operators = operators.description();
-  ExchangeCapabilities& exchange = device.capabilities.exchange;
+  ExchangeProfile& exchange = device.profile.exchange;
   exchange.has_fused_int8 = operators.has(aclnn::kFusedInt8);
   exchange.has_fused_float = operators.has(aclnn::kFusedHalf);
-  if (!operators.has(aclnn::kDispatch) || !operators.has(aclnn::kCombine))
-    exchange.most_dispatched_hidden = 0;
-  if (device.capabilities.chunks_delta_rule && !chunked_rule_works(context)) {
-    device.capabilities.chunks_delta_rule = false;
+  if (device.profile.chunks_delta_rule && !chunked_rule_works(context)) {
+    device.profile.chunks_delta_rule = false;
+    device.profile.recurrent_state_remark = describe_chip("").profile.recurrent_state_remark;
     device.operators += "; not ChunkGatedDeltaRule, which failed a trial";
   }
   return device;

@@ -17,39 +17,39 @@ class Exchange {
   int rank() const { return rank_; }
 
   // residual += scale * the weighted sum of each row's routed experts. Every rank must call it,
-  // with the same `most_rows`.
+  // with the same `max_rank_rows`.
   void run(const AscendExperts& experts, const Tensor& x, const AscendRouting& routing,
-           int most_rows, float scale, const Tensor& residual);
+           int max_rank_rows, float scale, const Tensor& residual);
 
  private:
   // A rank's part in one call of an operator. It has at least one row.
-  struct Round {
+  struct Call {
     const AscendExperts& experts;
-    Tensor x, seats, weights;
-    int64_t most_rows;  // of any rank
+    Tensor x, expert_ids, weights;
+    int64_t max_rank_rows;  // of any rank
     bool int8_wire;
 
     int64_t rows() const { return x.dims[0]; }
-    int64_t top_k() const { return seats.dims[1]; }
+    int64_t top_k() const { return expert_ids.dims[1]; }
   };
-  // The (token, slot) pairs in order of seat.
+  // The (token, expert) pairs in order of physical expert.
   struct Sorted {
     Rows rows;
-    Tensor row_of_pair;  // -1 outside the seats that were asked for
+    Tensor row_of_pair;  // -1 outside the physical experts that were asked for
     Tensor counts;
   };
 
-  Round padded(const Round& round, int64_t rows);
-  int64_t most_arrivals(const Round& round) const;
-  Sorted sort_by_seat(const Round& round, int first_seat, int seats, bool quantizes);
+  Call padded(const Call& call, int64_t rows);
+  int64_t max_arrivals(const Call& call) const;
+  Sorted sort_by_expert(const Call& call, int first_expert, int local_experts, bool quantizes);
   Tensor weighted_sum(const Tensor& results, const Tensor& row_of_pair, const Tensor& weights);
 
   // Each returns the weighted sums, [rows or more, hidden].
-  Tensor alone(const Round& round);
-  Tensor fused(const Round& round);
-  Tensor dispatch_and_combine(const Round& round);
-  Tensor gather_all(const Round& own);
-  Tensor all_to_all(const Round& round);
+  Tensor alone(const Call& call);
+  Tensor fused(const Call& call);
+  Tensor dispatch_and_combine(const Call& call);
+  Tensor gather_all(const Call& own);
+  Tensor all_to_all(const Call& call);
 
   Context& context_;
   int rank_;

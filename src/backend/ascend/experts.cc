@@ -10,17 +10,17 @@ namespace sluice::ascend {
 
 AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& spec,
                              const MoeWeights& weights, const Placement& placement, int rank)
-    : context_(context), seats_(placement.most_experts()) {
-  const int granule = context.plan().device.capabilities.expert_granule;
+    : context_(context), local_experts_(placement.max_local_experts()) {
+  const int granule = context.plan().device.profile.expert_granule;
   const int64_t hidden = round_up(weights.experts.front().gate.cols, granule);
   const int64_t width = round_up(spec.width, granule);
   std::vector<Packer::Part> first, second;
-  int64_t seat = 0;
+  int64_t local = 0;
   for (const int id : placement.experts_of_rank[rank]) {
     const FfnWeights& expert = weights.experts[id];
-    first.push_back({&expert.gate, 2 * seat * width});
-    first.push_back({&expert.up, (2 * seat + 1) * width});
-    second.push_back({&expert.down, seat++ * hidden});
+    first.push_back({&expert.gate, 2 * local * width});
+    first.push_back({&expert.up, (2 * local + 1) * width});
+    second.push_back({&expert.down, local++ * hidden});
   }
   // A rank that holds no expert still needs stacks of the right types.
   const FfnWeights nothing = {weights.experts.front().gate.slice_rows(0, 0),
@@ -28,17 +28,17 @@ AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& sp
                               weights.experts.front().down.slice_rows(0, 0)};
   first.push_back({&nothing.gate, 0});
   second.push_back({&nothing.down, 0});
-  gate_up_ = load_stack(packer, {seats_, hidden, 2 * width}, first);
-  down_ = load_stack(packer, {seats_, width, hidden}, second);
+  gate_up_ = load_stack(packer, {local_experts_, hidden, 2 * width}, first);
+  down_ = load_stack(packer, {local_experts_, width, hidden}, second);
 
-  std::vector<int32_t> seats = placement.owners_seen_from(rank, spec.experts);
+  std::vector<int32_t> ids = placement.owners_seen_from(rank, spec.experts);
   bool in_order = true;
   for (int expert = 0; expert < spec.experts; ++expert) {
-    const std::vector<int>& held = placement.experts_of_rank[seats[expert]];
-    seats[expert] = seats[expert] * seats_ + (std::ranges::find(held, expert) - held.begin());
-    in_order = in_order && seats[expert] == expert;
+    const std::vector<int>& held = placement.experts_of_rank[ids[expert]];
+    ids[expert] = ids[expert] * local_experts_ + (std::ranges::find(held, expert) - held.begin());
+    in_order = in_order && ids[expert] == expert;
   }
-  if (!in_order) seat_of_expert_ = context.constant(Type::kInt32, {spec.experts}, seats.data());
+  if (!in_order) physical_ids_ = context.constant(Type::kInt32, {spec.experts}, ids.data());
 
   if (spec.shared_width > 0) {
     shared_gate_up_.emplace(context, packer, std::array{weights.shared.gate, weights.shared.up});
@@ -67,9 +67,9 @@ AscendExperts::Stack AscendExperts::load_stack(Packer& packer, const Dims& dims,
   return stack;
 }
 
-Tensor AscendExperts::seats_of(const Tensor& experts) const {
-  if (!seat_of_expert_.present()) return experts;
-  return select_rows(context_, seat_of_expert_, experts.flat()).reshaped(experts.dims);
+Tensor AscendExperts::physical_ids(const Tensor& experts) const {
+  if (!physical_ids_.present()) return experts;
+  return select_rows(context_, physical_ids_, experts.flat()).reshaped(experts.dims);
 }
 
 Tensor AscendExperts::grouped_product(const Stack& stack, Rows rows, const Tensor& counts) const {
@@ -77,7 +77,7 @@ Tensor AscendExperts::grouped_product(const Stack& stack, Rows rows, const Tenso
   constexpr int kGroupsOfRows = 0;
   if (stack.is_int8() && !rows.scales.present()) rows = quantized(context_, rows.values);
   // A single count is refused, but is also its own running sum.
-  const int as_counts = seats_ > 1 ? 1 : 0;
+  const int as_counts = local_experts_ > 1 ? 1 : 0;
   Tensor out = context_.scratch(context_.half(), {rows.count(), stack.values.dims[2]});
   context_.launch(aclnn::kGroupedMatmul, {rows.values}, {stack.values}, {}, {stack.scales}, {}, {},
                   {}, {rows.scales}, counts, {}, {}, {}, kOneOutput, kGroupsOfRows, as_counts, 0,

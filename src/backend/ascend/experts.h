@@ -9,13 +9,14 @@ namespace sluice::ascend {
 // One layer's experts on this rank.
 //
 // The operators want equally many experts on every rank, numbered rank by rank. So every rank has
-// as many seats as the fullest one has experts, and routing's experts are translated to seats.
+// room for as many as the fullest one, and the router's logical ids are translated to physical
+// ones.
 class AscendExperts : public Experts {
  public:
-  // One matrix of each seat.
+  // One matrix of each physical expert.
   struct Stack {
-    Tensor values;  // NZ [seats, inputs, outputs]
-    Tensor scales;  // [seats, outputs], of INT8 only
+    Tensor values;  // NZ [physical experts, inputs, outputs]
+    Tensor scales;  // [physical experts, outputs], of INT8 only
 
     bool is_int8() const { return values.type == Type::kInt8; }
   };
@@ -23,15 +24,16 @@ class AscendExperts : public Experts {
   AscendExperts(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights,
                 const Placement& placement, int rank);
 
-  int seats() const { return seats_; }
+  int local_experts() const { return local_experts_; }
   // Of the rows that the routed experts take and give, padded with zeros.
   int64_t row_width() const { return down_.values.dims[2]; }
   const Stack& gate_up() const { return gate_up_; }
   const Stack& down() const { return down_; }
 
-  // Among the seats of all ranks.
-  Tensor seats_of(const Tensor& experts) const;
-  // The FFN of rows that are sorted by seat, with `counts` for each. Any further rows give junk.
+  // Among the physical experts of all ranks.
+  Tensor physical_ids(const Tensor& experts) const;
+  // The FFN of rows that are sorted by physical expert, with `counts` for each. Any further rows
+  // give junk.
   Tensor apply(const Rows& rows, const Tensor& counts) const;
   // residual += scale * weights * the shared expert, if there is one.
   void add_shared(const Tensor& x, const Tensor& weights, float scale,
@@ -42,9 +44,9 @@ class AscendExperts : public Experts {
   Tensor grouped_product(const Stack& stack, Rows rows, const Tensor& counts) const;
 
   Context& context_;
-  int seats_;
+  int local_experts_;
   Stack gate_up_, down_;
-  Tensor seat_of_expert_;  // absent where it would change nothing
+  Tensor physical_ids_;  // absent where it would change nothing
   std::optional<AscendLinear> shared_gate_up_, shared_down_;
 };
 

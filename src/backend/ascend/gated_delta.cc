@@ -17,7 +17,7 @@ constexpr int64_t kConvRows = 512;
 }  // namespace
 
 AscendGatedDelta::AscendGatedDelta(Context& context, const DeltaSpec& spec,
-                                   const DeltaWeights& weights)
+                                   const DeltaWeights& weights, CacheStore& cache)
     : context_(context),
       spec_(spec),
       dt_bias_(load_vector(context, weights.dt_bias)),
@@ -38,10 +38,10 @@ AscendGatedDelta::AscendGatedDelta(Context& context, const DeltaSpec& spec,
       float_constant(context, Type::kF32, {spec.key_dim},
                      std::vector(spec.key_dim, 1 / std::sqrt(static_cast<float>(spec.key_dim))));
 
-  histories_ = context.zeros(type_of(state.conv_dtype),
-                             {spare_slot(context) + 1, spec.conv_width - 1, channels});
-  states_ = context.allocate(
-      type_of(state.recurrent_dtype),
+  histories_ = cache_pool(cache, CacheKind::kStateSlot, type_of(state.conv_dtype),
+                          {spare_slot(context) + 1, spec.conv_width - 1, channels});
+  states_ = cache_pool(
+      cache, CacheKind::kStateSlot, type_of(state.recurrent_dtype),
       {RecurrenceTables::slot_count(context), spec.value_heads, spec.value_dim, spec.key_dim});
 }
 

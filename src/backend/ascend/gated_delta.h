@@ -7,7 +7,8 @@ namespace sluice::ascend {
 
 class AscendGatedDelta : public GatedDelta {
  public:
-  AscendGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights);
+  AscendGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
+                   CacheStore& cache);
 
   const DeltaSpec& spec() const { return spec_; }
   void apply(const DeltaTables& tables, const Tensor& projected, const Tensor& out);

@@ -3,14 +3,6 @@
 #include <utility>
 
 namespace sluice::ascend {
-namespace {
-
-std::vector<Weight> router_parts(const MoeWeights& weights) {
-  if (!weights.shared_gate.present()) return {weights.router};
-  return {weights.router, weights.shared_gate};
-}
-
-}  // namespace
 
 AscendRouting::AscendRouting(Context& context, const MoeSpec& spec) {
   const int rows = context.plan().limits.max_batched_tokens;
@@ -19,29 +11,11 @@ AscendRouting::AscendRouting(Context& context, const MoeSpec& spec) {
   if (spec.shared_width > 0) shared_weights = context.allocate(Type::kF32, {rows, 1});
 }
 
-void AscendRouting::write(Context& context, std::span<const int32_t> chosen,
-                          std::span<const float> shares) const {
-  const auto top_k = static_cast<size_t>(experts.dims[1]);
-  const size_t slots = top_k + (shared_weights.present() ? 1 : 0);
-  std::vector<int32_t> routed;
-  std::vector<float> routed_shares, shared_shares;
-  for (size_t pair = 0; pair < chosen.size(); ++pair) {
-    // The operators cannot skip a slot, so it goes to some expert with no weight.
-    const bool skipped = chosen[pair] < 0;
-    const size_t slot = pair % slots;
-    (slot < top_k ? routed_shares : shared_shares).push_back(skipped ? 0 : shares[pair]);
-    if (slot < top_k) routed.push_back(skipped ? static_cast<int32_t>(slot) : chosen[pair]);
-  }
-  context.copy_bytes(context.table(routed), experts);
-  context.copy_bytes(context.table(routed_shares), weights);
-  if (shared_weights.present()) context.copy_bytes(context.table(shared_shares), shared_weights);
-}
-
 AscendRouter::AscendRouter(Context& context, Packer& packer, const MoeSpec& spec,
                            const MoeWeights& weights)
     : context_(context),
       spec_(spec),
-      logits_(context, packer, router_parts(weights)),
+      logits_(context, packer, weights.gates()),
       choices_(context.stream().allocate(
           sizeof(int32_t) * context.plan().limits.max_batched_tokens * spec.top_k,
           Place::kPinnedHost)),
@@ -71,7 +45,8 @@ void AscendRouter::count_choices() const {
   for (const int32_t expert : std::span(choices, std::exchange(uncounted_, 0))) ++load_.at(expert);
 }
 
-const std::vector<int64_t>& AscendRouter::load() const {
+std::vector<int64_t> AscendRouter::expert_load() const {
+  context_.stream().make_current();
   context_.synchronize();
   count_choices();
   return load_;

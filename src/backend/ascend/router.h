@@ -7,10 +7,6 @@ namespace sluice::ascend {
 struct AscendRouting : Routing {
   AscendRouting(Context& context, const MoeSpec& spec);
 
-  // See Backend::write_routing.
-  void write(Context& context, std::span<const int32_t> chosen,
-             std::span<const float> shares) const;
-
   Tensor experts, weights;  // [max tokens, top_k]
   Tensor shared_weights;    // [max tokens, 1], if there is a shared expert
 };
@@ -21,7 +17,7 @@ class AscendRouter : public Router {
 
   void route(const Tensor& x, const AscendRouting& routing);
   // Waits for the device.
-  const std::vector<int64_t>& load() const;
+  std::vector<int64_t> expert_load() const override;
 
  private:
   void count_choices() const;

@@ -11,7 +11,7 @@
 namespace sluice::ascend {
 namespace {
 
-using Requests = std::span<const SampleRequest>;
+using Requests = std::span<const SamplingMetadata>;
 
 // Bounds the scratch memory, which is some 40 bytes a logit.
 constexpr size_t kDrawnRows = 16;
@@ -22,7 +22,7 @@ struct Adjustment {
   float shift = 0;
 };
 
-std::map<Token, Adjustment> adjustments(const SampleRequest& request) {
+std::map<Token, Adjustment> adjustments(const SamplingMetadata& request) {
   std::map<Token, Adjustment> changed;
   if (request.has_penalties()) {
     if (request.repetition_penalty != 1) {
@@ -71,15 +71,15 @@ void apply_mask(Context& context, const Tensor& row, std::span<const uint32_t> a
 }
 
 // Draws from some rows of logits.
-class Lottery {
+class RandomSampler {
  public:
-  Lottery(Context& context, Requests requests) : context_(context), requests_(requests) {}
+  RandomSampler(Context& context, Requests requests) : context_(context), requests_(requests) {}
 
   void draw(const Tensor& logits, const Tensor& tokens) const {
     const Tensor weights = weigh(logits);
     if (std::ranges::any_of(requests_, cuts_by_rank)) keep_best(logits, weights);
     // A weight equal to min_p is kept.
-    const Tensor alive = greater(weights, column([](const SampleRequest& request) {
+    const Tensor alive = greater(weights, column([](const SamplingMetadata& request) {
                                    return request.min_p * (1 - FLT_EPSILON);
                                  }));
     multiply(context_, weights, alive);
@@ -88,23 +88,23 @@ class Lottery {
     // of the draw; neither can choose a dead one.
     const Tensor sums = running_sums(weights);
     const Tensor score = greater(
-        sums, share_of_total(sums, [](const SampleRequest& request) { return request.draw; }));
+        sums, share_of_total(sums, [](const SamplingMetadata& request) { return request.draw; }));
     multiply(context_, score, alive);
     accumulate(context_, alive, 1, score);
     context_.launch(aclnn::kArgMax, score, 1, false, tokens);
   }
 
  private:
-  using Field = FunctionRef<float(const SampleRequest&)>;
+  using Field = FunctionRef<float(const SamplingMetadata&)>;
 
-  static bool cuts_by_rank(const SampleRequest& request) {
+  static bool cuts_by_rank(const SamplingMetadata& request) {
     return request.temperature > 0 && (request.top_k > 0 || request.top_p < 1);
   }
 
   Tensor column(Field field) const {
     std::vector<float> values;
     values.reserve(requests_.size());
-    for (const SampleRequest& request : requests_) values.push_back(field(request));
+    for (const SamplingMetadata& request : requests_) values.push_back(field(request));
     return context_.table(values).split(0, std::ssize(values));
   }
 
@@ -133,7 +133,7 @@ class Lottery {
     Tensor weights = context_.scratch_like(logits);
     context_.launch(aclnn::kMax, logits, {1}, true, best);
     context_.launch(aclnn::kAdd, logits, best, {-1}, weights);
-    multiply(context_, weights, column([](const SampleRequest& request) {
+    multiply(context_, weights, column([](const SamplingMetadata& request) {
                return 1 / std::max(request.temperature, FLT_MIN);
              }));
     context_.launch(aclnn::kExp, weights, weights);
@@ -150,22 +150,23 @@ class Lottery {
     // No token past the largest top-k can stay.
     int64_t width = 1;
     const int64_t vocabulary = logits.dims[1];
-    const auto kept = [&](const SampleRequest& request) {
+    const auto kept = [&](const SamplingMetadata& request) {
       return request.top_k > 0 ? std::min<int64_t>(request.top_k, vocabulary) : vocabulary;
     };
-    for (const SampleRequest& request : requests_) {
+    for (const SamplingMetadata& request : requests_) {
       if (request.temperature > 0) width = std::max(width, kept(request));
     }
     std::vector<float> ranks(width);
     for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank] = static_cast<float>(rank);
     const Tensor best = greater(
-        column([&](const SampleRequest& request) { return static_cast<float>(kept(request)); }),
+        column([&](const SamplingMetadata& request) { return static_cast<float>(kept(request)); }),
         context_.table(ranks).split(0, 1));
     multiply(context_, best, ranked.cols(0, width));
 
     const Tensor before = running_sums(best);
-    const Tensor enough = share_of_total(
-        before, [](const SampleRequest& request) { return request.top_p < 1 ? request.top_p : 2; });
+    const Tensor enough = share_of_total(before, [](const SamplingMetadata& request) {
+      return request.top_p < 1 ? request.top_p : 2;
+    });
     accumulate(context_, best, -1, before);
     multiply(context_, best, greater(enough, before));
     context_.clear(sorted);
@@ -194,12 +195,12 @@ void sample_rows(Context& context, const Tensor& logits, Requests requests,
       apply_mask(context, logits.rows(row, 1), requests[row].allowed);
   }
   context.launch(aclnn::kArgMax, logits, 1, false, answers.rows(0, rows));
-  const auto draws = [](const SampleRequest& request) { return request.temperature > 0; };
+  const auto draws = [](const SamplingMetadata& request) { return request.temperature > 0; };
   for (size_t first = 0; first < requests.size(); first += kDrawnRows) {
     const Requests some = requests.subspan(first, std::min(kDrawnRows, requests.size() - first));
     if (std::ranges::none_of(some, draws)) continue;
     const Context::Scope piece(context);
-    Lottery(context, some)
+    RandomSampler(context, some)
         .draw(logits.rows(first, std::ssize(some)), answers.rows(rows + first, std::ssize(some)));
   }
 

@@ -7,8 +7,8 @@
 
 namespace sluice::ascend {
 
-// Backend::sample, on the device; only the tokens come back. Waits for it once.
-void sample_rows(Context& context, const Tensor& logits, std::span<const SampleRequest> requests,
+// Sampler::sample, on the device; only the tokens come back. Waits for it once.
+void sample_rows(Context& context, const Tensor& logits, std::span<const SamplingMetadata> requests,
                  std::span<Token> tokens);
 
 }  // namespace sluice::ascend

@@ -25,7 +25,7 @@ int visible_devices() {
   return static_cast<int>(count);
 }
 
-Stream::Stream(int device, Transport* peers) : device_(device), peers_(peers) {
+NpuStream::NpuStream(int device, Transport* peers) : device_(device), peers_(peers) {
   check(runtime().aclrtSetDevice(device), concat("opening NPU ", device).c_str());
   try {
     check(runtime().aclrtGetCurrentContext(&context_), "aclrtGetCurrentContext");
@@ -36,22 +36,22 @@ Stream::Stream(int device, Transport* peers) : device_(device), peers_(peers) {
   }
 }
 
-Stream::~Stream() {
+NpuStream::~NpuStream() {
   if (!finish()) return;
   runtime().aclrtDestroyStream(stream_);
   runtime().aclrtResetDevice(device_);
 }
 
-void Stream::make_current() const {
+void NpuStream::make_current() const {
   check(runtime().aclrtSetCurrentContext(context_), "aclrtSetCurrentContext");
 }
 
-acl::Stream Stream::queue() {
+acl::Stream NpuStream::queue() {
   busy_ = true;
   return stream_;
 }
 
-void Stream::synchronize(const char* work) {
+void NpuStream::synchronize(const char* work) {
   while (busy_) {
     const acl::Error status =
         runtime().aclrtSynchronizeStreamWithTimeout(stream_, kPatienceMilliseconds);
@@ -66,7 +66,7 @@ void Stream::synchronize(const char* work) {
   }
 }
 
-bool Stream::finish() noexcept {
+bool NpuStream::finish() noexcept {
   if (stuck_) return false;
   runtime().aclrtSetCurrentContext(context_);
   if (busy_) {
@@ -77,7 +77,7 @@ bool Stream::finish() noexcept {
   return !stuck_;
 }
 
-std::shared_ptr<std::byte> Stream::allocate(size_t bytes, Place place) {
+std::shared_ptr<std::byte> NpuStream::allocate(size_t bytes, Place place) {
   void* memory = nullptr;
   const bool on_device = place == Place::kDevice;
   const acl::Error status =
@@ -103,7 +103,7 @@ std::byte* Arena::take(size_t bytes) {
   std::byte* memory = blocks_[top_.block].memory.get() + top_.used;
   top_.used += bytes;
   top_.taken += bytes;
-  most_taken_ = std::max(most_taken_, top_.taken);
+  max_taken_ = std::max(max_taken_, top_.taken);
   return memory;
 }
 
@@ -112,7 +112,7 @@ void Arena::reset() {
   if (blocks_.size() <= 1) return;
   blocks_.clear();
   // With room to spare, as a prompt's needs grow with every step.
-  add_block(most_taken_ + most_taken_ / 4);
+  add_block(max_taken_ + max_taken_ / 4);
 }
 
 void Arena::add_block(size_t bytes) {

@@ -15,13 +15,13 @@ enum class Place { kDevice, kPinnedHost };
 int visible_devices();
 
 // One NPU, held open, and the one queue of work on it. It must outlive the memory that it gives.
-class Stream {
+class NpuStream {
  public:
   // `peers`, if any, are the ranks that queued work may wait for.
-  Stream(int device, Transport* peers);
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-  ~Stream();
+  NpuStream(int device, Transport* peers);
+  NpuStream(const NpuStream&) = delete;
+  NpuStream& operator=(const NpuStream&) = delete;
+  ~NpuStream();
 
   // CANN keeps the current device per thread, and a back end is called from more than one.
   void make_current() const;
@@ -52,7 +52,7 @@ class Arena {
     size_t taken = 0;  // of all blocks
   };
 
-  Arena(Stream& stream, Place place) : stream_(stream), place_(place) {}
+  Arena(NpuStream& stream, Place place) : stream_(stream), place_(place) {}
 
   std::byte* take(size_t bytes);
   Mark mark() const { return top_; }
@@ -68,11 +68,11 @@ class Arena {
 
   void add_block(size_t bytes);
 
-  Stream& stream_;
+  NpuStream& stream_;
   Place place_;
   std::vector<Block> blocks_;
   Mark top_;
-  size_t most_taken_ = 0;
+  size_t max_taken_ = 0;
 };
 
 }  // namespace sluice::ascend

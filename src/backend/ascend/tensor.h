@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/ascend/cann/acl.h"
+#include "backend/cache_store.h"
 #include "base/dtype.h"
 
 namespace sluice::ascend {
@@ -55,7 +56,13 @@ struct Tensor {
   Dims dims;
   Dims strides;
   bool nz = false;
-  std::shared_ptr<std::byte> owner;  // null for scratch memory
+  std::shared_ptr<std::byte> owner;  // null for scratch memory and the caches
 };
+
+// A new pool, whose entries are the first axis.
+inline Tensor cache_pool(CacheStore& cache, CacheKind kind, Type type, const Dims& dims) {
+  const size_t entry_bytes = element_count(dims) / dims[0] * type_bytes(type);
+  return Tensor::over(cache.add_pool(kind, dims[0], entry_bytes), type, dims);
+}
 
 }  // namespace sluice::ascend

@@ -8,7 +8,7 @@ namespace sluice::cpu {
 namespace {
 
 // Enough for a few rows at the greatest depth, or for many more at a usual one.
-size_t most_partials(const AttentionSpec& spec, int max_model_len) {
+size_t partial_capacity(const AttentionSpec& spec, int max_model_len) {
   return size_t{4} * spec.heads * ceil_div(max_model_len, kSegmentTokens);
 }
 
@@ -16,12 +16,12 @@ size_t most_partials(const AttentionSpec& spec, int max_model_len) {
 
 size_t CpuAttention::staged_bytes(const Kernels& kernels, const AttentionSpec& spec,
                                   int max_model_len) {
-  return sizeof(float) * most_partials(spec, max_model_len) *
+  return sizeof(float) * partial_capacity(spec, max_model_len) *
          kernels.attention_partial_floats(spec.head_dim);
 }
 
 CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
-                           const AttentionWeights& weights)
+                           const AttentionWeights& weights, CacheStore& cache)
     : context_(context),
       spec_(spec),
       q_norm_(weights.q_norm.read_floats()),
@@ -29,8 +29,9 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
       key_bytes_(sizeof(uint16_t) * kPageTokens * round_up(spec.head_dim, 2)),
       head_bytes_(key_bytes_ + sizeof(uint16_t) * kPageTokens *
                                    round_up(spec.head_dim, context.kernels.panel_width)),
-      pages_(head_bytes_ * spec.kv_heads * context.limits.kv_pages),
-      most_partials_(most_partials(spec, context.limits.max_model_len)) {
+      pages_(
+          cache.add_pool(CacheKind::kPage, context.limits.kv_pages, head_bytes_ * spec.kv_heads)),
+      max_partials_(partial_capacity(spec, context.limits.max_model_len)) {
   const Limits& limits = context.limits;
   context.reserve_scratch(context.kernels.attention_scratch_bytes(spec.head_dim));
   context.between_stages.reserve(staged_bytes(context.kernels, spec, limits.max_model_len));
@@ -46,20 +47,15 @@ void CpuAttention::apply(const Step& step, bool only_outputs, CpuBuffer& project
   clear_new_pages(step);
   context_.for_each_row(step.rows(), [&](int row, int thread) {
     const auto after = std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row);
-    norm_and_rotate(projected.row(row), step.positions[row], context_.scratch<float>(thread));
-    append(projected.row(row), *(after - 1), step.positions[row]);
+    norm_and_rotate(projected.row(row), step.rotary_positions[row],
+                    context_.scratch<float>(thread));
+    append(projected.row(row), step.pages_of(*(after - 1)), step.positions[row]);
   });
-  if (step.pass != Pass::kDraftKeys) attend(step, only_outputs, projected, out);
-}
-
-void CpuAttention::copy_page(const PageCopy& copy) {
-  const KvHead kv = kv_head(0);
-  std::memcpy(kv.first_page + copy.to * kv.page_stride, kv.first_page + copy.from * kv.page_stride,
-              kv.page_stride);
+  attend(step, only_outputs, projected, out);
 }
 
 KvHead CpuAttention::kv_head(int head) const {
-  return {.first_page = pages_.data() + head * head_bytes_,
+  return {.first_page = pages_ + head * head_bytes_,
           .page_stride = spec_.kv_heads * head_bytes_,
           .value_offset = key_bytes_,
           .head_dim = spec_.head_dim};
@@ -72,7 +68,7 @@ void CpuAttention::clear_new_pages(const Step& step) {
     const int first = step.positions[sequence.first_row];
     for (int page = ceil_div(first, kPageTokens); page * kPageTokens < first + sequence.rows;
          ++page) {
-      new_pages_.push_back(sequence.pages[page]);
+      new_pages_.push_back(step.pages_of(sequence)[page]);
     }
   }
   const KvHead kv = kv_head(0);
@@ -118,13 +114,13 @@ void CpuAttention::norm_and_rotate(float* row, int position, float* scratch) con
   });
 }
 
-void CpuAttention::append(const float* row, const StepSequence& sequence, int position) {
+void CpuAttention::append(const float* row, std::span<const int32_t> pages, int position) {
   const int width = context_.kernels.panel_width;
   const int dim = spec_.head_dim;
   const int token = position % kPageTokens;
   for (int head = 0; head < spec_.kv_heads; ++head) {
     const KvHead kv = kv_head(head);
-    std::byte* page = kv.first_page + sequence.pages[position / kPageTokens] * kv.page_stride;
+    std::byte* page = kv.first_page + pages[position / kPageTokens] * kv.page_stride;
 
     // Keys are [token panels, pairs of dimensions, tokens, 2].
     const float* key = row + spec_.key_offset() + head * dim;
@@ -149,7 +145,7 @@ size_t CpuAttention::cut_into_tiles(const Step& step, bool only_outputs, size_t 
   size_t partials = 0;
   tiles_.clear();
   for (const StepSequence& sequence : step.sequences) {
-    const size_t most_segments =
+    const size_t max_segments =
         step.positions[sequence.first_row + sequence.rows - 1] / kSegmentTokens + 1;
     const auto output = std::ranges::lower_bound(step.output_rows, sequence.first_row);
     const int first_output = output == step.output_rows.end() ? step.rows() : *output;
@@ -160,7 +156,7 @@ size_t CpuAttention::cut_into_tiles(const Step& step, bool only_outputs, size_t 
         const int last_position = step.positions[sequence.first_row + (first + rows - 1) / group];
         tiles_.push_back(
             {&sequence, head, first, rows, last_position / kSegmentTokens + 1, partials});
-        partials += rows * most_segments;
+        partials += rows * max_segments;
       }
     }
   }
@@ -179,7 +175,7 @@ void CpuAttention::attend(const Step& step, bool only_outputs, const CpuBuffer& 
   for (const Tile& tile : tiles_) rows += tile.rows;
   if (rows == 0) return;
   const bool too_few = tiles_.size() < 2 * threads - 1;
-  const bool splits_keys = too_few && partials > rows && partials <= most_partials_;
+  const bool splits_keys = too_few && partials > rows && partials <= max_partials_;
   if (too_few) cut_into_tiles(step, only_outputs, ceil_div(splits_keys ? partials : rows, threads));
   const auto tiles = static_cast<int>(tiles_.size());
 
@@ -219,7 +215,7 @@ void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer
   }
   const size_t partial_floats = context_.kernels.attention_partial_floats(spec_.head_dim);
   use({.kv = kv_head(tile.kv_head),
-       .pages = tile.sequence->pages.data(),
+       .pages = step.pages_of(*tile.sequence).data(),
        .rows = tile.rows,
        .queries = queries,
        .positions = positions,
@@ -228,7 +224,7 @@ void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer
        .gated = spec_.output_gate,
        .scratch = context_.scratch(thread),
        .partials = context_.between_stages.data<float>() +
-                   std::min(tile.first_partial, most_partials_) * partial_floats});
+                   std::min(tile.first_partial, max_partials_) * partial_floats});
 }
 
 }  // namespace sluice::cpu

@@ -8,13 +8,13 @@ namespace sluice::cpu {
 
 class CpuAttention : public Attention {
  public:
-  CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights);
+  CpuAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights,
+               CacheStore& cache);
 
   // What it needs of `Context::between_stages`.
   static size_t staged_bytes(const Kernels& kernels, const AttentionSpec& spec, int max_model_len);
 
   void apply(const Step& step, bool only_outputs, CpuBuffer& projected, CpuBuffer& out);
-  void copy_page(const PageCopy& copy);
 
  private:
   // Query rows of one sequence and KV head, numbered token * heads per KV head + head.
@@ -30,7 +30,7 @@ class CpuAttention : public Attention {
   KvHead kv_head(int head) const;
   void clear_new_pages(const Step& step);
   void norm_and_rotate(float* row, int position, float* scratch) const;
-  void append(const float* row, const StepSequence& sequence, int position);
+  void append(const float* row, std::span<const int32_t> pages, int position);
   // Returns how many partial results the tiles would have if their keys were split.
   size_t cut_into_tiles(const Step& step, bool only_outputs, size_t tallest);
   void attend(const Step& step, bool only_outputs, const CpuBuffer& projected, CpuBuffer& out);
@@ -43,8 +43,8 @@ class CpuAttention : public Attention {
   std::vector<float> k_norm_;
   size_t key_bytes_;   // of one head in one page
   size_t head_bytes_;  // its keys and values
-  Block pages_;        // [pages, kv_heads, head_bytes_]
-  size_t most_partials_;
+  std::byte* pages_;   // [pages, kv_heads, head_bytes_]
+  size_t max_partials_;
   std::vector<int32_t> new_pages_;
   std::vector<Tile> tiles_;
 };

@@ -42,19 +42,22 @@ class Context {
   // Calls work(row, thread) for each row. A few rows are not worth waking other threads for.
   template <typename Work>
   void for_each_row(int rows, Work work) {
-    constexpr int kLeastRows = 4;
-    const int per_task = std::max(kLeastRows, ceil_div(rows, balanced_tasks()));
+    constexpr int kMinRows = 4;
+    const int per_task = std::max(kMinRows, ceil_div(rows, balanced_tasks()));
     pool.run(ceil_div(rows, per_task), [&](int task, int thread) {
       const int end = std::min(rows, (task + 1) * per_task);
       for (int row = task * per_task; row < end; ++row) work(row, thread);
     });
   }
 
+  Stopwatch time(Op op) { return Stopwatch(op_seconds.of(op)); }
+
   const Kernels& kernels;
   const Limits limits;
   ThreadPool pool;
   Block encoded_inputs;  // of the matrix op that is running
   Block between_stages;  // of a mixer whose threads share heads
+  ByOp<double> op_seconds = {};
 
  private:
   std::vector<Arena> arenas_;
@@ -76,6 +79,13 @@ struct Span {
 // FP32 rows, with no gap between them.
 struct CpuBuffer : Buffer {
   float* row(int index) const { return memory.data<float>() + static_cast<size_t>(index) * cols; }
+  void read(int first_row, std::span<float> values) const override {
+    std::copy_n(row(first_row), values.size(), values.data());
+  }
+  void write(int width, std::span<const float> values) override {
+    cols = width;
+    std::ranges::copy(values, row(0));
+  }
 
   BufferKind kind = BufferKind::kResidual;
   int cols = 0;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "backend/backend.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "base/affinity.h"
@@ -15,9 +13,8 @@ namespace sluice::cpu {
 Device find_device();
 
 // `transport` joins the plan's ranks, if there are several.
-std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
-std::unique_ptr<Backend> make_backend(const Plan& plan, const Kernels& kernels,
-                                      Transport* transport = nullptr,
-                                      const NumaNodes& nodes = numa_nodes());
+Backend make_backend(const Plan& plan, Transport* transport = nullptr);
+Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transport = nullptr,
+                     const NumaNodes& nodes = numa_nodes());
 
 }  // namespace sluice::cpu

@@ -34,7 +34,7 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
       first_matrix_(spec.experts + 1),
       widest_(round_up(std::max(spec.width, spec.shared_width), 16)),
       rotation_(weights.experts.front().gate.rotation),
-      routed_inputs_(context.kernels, shape_.hidden_size, shape_.most_inputs(), rotation_),
+      routed_inputs_(context.kernels, shape_.hidden_size, shape_.max_inputs(), rotation_),
       shared_inputs_(context.kernels, shape_.hidden_size, shape_.max_tokens) {
   const int rank = exchange_.rank();
   owners_ = placement.owners_seen_from(rank, spec.experts);
@@ -67,17 +67,17 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
   workspace.routed_inputs.reserve(routed_inputs_.bytes());
   workspace.wire.reserve(shape_.max_tokens * wire_row_bytes(shape_.wire, shape_.hidden_size));
   workspace.hidden.reserve(hidden_row * batch_rows_ * context.balanced_tasks());
-  workspace.results.reserve(sizeof(uint16_t) * shape_.max_tokens * spec.slots() *
+  workspace.results.reserve(sizeof(uint16_t) * shape_.max_tokens * spec.active_experts() *
                             shape_.hidden_size);
 }
 
-void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
+void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& batch,
                                       const CpuRouting& routing, float scale,
                                       CpuBuffer& residual) const {
   const Kernels& kernels = context_.kernels;
   const int cols = shape_.hidden_size;
   // Rows that stay here pass through the wire format too, so no result depends on the placement.
-  context_.for_each_row(step.rows(), [&](int row, int thread) {
+  context_.for_each_row(batch.rows, [&](int row, int thread) {
     std::byte* wire = workspace_.wire.data() + row * wire_row_bytes(shape_.wire, cols);
     auto* floats = context_.scratch<float>(thread);
     if (rotation_ > 0) rotate_blocks(in.row(row), cols, rotation_, floats);
@@ -91,16 +91,17 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const Step& step,
   auto* const results = workspace_.results.data<uint16_t>();
   exchange_.run({.worker = *this,
                  .owners = owners_,
-                 .mode = workspace_.plan.mode_for(step.most_rows),
-                 .tokens = step.rows(),
+                 .mode = workspace_.plan.mode_for(batch.step.max_rank_rows),
+                 .tokens = batch.rows,
+                 .max_rank_tokens = batch.step.max_rank_rows,
                  .experts = routing.experts.data(),
                  .rows = workspace_.wire.data(),
                  .results = results});
 
-  const int slots = shape_.moe.slots();
-  context_.for_each_row(step.rows(), [&](int row, int) {
-    const size_t pair = static_cast<size_t>(row) * slots;
-    kernels.combine(results + pair * cols, &routing.weights[pair], slots, cols, scale,
+  const int active_experts = shape_.moe.active_experts();
+  context_.for_each_row(batch.rows, [&](int row, int) {
+    const size_t pair = static_cast<size_t>(row) * active_experts;
+    kernels.combine(results + pair * cols, &routing.weights[pair], active_experts, cols, scale,
                     residual.row(row));
   });
 }

@@ -21,9 +21,9 @@ struct MoeWorkspace {
   ExchangeLog log;
   std::deque<Exchange> exchanges;  // one for each shape of layer
   Block wire;                      // this rank's tokens, in the wire format
-  Block routed_inputs;             // its own and its guests', encoded from the wire format
+  Block routed_inputs;             // its own and its remote tokens', encoded from the wire format
   Block hidden;   // FP32 [batches, rows, widest expert], only when threads share batches
-  Block results;  // BF16 [tokens, slots, hidden size]
+  Block results;  // BF16 [tokens, active_experts, hidden size]
 };
 
 // The experts of one layer that this rank holds, and the shared one.
@@ -32,11 +32,11 @@ class CpuExperts final : public Experts, private ExpertWorker {
   CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& weights,
              const Placement& placement, MoeWorkspace& workspace);
 
-  void dispatch_ffn_combine(const CpuBuffer& in, const Step& step, const CpuRouting& routing,
-                            float scale, CpuBuffer& residual) const;
+  void dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& batch,
+                            const CpuRouting& routing, float scale, CpuBuffer& residual) const;
 
  private:
-  int most_batch_rows() const override { return batch_rows_; }
+  int max_batch_rows() const override { return batch_rows_; }
   int batches_at_once() const override { return context_.balanced_tasks(); }
   void accept(int first_input, int count, const std::byte* rows, size_t stride) const override;
   void compute(std::span<ExpertBatch> batches) const override;

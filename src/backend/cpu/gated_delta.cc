@@ -5,7 +5,8 @@
 
 namespace sluice::cpu {
 
-CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights)
+CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
+                             CacheStore& cache)
     : context_(context),
       spec_(spec),
       conv_(weights.conv.size()),
@@ -13,7 +14,8 @@ CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const Delt
       dt_bias_(weights.dt_bias.read_floats()),
       norm_(weights.norm.read_floats()),
       state_floats_(context.kernels.delta_state_floats(spec)),
-      slots_(sizeof(float) * state_floats_ * spec.key_heads * context.limits.state_slots) {
+      slots_(cache.add_pool(CacheKind::kStateSlot, context.limits.state_slots,
+                            sizeof(float) * state_floats_ * spec.key_heads)) {
   const std::vector<float> by_channel = weights.conv.read_floats();
   for (size_t i = 0; i < by_channel.size(); ++i) {
     conv_[i % spec.conv_width * spec.conv_channels() + i / spec.conv_width] = by_channel[i];
@@ -33,13 +35,13 @@ size_t CpuGatedDelta::staged_bytes(const Kernels& kernels, const DeltaSpec& spec
 }
 
 float* CpuGatedDelta::state(int slot, int key_head) const {
-  return slots_.data<float>() +
+  return reinterpret_cast<float*>(slots_) +
          (static_cast<size_t>(slot) * spec_.key_heads + key_head) * state_floats_;
 }
 
 // The state evolves in the slot where it ends up, and is copied to the others on the way.
-void CpuGatedDelta::begin(const StepSequence& sequence, int head) const {
-  float* working = state(sequence.state_writes.back().slot, head);
+void CpuGatedDelta::begin(const Step& step, const StepSequence& sequence, int head) const {
+  float* working = state(step.state_writes_of(sequence).back().slot, head);
   if (!sequence.has_initial_state) {
     std::fill_n(working, state_floats_, 0);
   } else if (const float* initial = state(sequence.read_slot, head); initial != working) {
@@ -47,16 +49,16 @@ void CpuGatedDelta::begin(const StepSequence& sequence, int head) const {
   }
 }
 
-DeltaRun CpuGatedDelta::leg_of(const Call& call, const StepSequence& sequence, int head,
-                               size_t leg) const {
-  const std::span<const StateWrite> writes = sequence.state_writes;
-  if (leg >= writes.size()) return {};
+DeltaRun CpuGatedDelta::segment_of(const Call& call, const StepSequence& sequence, int head,
+                                   size_t segment) const {
+  const std::span<const StateWrite> writes = call.step.state_writes_of(sequence);
+  if (segment >= writes.size()) return {};
   const int start = call.step.positions[sequence.first_row];
-  const int first = leg == 0 ? start : writes[leg - 1].position + 1;
+  const int first = segment == 0 ? start : writes[segment - 1].position + 1;
   const int row = sequence.first_row + first - start;
   return {.layer = &layer_,
           .key_head = head,
-          .tokens = writes[leg].position + 1 - first,
+          .tokens = writes[segment].position + 1 - first,
           .projected = call.projected.row(row),
           .out = call.out.row(row),
           .state = state(writes.back().slot, head)};
@@ -74,12 +76,12 @@ void CpuGatedDelta::apply(const Step& step, const CpuBuffer& projected, CpuBuffe
   if (heads < context_.pool.size()) return apply_in_stages(call, heads);
   context_.pool.run(heads, [&](int task, int thread) {
     const StepSequence& sequence = step.sequences[task / spec_.key_heads];
-    begin(sequence, task % spec_.key_heads);
-    for (size_t leg = 0; leg < sequence.state_writes.size(); ++leg) {
-      DeltaRun run = leg_of(call, sequence, task % spec_.key_heads, leg);
+    begin(step, sequence, task % spec_.key_heads);
+    for (size_t segment = 0; segment < sequence.state_writes.size; ++segment) {
+      DeltaRun run = segment_of(call, sequence, task % spec_.key_heads, segment);
       run.mixed = context_.scratch<float>(thread);
       context_.kernels.gated_delta(run);
-      save(run, sequence.state_writes[leg]);
+      save(run, step.state_writes_of(sequence)[segment]);
     }
   });
 }
@@ -89,16 +91,16 @@ void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
   const auto sequence_of = [&](int head) -> const StepSequence& {
     return call.step.sequences[head / spec_.key_heads];
   };
-  context_.pool.run(heads,
-                    [&](int head, int) { begin(sequence_of(head), head % spec_.key_heads); });
+  context_.pool.run(
+      heads, [&](int head, int) { begin(call.step, sequence_of(head), head % spec_.key_heads); });
 
-  size_t legs = 0;
+  size_t segments = 0;
   for (const StepSequence& sequence : call.step.sequences)
-    legs = std::max(legs, sequence.state_writes.size());
-  for (size_t leg = 0; leg < legs; ++leg) {
+    segments = std::max(segments, sequence.state_writes.size);
+  for (size_t segment = 0; segment < segments; ++segment) {
     const auto run_of = [&](int head) {
       const StepSequence& sequence = sequence_of(head);
-      DeltaRun run = leg_of(call, sequence, head % spec_.key_heads, leg);
+      DeltaRun run = segment_of(call, sequence, head % spec_.key_heads, segment);
       const size_t row = static_cast<size_t>(run.key_head) * call.step.rows() + sequence.first_row;
       run.mixed = context_.between_stages.data<float>() + row * kernels.delta_channels(spec_);
       return run;
@@ -121,7 +123,7 @@ void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
     });
     for_each_block([&](int head, const DeltaRun& run, int block) {
       kernels.delta_finish(run, block);
-      if (block == 0) save(run, sequence_of(head).state_writes[leg]);
+      if (block == 0) save(run, call.step.state_writes_of(sequence_of(head))[segment]);
     });
   }
 }

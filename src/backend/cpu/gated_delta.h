@@ -8,7 +8,8 @@ namespace sluice::cpu {
 
 class CpuGatedDelta : public GatedDelta {
  public:
-  CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights);
+  CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
+                CacheStore& cache);
 
   // What it needs of `Context::between_stages`.
   static size_t staged_bytes(const Kernels& kernels, const DeltaSpec& spec, int max_rows,
@@ -25,9 +26,10 @@ class CpuGatedDelta : public GatedDelta {
 
   // For more threads than there are key heads in the step.
   void apply_in_stages(const Call& call, int heads) const;
-  void begin(const StepSequence& sequence, int head) const;
+  void begin(const Step& step, const StepSequence& sequence, int head) const;
   // The tokens that lead up to one of the sequence's state writes; none if it has no such write.
-  DeltaRun leg_of(const Call& call, const StepSequence& sequence, int head, size_t leg) const;
+  DeltaRun segment_of(const Call& call, const StepSequence& sequence, int head,
+                      size_t segment) const;
   void save(const DeltaRun& run, const StateWrite& write) const;
   float* state(int slot, int key_head) const;
 
@@ -39,7 +41,7 @@ class CpuGatedDelta : public GatedDelta {
   std::vector<float> norm_;
   DeltaLayer layer_;
   size_t state_floats_;
-  Block slots_;  // [slots, key_heads, state_floats_]
+  std::byte* slots_;  // [slots, key_heads, state_floats_]
 };
 
 }  // namespace sluice::cpu

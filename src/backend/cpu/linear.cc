@@ -10,11 +10,11 @@ namespace sluice::cpu {
 
 int gemm_block_rows(const Kernels& kernels, const PackedMatrix& matrix) {
   constexpr int kTileMultiple = 12;  // whole tiles, whether they hold 4 rows or 6
-  constexpr int kLeastRows = 48;     // fewer would be bound by reading the weights again
+  constexpr int kMinRows = 48;       // fewer would be bound by reading the weights again
   static const int64_t l2_bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10);
   const auto fitting =
       static_cast<int>(l2_bytes / 2 / kernels.encoded_bytes(matrix.format, matrix.cols));
-  return std::clamp(fitting / kTileMultiple * kTileMultiple, kLeastRows, kMaxGemmRows);
+  return std::clamp(fitting / kTileMultiple * kTileMultiple, kMinRows, kMaxGemmRows);
 }
 
 CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)

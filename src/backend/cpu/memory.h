@@ -2,8 +2,11 @@
 
 #include <cstddef>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <vector>
+
+#include "backend/cache_store.h"
 
 namespace sluice::cpu {
 
@@ -42,6 +45,16 @@ class Arena {
  private:
   std::vector<Block> blocks_;
   size_t used_ = 0;  // of the last block
+};
+
+class HostCacheStore : public CacheStore {
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    const auto block = std::make_shared<Block>(bytes);
+    return {block, block->data()};
+  }
+  void copy_bytes(std::byte* to, const std::byte* from, size_t bytes, Direction) override {
+    std::memcpy(to, from, bytes);
+  }
 };
 
 }  // namespace sluice::cpu

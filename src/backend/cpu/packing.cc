@@ -145,9 +145,9 @@ void add_strips(Context& context, const Weight& weight, const PackedMatrix& matr
                 std::vector<Strip>& strips) {
   const int64_t stored_panel = context.kernels.panel_width * row_bytes(weight.stored, weight.cols);
   const int64_t wanted = is_4_bit(weight.stored) ? kTransposedReadBytes / stored_panel : 1;
-  const auto most = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
-  for (int first = share.begin; first < share.end; first += most) {
-    const Strip strip = {&weight, &matrix, first, std::min(most, share.end - first)};
+  const auto limit = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
+  for (int first = share.begin; first < share.end; first += limit) {
+    const Strip strip = {&weight, &matrix, first, std::min(limit, share.end - first)};
     context.reserve_scratch(strip.rows(context.kernels) *
                             (strip.stride() + strip.row_scales() * sizeof(float)));
     strips.push_back(strip);

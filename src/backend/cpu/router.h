@@ -7,10 +7,10 @@
 
 namespace sluice::cpu {
 
-// Per token and slot. The shared expert, if any, has the last slot and the id `spec.experts`.
+// Per token and active expert. The shared expert, if any, comes last with the id `spec.experts`.
 struct CpuRouting : Routing {
   CpuRouting(const MoeSpec& spec, int max_tokens)
-      : experts(static_cast<size_t>(max_tokens) * spec.slots()), weights(experts.size()) {}
+      : experts(static_cast<size_t>(max_tokens) * spec.active_experts()), weights(experts.size()) {}
 
   std::vector<int32_t> experts;
   std::vector<float> weights;
@@ -22,7 +22,7 @@ class CpuRouter : public Router {
   CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& weights, Block& scores);
 
   void route(const CpuBuffer& in, int rows, CpuRouting& routing);
-  const std::vector<int64_t>& load() const { return load_; }
+  std::vector<int64_t> expert_load() const override { return load_; }
 
  private:
   void choose(float* scores, int32_t* experts, float* weights) const;

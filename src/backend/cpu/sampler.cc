@@ -25,7 +25,7 @@ double total_of(std::span<const Candidate> candidates) {
   return total;
 }
 
-void penalize(const SampleRequest& request, std::span<float> logits, int32_t* counts) {
+void penalize(const SamplingMetadata& request, std::span<float> logits, int32_t* counts) {
   constexpr int32_t kDone = -1;
   for (const Token token : request.history) counts[token] = 0;
   for (const Token token : request.history.subspan(request.prompt_length)) ++counts[token];
@@ -162,7 +162,7 @@ std::span<Candidate> near_edge(const Kernels& kernels, std::span<const float> we
 
 size_t sampler_scratch_bytes(int vocab_size) { return sizeof(Candidate) * vocab_size; }
 
-Token sample(const Kernels& kernels, const SampleRequest& request, std::span<float> logits,
+Token sample(const Kernels& kernels, const SamplingMetadata& request, std::span<float> logits,
              std::byte* scratch) {
   const auto vocab_size = static_cast<int>(logits.size());
   if (request.has_penalties()) penalize(request, logits, reinterpret_cast<int32_t*>(scratch));

@@ -6,29 +6,29 @@
 
 namespace sluice::cuda {
 
-EncodedRows carve_encoded_rows(Carver& carver, int64_t rows, int cols) {
-  return {.values = {carver.take<Bf16>(rows * padded_cols(cols)), cols},
-          .codes = {carver.take<int8_t>(rows * padded_cols(cols)), cols},
-          .scales = carver.take<float>(rows)};
+EncodedRows lay_out_encoded_rows(BumpAllocator& allocator, int64_t rows, int cols) {
+  return {.values = {allocator.take<Bf16>(rows * padded_cols(cols)), cols},
+          .codes = {allocator.take<int8_t>(rows * padded_cols(cols)), cols},
+          .scales = allocator.take<float>(rows)};
 }
 
 CudaBuffer::CudaBuffer(const Context& context, BufferKind kind, int max_cols)
     : context_(context),
       kind_(kind),
-      max_rows_(has_row_per_output() ? context.limits().max_outputs
-                                     : context.limits().max_batched_tokens),
+      max_rows_(has_row_per_output(kind) ? context.limits().max_outputs
+                                         : context.limits().max_batched_tokens),
       max_cols_(max_cols),
       cols_(max_cols) {
-  Carver encoded_size;
-  carve_encoded_rows(encoded_size, max_rows_, max_cols);
+  BumpAllocator encoded_size;
+  lay_out_encoded_rows(encoded_size, max_rows_, max_cols);
   const size_t value_bytes = holds_floats() ? sizeof(float) : sizeof(Bf16);
   memory_ = context.zeroed(is_encoded() ? encoded_size.used()
                                         : value_bytes * max_rows_ * padded_cols(max_cols));
 }
 
 EncodedRows CudaBuffer::encoded() const {
-  Carver carver(memory_.data());
-  EncodedRows rows = carve_encoded_rows(carver, max_rows_, max_cols_);
+  BumpAllocator allocator(memory_.data());
+  EncodedRows rows = lay_out_encoded_rows(allocator, max_rows_, max_cols_);
   rows.values.cols = rows.codes.cols = cols_;
   return rows;
 }

@@ -6,14 +6,14 @@
 
 namespace sluice::cuda {
 
-EncodedRows carve_encoded_rows(Carver& carver, int64_t rows, int cols);
+EncodedRows lay_out_encoded_rows(BumpAllocator& allocator, int64_t rows, int cols);
 
 // Residuals and logits are FP32, projections BF16, and the inputs of matrices EncodedRows.
 class CudaBuffer : public Buffer {
  public:
   CudaBuffer(const Context& context, BufferKind kind, int max_cols);
 
-  bool has_row_per_output() const { return sluice::has_row_per_output(kind_); }
+  BufferKind kind() const { return kind_; }
   bool holds_floats() const {
     return kind_ == BufferKind::kResidual || kind_ == BufferKind::kLogits;
   }
@@ -23,8 +23,8 @@ class CudaBuffer : public Buffer {
   Rows<Bf16> bf16() const { return {memory_.data<Bf16>(), cols_}; }
   EncodedRows encoded() const;
 
-  void read(int first_row, std::span<float> values) const;
-  void write(int cols, std::span<const float> values);
+  void read(int first_row, std::span<float> values) const override;
+  void write(int cols, std::span<const float> values) override;
 
  private:
   bool is_encoded() const { return !holds_floats() && kind_ != BufferKind::kProjection; }

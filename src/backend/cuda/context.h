@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels/views.h"
+#include "backend/cuda/profile.h"
 #include "backend/cuda/runtime.h"
 #include "comm/transport.h"
 #include "plan/plan.h"
@@ -21,7 +22,7 @@ class Context {
 
   // One op at a time works in the scratch memory. It grows only while loading.
   void reserve_scratch(size_t bytes);
-  Carver scratch() const { return Carver(scratch_.data()); }
+  BumpAllocator scratch() const { return BumpAllocator(scratch_.data()); }
   size_t scratch_bytes() const { return scratch_.bytes(); }
 
   DeviceMemory zeroed(size_t bytes) const;
@@ -36,7 +37,7 @@ class Context {
   void synchronize() const;
 
  private:
-  Stream stream_ = make_stream();
+  CudaStream stream_ = make_stream();
   Gpu gpu_;
   Limits limits_;
   Transport* peers_;

@@ -1,7 +1,6 @@
 #include "backend/cuda/cuda_backend.h"
 
 #include <optional>
-#include <utility>
 
 #include "backend/cuda/exchange.h"
 #include "backend/cuda/experts.h"
@@ -28,16 +27,43 @@ CudaBuffer& own(Buffer& buffer) { return static_cast<CudaBuffer&>(buffer); }
 const CudaBuffer& own(const Buffer& buffer) { return static_cast<const CudaBuffer&>(buffer); }
 const CudaLinear& own(const Linear& linear) { return static_cast<const CudaLinear&>(linear); }
 
-class CudaBackend : public Backend {
+struct CudaMetadata : Handle {
+  StepView step;
+};
+
+const StepView& view_of(const ForwardBatch& batch) {
+  return static_cast<const CudaMetadata*>(batch.metadata)->step;
+}
+
+RmsNorm view_of(const Norm& norm) {
+  const auto& layer = static_cast<const CudaNorm&>(norm);
+  return {layer.weight.data<float>(), layer.eps};
+}
+
+// `branch` is added on the way, so it must be empty if only some rows are taken.
+void apply_norm(const Gpu& gpu, const ForwardBatch& batch, const Branch& branch, const Norm& norm,
+                const Buffer& residual, Buffer& out) {
+  const int rows = batch.rows_of(own(out).kind());
+  own(out).set_cols(own(residual).floats().cols);
+  add_branch_and_norm(gpu, rows, rows < batch.rows ? view_of(batch).output_rows : nullptr, branch,
+                      own(residual).floats(), view_of(norm), own(out).encoded());
+}
+
+void add_to_residual(const Gpu& gpu, const ForwardBatch& batch, const Branch& branch,
+                     const ResidualAdd& add) {
+  const bool fuses = add.norm != nullptr && batch.rows_of(own(*add.normed).kind()) == batch.rows;
+  if (!fuses) add_branch(gpu, batch.rows, branch, own(add.residual).floats());
+  if (add.norm != nullptr)
+    apply_norm(gpu, batch, fuses ? branch : Branch(), *add.norm, add.residual, *add.normed);
+}
+
+// A rank with no rows only serves the others' tokens, so most ops return at once there.
+class CudaOps : public Ops {
  public:
-  CudaBackend(const Plan& plan, Transport* transport)
-      : transport_(plan.ranks > 1 ? transport : nullptr),
-        fuses_(!plan.moe || plan.moe->fused),
-        context_(plan, transport_),
-        packer_(context_, plan.threads) {}
+  CudaOps(Context& context, Packer& packer, bool records_graphs)
+      : context_(context), packer_(packer), records_graphs_(records_graphs) {}
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
-    if (kind == BufferKind::kLogits) sampler_.reserve(max_cols);
     if (kind == BufferKind::kResidual)
       context_.reserve_scratch(branch_scratch_bytes(context_, max_cols));
     return std::make_unique<CudaBuffer>(context_, kind, max_cols);
@@ -58,196 +84,174 @@ class CudaBackend : public Backend {
     return std::make_unique<CudaLinear>(context_, packer_, parts);
   }
 
-  Owned<Attention> load_attention(const AttentionSpec& spec,
-                                  const AttentionWeights& weights) override {
-    return std::make_unique<CudaAttention>(context_, spec, weights);
+  Owned<Attention> load_attention(const AttentionSpec& spec, const AttentionWeights& weights,
+                                  CacheStore& cache) override {
+    return std::make_unique<CudaAttention>(context_, spec, weights, cache);
   }
 
-  Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights) override {
-    return std::make_unique<CudaGatedDelta>(context_, spec, weights);
+  Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights,
+                                     CacheStore& cache) override {
+    return std::make_unique<CudaGatedDelta>(context_, spec, weights, cache);
   }
 
   Owned<Router> load_router(const MoeSpec& spec, const MoeWeights& weights) override {
     return std::make_unique<CudaRouter>(context_, packer_, spec, weights);
   }
 
-  Owned<Experts> load_experts(const MoeSpec& spec, const MoeWeights& weights,
-                              const Placement& placement) override {
+  void run(const Step& step, const void* graph_key, Forward forward) override {
+    CudaMetadata metadata;
+    metadata.step = uploader_.upload(step);
+    graphs_.run(records_graphs_ ? graph_key : nullptr, metadata.step, [&] {
+      forward({step, step.rows(), &metadata});
+    });
+  }
+
+  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+             Buffer& residual) override {
+    own(residual).set_cols(own(table).inputs());
+    if (batch.rows == 0) return;
+    cuda::embed(gpu(), view_of(batch), own(table).first_part(), scale, own(residual).floats());
+  }
+
+  void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
+            Buffer& out) override {
+    apply_norm(gpu(), batch, {}, norm, residual, out);
+  }
+
+  void gather_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& from,
+                   Buffer& to) override {
+    own(to).set_cols(own(from).floats().cols);
+    cuda::gather_norm(gpu(), view_of(batch), own(from).floats(), view_of(norm), own(to).floats());
+  }
+
+  void linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in, float scale,
+              Buffer& out) override {
+    if (batch.rows == 0) return;
+    own(linear).apply(own(in).encoded(), batch.rows_of(own(in).kind()), scale, own(out));
+  }
+
+  void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
+                  const ResidualAdd& add) override {
+    Branch branch;
+    if (batch.rows > 0) {
+      branch = own(linear).apply_split(own(in).encoded(), batch.rows, add.scale,
+                                       own(linear).splits_to_fill_device(batch.rows));
+    }
+    add_to_residual(gpu(), batch, branch, add);
+  }
+
+  void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) override {
+    if (batch.rows == 0) return;
+    own(out).set_cols(own(projected).bf16().cols / 2);
+    cuda::swiglu(gpu(), batch.rows, own(projected).bf16(), own(out).encoded());
+  }
+
+  void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected,
+                 bool /*only_outputs*/, Buffer& out) override {
+    if (batch.rows == 0) return;
+    static_cast<CudaAttention&>(layer).apply(view_of(batch), own(projected), own(out));
+  }
+
+  void gated_delta(const ForwardBatch& batch, GatedDelta& layer, Buffer& projected,
+                   Buffer& out) override {
+    if (batch.rows == 0) return;
+    static_cast<CudaGatedDelta&>(layer).apply(view_of(batch), own(projected), own(out));
+  }
+
+  void route(const ForwardBatch& batch, Router& router, const Buffer& in,
+             Routing& routing) override {
+    if (batch.rows == 0) return;
+    static_cast<CudaRouter&>(router).route(own(in).encoded(), batch.rows,
+                                           static_cast<CudaRouting&>(routing));
+  }
+
+ private:
+  const Gpu& gpu() const { return context_.gpu(); }
+
+  Context& context_;
+  Packer& packer_;
+  bool records_graphs_;
+  StepUploader uploader_{context_};
+  GraphCache graphs_{context_};
+};
+
+class CudaExpertBackend : public ExpertBackend {
+ public:
+  CudaExpertBackend(Context& context, Packer& packer, Transport* transport, bool uses_nccl)
+      : context_(context), packer_(packer), transport_(transport), uses_nccl_(uses_nccl) {}
+
+  Owned<Experts> load(const MoeSpec& spec, const MoeWeights& weights,
+                      const Placement& placement) override {
     if (transport_ != nullptr && !windows_ && !nccl_) join_ranks(spec, weights.router.cols);
     return std::make_unique<CudaExperts>(context_, packer_, spec, weights, placement,
                                          transport_ != nullptr ? transport_->rank() : 0);
   }
 
-  void run(const Step& step, const void* program, FunctionRef<void()> forward) override {
-    step_ = uploader_.upload(step);
-    check_ranks();
-    owed_to_ = nullptr;
-    graphs_.run(nccl_ ? nullptr : program, step_, [&] {
-      forward();
-      settle();
-    });
-  }
-
-  void embed(const Linear& table, float scale, Buffer& residual) override {
-    settle();
-    own(residual).set_cols(own(table).inputs());
-    if (!is_idle())
-      cuda::embed(gpu(), step_, own(table).first_part(), scale, own(residual).floats());
-  }
-
-  void norm(const Norm& norm, const Buffer& residual, Buffer& out) override {
-    const auto& layer = static_cast<const CudaNorm&>(norm);
-    const bool picks = rows_of(out) != step_.rows;
-    if (picks || owed_to_ != &residual) settle();
-    const Branch branch = std::exchange(owed_to_, nullptr) != nullptr ? owed_ : Branch();
-    own(out).set_cols(own(residual).floats().cols);
-    add_branch_and_norm(gpu(), rows_of(out), picks ? step_.output_rows : nullptr, branch,
-                        own(residual).floats(), {layer.weight.data<float>(), layer.eps},
-                        own(out).encoded());
-  }
-
-  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
-    const auto& layer = static_cast<const CudaNorm&>(norm);
-    settle();
-    own(to).set_cols(own(from).floats().cols);
-    cuda::carry(gpu(), step_, own(from).floats(), {layer.weight.data<float>(), layer.eps},
-                own(to).floats());
-  }
-
-  void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
-    if (is_idle()) return;
-    settle();
-    own(linear).apply(own(in).encoded(), rows_of(in), scale, own(out));
-  }
-
-  void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
-    if (is_idle()) return;
-    settle();
-    owed_ = own(linear).apply_split(own(in).encoded(), step_.rows, scale,
-                                    own(linear).splits_to_fill_device(step_.rows));
-    owed_to_ = &own(residual);
-  }
-
-  void swiglu(Buffer& projected, Buffer& out) override {
-    if (is_idle()) return;
-    settle();
-    own(out).set_cols(own(projected).bf16().cols / 2);
-    cuda::swiglu(gpu(), step_.rows, own(projected).bf16(), own(out).encoded());
-  }
-
-  void attention(Attention& layer, Buffer& projected, Buffer& out) override {
-    if (is_idle()) return;
-    settle();
-    static_cast<CudaAttention&>(layer).apply(step_, own(projected), own(out));
-  }
-
-  void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
-    if (is_idle()) return;
-    settle();
-    static_cast<CudaGatedDelta&>(layer).apply(step_, own(projected), own(out));
-  }
-
-  void route(Router& router, const Buffer& in, Routing& routing) override {
-    if (is_idle()) return;
-    settle();
-    static_cast<CudaRouter&>(router).route(own(in).encoded(), step_.rows,
-                                           static_cast<CudaRouting&>(routing));
-  }
-
-  void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
-                            float scale, Buffer& residual) override {
-    settle();
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
+                            const Routing& routing, const ResidualAdd& add) override {
     const auto& layer = static_cast<const CudaExperts&>(experts);
     const EncodedRows rows = own(in).encoded();
     const Choices choices = static_cast<const CudaRouting&>(routing).choices();
+    const int max_rows = batch.step.max_rank_rows;
+    Branch branch;
     if (windows_) {
-      owed_ = windows_->dispatch_ffn(layer, rows, step_.rows, step_.most_rows, choices, scale);
+      branch = windows_->dispatch_ffn(layer, rows, batch.rows, max_rows, choices, add.scale);
     } else if (nccl_) {
-      owed_ = nccl_->dispatch_ffn(layer, rows, step_.rows, step_.most_rows, choices, scale);
+      branch = nccl_->dispatch_ffn(layer, rows, batch.rows, max_rows, choices, add.scale);
     } else {
-      owed_ = layer.dispatch_ffn(rows, step_.rows, choices, scale);
+      branch = layer.dispatch_ffn(rows, batch.rows, choices, add.scale);
     }
-    owed_to_ = &own(residual);
+    add_to_residual(context_.gpu(), batch, branch, add);
   }
 
-  void copy_page(Attention& layer, const PageCopy& copy) override {
-    static_cast<CudaAttention&>(layer).copy_page(copy);
+  void check_ranks() const override {
+    if (windows_) windows_->check_ranks();
   }
-
-  void sample(Buffer& logits, std::span<const SampleRequest> requests,
-              std::span<Token> tokens) override {
-    sampler_.sample(own(logits).floats(), requests, tokens);
-    check_ranks();
-  }
-
-  void read(const Buffer& buffer, int first_row, std::span<float> values) override {
-    own(buffer).read(first_row, values);
-  }
-
-  void write(Buffer& buffer, int cols, std::span<const float> values) override {
-    own(buffer).write(cols, values);
-  }
-
-  void write_routing(Routing& routing, std::span<const int32_t> experts,
-                     std::span<const float> weights) override {
-    std::vector<float> used(weights.begin(), weights.end());
-    for (size_t pair = 0; pair < used.size(); ++pair)
-      used[pair] = experts[pair] < 0 ? 0 : used[pair];
-    const Choices choices = static_cast<CudaRouting&>(routing).choices();
-    context_.copy(choices.experts, experts.data(), experts.size_bytes());
-    context_.copy(choices.weights, used.data(), weights.size_bytes());
-  }
-
-  std::vector<int64_t> expert_load(const Router& router) override {
-    return static_cast<const CudaRouter&>(router).load();
-  }
-
-  DeviceRates measure_rates() override { return cuda::measure_rates(context_); }
 
  private:
-  const Gpu& gpu() const { return context_.gpu(); }
-
-  int rows_of(const Buffer& buffer) const {
-    return own(buffer).has_row_per_output() ? step_.outputs : step_.rows;
-  }
-
   void join_ranks(const MoeSpec& spec, int hidden_size) {
     // The host notices a dead rank sooner. This is for a GPU that hangs under a live process.
-    constexpr std::chrono::minutes kPatience(1);
-    if (fuses_) {
+    constexpr std::chrono::minutes kTimeout(1);
+    if (!uses_nccl_) {
       windows_.emplace(context_, transport_->rank(), transport_->size(), spec, hidden_size,
-                       kPatience);
+                       kTimeout);
       windows_->connect(*transport_);
     } else {
       nccl_.emplace(context_, *transport_, spec, hidden_size);
     }
   }
 
-  void check_ranks() const {
-    if (windows_) windows_->check_ranks();
-  }
-
-  // A rank with no rows only serves the others' tokens.
-  bool is_idle() const { return step_.rows == 0; }
-
-  // Adds the branch that no norm has taken, before its scratch memory is used again.
-  void settle() {
-    if (const CudaBuffer* residual = std::exchange(owed_to_, nullptr))
-      add_branch(gpu(), step_.rows, owed_, residual->floats());
-  }
-
+  Context& context_;
+  Packer& packer_;
   Transport* transport_;  // null for one rank
-  bool fuses_;
-  Context context_;
-  Packer packer_;
-  Sampler sampler_{context_};
-  StepUploader uploader_{context_};
-  GraphCache graphs_{context_};
-  StepView step_;
-  Branch owed_;
-  const CudaBuffer* owed_to_ = nullptr;
-  std::optional<Exchange> windows_;
+  bool uses_nccl_;
+  std::optional<WindowExchange> windows_;
   std::optional<NcclExchange> nccl_;
+};
+
+struct CudaCacheStore : CacheStore {
+  explicit CudaCacheStore(const Context& shared) : context(shared) {}
+
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    const auto memory = std::make_shared<DeviceMemory>(context.zeroed(bytes));
+    return {memory, memory->data<std::byte>()};
+  }
+
+  void copy_bytes(std::byte* to, const std::byte* from, size_t bytes,
+                  Direction direction) override {
+    if (direction != Direction::kOnDevice) return context.copy(to, from, bytes);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, context.gpu().stream),
+          "copying within the cache");
+  }
+
+  const Context& context;
+};
+
+struct PackingContext : Context {
+  PackingContext(const Plan& plan, Transport* peers)
+      : Context(plan, peers), packer(*this, plan.threads) {}
+
+  Packer packer;
 };
 
 bool all_reach_each_other(int gpus) {
@@ -285,7 +289,7 @@ Device find_device(int index) {
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   check(cudaMemGetInfo(&free_bytes, &total_bytes), "querying the GPU's memory");
-  return {.capabilities = cuda_capabilities(),
+  return {.profile = device_profile(),
           .isa = hopper ? "sm90" : "sm80",
           .reason = concat(name, hopper ? " has wgmma and bulk copies" : " runs the mma kernels"),
           .host_cpus = usable_cpus(),
@@ -296,8 +300,18 @@ Device find_device(int index) {
           .shares_memory = all_reach_each_other(count)};
 }
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport) {
-  return std::make_unique<CudaBackend>(plan, transport);
+Backend make_backend(const Plan& plan, Transport* transport) {
+  if (plan.ranks == 1) transport = nullptr;
+  // With NCCL the host waits in every layer, which a graph cannot record.
+  const bool uses_nccl = transport != nullptr && plan.moe && !plan.moe->fused;
+  const auto context = std::make_shared<PackingContext>(plan, transport);
+  return {.context = context,
+          .cache = std::make_unique<CudaCacheStore>(*context),
+          .ops = std::make_unique<CudaOps>(*context, context->packer, !uses_nccl),
+          .sampler = std::make_unique<CudaSampler>(*context),
+          .experts =
+              std::make_unique<CudaExpertBackend>(*context, context->packer, transport, uses_nccl),
+          .measure_rates = [&shared = *context] { return measure_rates(shared); }};
 }
 
 }  // namespace sluice::cuda

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "backend/backend.h"
 #include "comm/transport.h"
 #include "plan/plan.h"
@@ -12,6 +10,6 @@ namespace sluice::cuda {
 // if there is none that can be used.
 Device find_device(int index = 0);
 
-std::unique_ptr<Backend> make_backend(const Plan& plan, Transport* transport = nullptr);
+Backend make_backend(const Plan& plan, Transport* transport = nullptr);
 
 }  // namespace sluice::cuda

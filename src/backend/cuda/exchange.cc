@@ -1,46 +1,45 @@
 #include "backend/cuda/exchange.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "comm/messages.h"
+#include "moe/rounds.h"
 #include "sluice/error.h"
 
 namespace sluice::cuda {
 
-Exchange::Exchange(const Context& context, int rank, int ranks, const MoeSpec& spec,
-                   int hidden_size, std::chrono::milliseconds patience)
+WindowExchange::WindowExchange(const Context& context, int rank, int ranks, const MoeSpec& spec,
+                               int hidden_size, std::chrono::milliseconds timeout)
     : context_(context),
       spec_(spec),
       hidden_size_(hidden_size),
       rows_per_round_(context.limits().max_batched_tokens / ranks) {
   ranks_.rank = rank;
   ranks_.count = ranks;
-  ranks_.patience_ns = std::chrono::nanoseconds(patience).count();
+  ranks_.timeout_ns = std::chrono::nanoseconds(timeout).count();
   ranks_.silent_rank = silent_rank_.data<int>();
   *ranks_.silent_rank = -1;
-  Carver size;
-  carve_window(size);
+  BumpAllocator size;
+  lay_out_window(size);
   window_ = context.zeroed(size.used());
 }
 
-Window Exchange::carve_window(Carver& carver) const {
+Window WindowExchange::lay_out_window(BumpAllocator& allocator) const {
   const int rows = context_.limits().max_batched_tokens;
-  const size_t entries = size_t{1} * rows * spec_.slots();
-  return {.signals = carver.take<uint32_t>(size_t{kSignals} * kMaxCudaRanks),
-          .rows = carve_encoded_rows(carver, rows, hidden_size_),
-          .experts = carver.take<int>(entries),
-          .results = carver.take<Bf16>(entries * padded_cols(hidden_size_))};
+  const size_t entries = size_t{1} * rows * spec_.active_experts();
+  return {.signals = allocator.take<uint32_t>(size_t{kSignals} * kMaxCudaRanks),
+          .rows = lay_out_encoded_rows(allocator, rows, hidden_size_),
+          .experts = allocator.take<int>(entries),
+          .results = allocator.take<Bf16>(entries * padded_cols(hidden_size_))};
 }
 
-void Exchange::connect(std::span<char* const> windows) {
+void WindowExchange::connect(std::span<char* const> windows) {
   for (int rank = 0; rank < ranks_.count; ++rank) {
-    Carver carver(windows[rank]);
-    ranks_.windows[rank] = carve_window(carver);
+    BumpAllocator allocator(windows[rank]);
+    ranks_.windows[rank] = lay_out_window(allocator);
   }
 }
 
-void Exchange::connect(Transport& transport) {
+void WindowExchange::connect(Transport& transport) {
   cudaIpcMemHandle_t own = {};
   check(cudaIpcGetMemHandle(&own, window()), "sharing the window");
   std::vector<char*> windows;
@@ -57,49 +56,48 @@ void Exchange::connect(Transport& transport) {
 }
 
 // A rank sends again only after every other has signalled its results, and so has read its window.
-Branch Exchange::dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,
-                              int most_rows, Choices choices, float scale) const {
+Branch WindowExchange::dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,
+                                    int max_rank_rows, Choices choices, float scale) const {
   const Gpu& gpu = context_.gpu();
   const Window& own = ranks_.windows[ranks_.rank];
-  for (int first_row = 0; first_row < most_rows; first_row += rows_per_round_) {
-    const int round_rows = std::min(rows_per_round_, most_rows - first_row);
+  for_each_round(rows, max_rank_rows, rows_per_round_, [&](const Round& round) {
     send_rows(gpu, ranks_,
               {.in = in,
                .experts = choices.experts,
-               .slots = choices.slots,
+               .active_experts = choices.active_experts,
                .owners = experts.owners(),
-               .first_row = first_row,
+               .first_row = round.first_row,
                .end_row = rows,
-               .round_rows = round_rows,
+               .round_rows = round.max_rank_rows,
                .sends_values = experts.takes_values(),
                .sends_codes = experts.takes_codes()});
     give_signal(gpu, ranks_, Signal::kRowsSent);
 
     // This rank's own tokens fill the time until the others' arrive.
-    if (first_row == 0) experts.compute_own(in, rows, choices, own.results);
+    if (round.first_row == 0) experts.compute_own(in, rows, choices, own.results);
     await_signal(gpu, ranks_, Signal::kRowsSent);
 
     // The down GEMM stores each result straight into the window of the token's rank.
     Bf16* results[kMaxCudaRanks];
     for (int rank = 0; rank < ranks_.count; ++rank) {
       const Rows<Bf16> all = {ranks_.windows[rank].results, hidden_size_};
-      results[rank] = all[int64_t{first_row} * choices.slots];
+      results[rank] = all[int64_t{round.first_row} * choices.active_experts];
     }
     experts.compute({.in = own.rows,
-                     .rows = ranks_.count * round_rows,
+                     .rows = ranks_.count * round.max_rank_rows,
                      .expert_of_entry = own.experts,
                      .results = std::span(results, ranks_.count),
-                     .rows_per_result = round_rows});
+                     .rows_per_result = round.max_rank_rows});
     give_signal(gpu, ranks_, Signal::kResultsSent);
     await_signal(gpu, ranks_, Signal::kResultsSent);
-  }
+  });
   return {.expert_rows = {own.results, hidden_size_}, .choices = choices, .scale = scale};
 }
 
-void Exchange::check_ranks() const {
+void WindowExchange::check_ranks() const {
   if (*ranks_.silent_rank < 0) return;
   throw DeviceError(concat("rank ", *ranks_.silent_rank, " did not answer rank ", ranks_.rank,
-                           " within ", ranks_.patience_ns / 1'000'000, " ms"));
+                           " within ", ranks_.timeout_ns / 1'000'000, " ms"));
 }
 
 }  // namespace sluice::cuda

@@ -9,14 +9,14 @@
 namespace sluice::cuda {
 
 // One rank's end of the traffic between experts, for all layers. The device does all the waiting.
-class Exchange {
+class WindowExchange {
  public:
-  Exchange(const Context& context, int rank, int ranks, const MoeSpec& spec, int hidden_size,
-           std::chrono::milliseconds patience);
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
+  WindowExchange(const Context& context, int rank, int ranks, const MoeSpec& spec, int hidden_size,
+                 std::chrono::milliseconds timeout);
+  WindowExchange(const WindowExchange&) = delete;
+  WindowExchange& operator=(const WindowExchange&) = delete;
   // Ends any wait that is still running.
-  ~Exchange() { *ranks_.silent_rank = ranks_.rank; }
+  ~WindowExchange() { *ranks_.silent_rank = ranks_.rank; }
 
   // Every rank's `window`, as this rank's device can address it. All must have the same limits.
   char* window() const { return window_.data(); }
@@ -25,15 +25,15 @@ class Exchange {
   void connect(Transport& transport);
 
   // `CudaExperts::dispatch_ffn` over all ranks, with the same bits. Each rank calls it, even with
-  // no rows, and gives the same `most_rows`: the most that any of them has.
-  Branch dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows, int most_rows,
-                      Choices choices, float scale) const;
+  // no rows, and gives the same `max_rank_rows`: the most that any of them has.
+  Branch dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,
+                      int max_rank_rows, Choices choices, float scale) const;
 
   // After the stream has drained. Throws DeviceError if a rank fell silent: the results are void.
   void check_ranks() const;
 
  private:
-  Window carve_window(Carver& carver) const;
+  Window lay_out_window(BumpAllocator& allocator) const;
 
   const Context& context_;
   MoeSpec spec_;

@@ -41,29 +41,29 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
   }
   owners_ = context.copy_of(owners);
   views_ = context.copy_of(views);
-  Carver size;
-  carve_scratch(size);
+  BumpAllocator size;
+  lay_out_scratch(size);
   context.reserve_scratch(size.used());
 }
 
-CudaExperts::Scratch CudaExperts::carve_scratch(Carver& carver) const {
-  const int entries = context_.limits().max_batched_tokens * spec_.slots();
-  const int groups = most_groups(entries, kGemmShapes[0].rows);
+CudaExperts::Scratch CudaExperts::lay_out_scratch(BumpAllocator& allocator) const {
+  const int entries = context_.limits().max_batched_tokens * spec_.active_experts();
+  const int groups = group_capacity(entries, kGemmShapes[0].rows);
   Scratch scratch;
-  scratch.results = {carver.take<Bf16>(size_t{1} * entries * padded_cols(hidden_size_)),
+  scratch.results = {allocator.take<Bf16>(size_t{1} * entries * padded_cols(hidden_size_)),
                      hidden_size_};
-  scratch.raw_hidden = {carver.take<float>(size_t{1} * entries * padded_cols(widest_)), widest_};
-  scratch.hidden = carve_encoded_rows(carver, entries, widest_);
+  scratch.raw_hidden = {allocator.take<float>(size_t{1} * entries * padded_cols(widest_)), widest_};
+  scratch.hidden = lay_out_encoded_rows(allocator, entries, widest_);
   scratch.grouping = {.experts = views_.data<ExpertView>(),
                       .expert_count = expert_count_,
-                      .entries = carver.take<int>(entries),
-                      .gate_up_groups = carver.take<RowGroup>(groups),
-                      .down_groups = carver.take<RowGroup>(groups),
-                      .group_count = carver.take<int>(1)};
+                      .entries = allocator.take<int>(entries),
+                      .gate_up_groups = allocator.take<RowGroup>(groups),
+                      .down_groups = allocator.take<RowGroup>(groups),
+                      .group_count = allocator.take<int>(1)};
   return scratch;
 }
 
-int CudaExperts::most_groups(int entries, int group_rows) const {
+int CudaExperts::group_capacity(int entries, int group_rows) const {
   return std::min(entries, entries / group_rows + expert_count_);
 }
 
@@ -78,12 +78,12 @@ GemmShape CudaExperts::shape_for(int rows) const {
 
 void CudaExperts::compute(const ExpertWork& work) const {
   if (work.rows == 0 || matrices_.views.empty()) return;
-  Carver carver = context_.scratch();
-  Scratch scratch = carve_scratch(carver);
+  BumpAllocator allocator = context_.scratch();
+  Scratch scratch = lay_out_scratch(allocator);
   const GemmShape shape = shape_for(work.rows);
   Grouping& grouping = scratch.grouping;
   grouping.expert_of_entry = work.expert_of_entry;
-  grouping.entry_count = work.rows * spec_.slots();
+  grouping.entry_count = work.rows * spec_.active_experts();
   grouping.group_rows = shape.rows;
   group_by_expert(context_.gpu(), grouping);
 
@@ -91,13 +91,13 @@ void CudaExperts::compute(const ExpertWork& work) const {
   gate_up.shape = shape;
   gate_up.reads_weights_once = shape != largest_gemm_shape(context_.gpu());
   gate_up.group_count = grouping.group_count;
-  gate_up.most_groups = most_groups(grouping.entry_count, shape.rows);
+  gate_up.group_capacity = group_capacity(grouping.entry_count, shape.rows);
   gate_up.entries = grouping.entries;
   Gemm down = gate_up;
 
   gate_up.in = work.in;
   gate_up.groups = grouping.gate_up_groups;
-  gate_up.entries_per_row = spec_.slots();
+  gate_up.entries_per_row = spec_.active_experts();
   gate_up.column_tiles = ceil_div(2 * widest_, shape.outputs);
   gate_up.epilogue = Epilogue::kSwiglu;
   gate_up.results[0] = scratch.raw_hidden.data;
@@ -111,7 +111,7 @@ void CudaExperts::compute(const ExpertWork& work) const {
   down.groups_are_ready = true;
   down.column_tiles = ceil_div(hidden_size_, shape.outputs);
   std::ranges::copy(work.results, down.results);
-  down.entries_per_result = work.rows_per_result * spec_.slots();
+  down.entries_per_result = work.rows_per_result * spec_.active_experts();
   down.result_cols = hidden_size_;
   run_gemm(context_.gpu(), down);
 }
@@ -127,8 +127,8 @@ void CudaExperts::compute_own(const EncodedRows& in, int rows, Choices choices,
 
 Branch CudaExperts::dispatch_ffn(const EncodedRows& in, int rows, Choices choices,
                                  float scale) const {
-  Carver carver = context_.scratch();
-  const Rows<Bf16> results = carve_scratch(carver).results;
+  BumpAllocator allocator = context_.scratch();
+  const Rows<Bf16> results = lay_out_scratch(allocator).results;
   compute_own(in, rows, choices, results.data);
   return {.expert_rows = results, .choices = choices, .scale = scale};
 }

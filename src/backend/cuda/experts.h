@@ -10,8 +10,9 @@ namespace sluice::cuda {
 struct ExpertWork {
   EncodedRows in;
   int rows = 0;
-  const int* expert_of_entry = nullptr;  // [rows, slots]; -1 and experts elsewhere are skipped
-  // Each takes `rows_per_result` x slots unweighted BF16 rows.
+  const int* expert_of_entry =
+      nullptr;  // [rows, active_experts]; -1 and experts elsewhere are skipped
+  // Each takes `rows_per_result` x active_experts unweighted BF16 rows.
   std::span<Bf16* const> results;
   int rows_per_result = 0;
 };
@@ -44,8 +45,8 @@ class CudaExperts : public Experts {
     Rows<Bf16> results;
   };
 
-  Scratch carve_scratch(Carver& carver) const;
-  int most_groups(int entries, int group_rows) const;
+  Scratch lay_out_scratch(BumpAllocator& allocator) const;
+  int group_capacity(int entries, int group_rows) const;
   GemmShape shape_for(int rows) const;
 
   const Context& context_;

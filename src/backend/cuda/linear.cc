@@ -70,7 +70,7 @@ Branch CudaLinear::apply_split(const EncodedRows& in, int rows, float scale, int
   return branch;
 }
 
-int CudaLinear::most_splits() const {
+int CudaLinear::max_splits() const {
   constexpr int kMaxSplits = 4;
   return std::min(kMaxSplits, std::ranges::min(matrices_.views, {}, &MatrixView::lines).lines);
 }
@@ -78,7 +78,7 @@ int CudaLinear::most_splits() const {
 int CudaLinear::splits_to_fill_device(int rows) const {
   const GemmShape shape = shape_for(rows);
   const int tasks = column_tiles(shape) * ceil_div(rows, shape.rows);
-  return std::clamp(context_.gpu().multiprocessors / tasks, 1, most_splits());
+  return std::clamp(context_.gpu().multiprocessors / tasks, 1, max_splits());
 }
 
 size_t branch_scratch_bytes(const Context& context, int outputs) {

@@ -22,7 +22,7 @@ class CudaLinear : public Linear {
   Branch apply_split(const EncodedRows& in, int rows, float scale, int splits) const;
   // Enough splits to give every multiprocessor some weights to read.
   int splits_to_fill_device(int rows) const;
-  int most_splits() const;
+  int max_splits() const;
 
  private:
   int column_tiles(GemmShape shape) const;

@@ -8,7 +8,7 @@ namespace {
 
 std::vector<float> padded_heads(const Weight& norm, size_t head_dim) {
   const std::vector<float> stored = norm.read_floats();
-  const size_t padded_dim = cuda_capabilities().stored_head_dim(static_cast<int>(head_dim));
+  const size_t padded_dim = device_profile().stored_head_dim(static_cast<int>(head_dim));
   std::vector<float> padded(stored.size() / head_dim * padded_dim);
   for (size_t i = 0; i < stored.size(); ++i)
     padded[i / head_dim * padded_dim + i % head_dim] = stored[i];
@@ -34,7 +34,7 @@ std::vector<float> exponentials(const Weight& logarithms) {
 }  // namespace
 
 CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
-                             const AttentionWeights& weights)
+                             const AttentionWeights& weights, CacheStore& cache)
     : context_(context),
       rope_frequencies_(context.copy_of(spec.rope_frequencies)),
       q_norm_(context.copy_of(padded_heads(weights.q_norm, spec.head_dim))),
@@ -42,7 +42,7 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
       view_{.heads = spec.heads,
             .kv_heads = spec.kv_heads,
             .head_dim = spec.head_dim,
-            .padded_dim = cuda_capabilities().stored_head_dim(spec.head_dim),
+            .padded_dim = device_profile().stored_head_dim(spec.head_dim),
             .output_gate = spec.output_gate,
             .qk_norm = spec.qk_norm,
             .norm_eps = spec.norm_eps,
@@ -53,26 +53,26 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
             .rope_frequencies = rope_frequencies_.data<float>(),
             .q_norm = q_norm_.data<float>(),
             .k_norm = k_norm_.data<float>()} {
-  pages_ = context.zeroed(size_t{2} * view_.half_page_bytes() * spec.kv_heads *
-                          context.limits().kv_pages);
-  view_.pages = pages_.data();
-  Carver size;
-  carve_scratch(size);
+  const size_t page_bytes = size_t{2} * view_.half_page_bytes() * spec.kv_heads;
+  view_.pages = reinterpret_cast<char*>(
+      cache.add_pool(CacheKind::kPage, context.limits().kv_pages, page_bytes));
+  BumpAllocator size;
+  lay_out_scratch(size);
   context.reserve_scratch(size.used());
 }
 
-void CudaAttention::carve_scratch(Carver& carver) {
+void CudaAttention::lay_out_scratch(BumpAllocator& allocator) {
   const size_t queries = size_t{1} * context_.limits().max_batched_tokens * view_.heads;
-  const size_t averages = std::max<size_t>(queries, most_split_queries(context_.gpu()));
-  view_.queries = carver.take<Bf16>(queries * view_.padded_dim);
-  view_.averages = carver.take<Bf16>(averages * view_.padded_dim);
-  view_.log_weights = carver.take<float>(averages);
+  const size_t averages = std::max<size_t>(queries, max_split_queries(context_.gpu()));
+  view_.queries = allocator.take<Bf16>(queries * view_.padded_dim);
+  view_.averages = allocator.take<Bf16>(averages * view_.padded_dim);
+  view_.log_weights = allocator.take<float>(averages);
 }
 
 void CudaAttention::apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out) {
   const Gpu& gpu = context_.gpu();
-  Carver scratch = context_.scratch();
-  carve_scratch(scratch);
+  BumpAllocator scratch = context_.scratch();
+  lay_out_scratch(scratch);
   view_.splits = attention_splits(gpu, step, view_);
   out.set_cols(view_.heads * view_.head_dim);
   prepare_attention(gpu, step, view_, projected.bf16());
@@ -80,14 +80,8 @@ void CudaAttention::apply(const StepView& step, const CudaBuffer& projected, Cud
   finish_attention(gpu, step, view_, projected.bf16(), out.encoded());
 }
 
-void CudaAttention::copy_page(const PageCopy& copy) {
-  const size_t bytes = size_t{2} * view_.half_page_bytes() * view_.kv_heads;
-  check(cudaMemcpyAsync(view_.pages + copy.to * bytes, view_.pages + copy.from * bytes, bytes,
-                        cudaMemcpyDeviceToDevice, context_.gpu().stream),
-        "copying a page");
-}
-
-CudaGatedDelta::CudaGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights)
+CudaGatedDelta::CudaGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
+                               CacheStore& cache)
     : context_(context),
       taps_(context.copy_of(padded_taps(weights.conv))),
       rates_(context.copy_of(exponentials(weights.a_log))),
@@ -102,32 +96,32 @@ CudaGatedDelta::CudaGatedDelta(Context& context, const DeltaSpec& spec, const De
             .rates = rates_.data<float>(),
             .dt_bias = dt_bias_.data<float>(),
             .norm = norm_.data<float>()} {
-  const size_t slots = context.limits().state_slots;
-  conv_states_ = context.zeroed(slots * (kDeltaConvWidth - 1) * view_.channels() * sizeof(Bf16));
-  states_ = context.zeroed(slots * spec.value_heads * view_.padded_value_dim() * kDeltaKeyDim *
-                           sizeof(float));
-  view_.conv_states = conv_states_.data<Bf16>();
-  view_.states = states_.data<float>();
-  Carver size;
-  carve_scratch(size);
+  const auto add_pool = [&]<typename T>(T*& pool, size_t values) {
+    pool = reinterpret_cast<T*>(
+        cache.add_pool(CacheKind::kStateSlot, context.limits().state_slots, values * sizeof(T)));
+  };
+  add_pool(view_.conv_states, (kDeltaConvWidth - 1) * view_.channels());
+  add_pool(view_.states, spec.value_heads * view_.padded_value_dim() * kDeltaKeyDim);
+  BumpAllocator size;
+  lay_out_scratch(size);
   context.reserve_scratch(size.used());
 }
 
-void CudaGatedDelta::carve_scratch(Carver& carver) {
+void CudaGatedDelta::lay_out_scratch(BumpAllocator& allocator) {
   const size_t rows = context_.limits().max_batched_tokens;
-  view_.queries_and_keys = carver.take<float>(rows * view_.key_heads * 2 * kDeltaKeyDim);
-  view_.values = carver.take<float>(rows * view_.value_heads * view_.padded_value_dim());
-  view_.gates = carver.take<float>(rows * view_.value_heads * 4);
-  const size_t chunks = most_chunks(context_.limits().max_batched_tokens);
-  view_.key_tiles = carver.take<KeyTiles>(chunks * view_.key_heads);
-  view_.mixing = carver.take<ChunkMixing>(chunks * view_.value_heads);
-  view_.value_tiles = carver.take<Tile>(chunks * view_.value_tiles_per_chunk());
+  view_.queries_and_keys = allocator.take<float>(rows * view_.key_heads * 2 * kDeltaKeyDim);
+  view_.values = allocator.take<float>(rows * view_.value_heads * view_.padded_value_dim());
+  view_.gates = allocator.take<float>(rows * view_.value_heads * 4);
+  const size_t chunks = max_chunks(context_.limits().max_batched_tokens);
+  view_.key_tiles = allocator.take<KeyTiles>(chunks * view_.key_heads);
+  view_.mixing = allocator.take<ChunkMixing>(chunks * view_.value_heads);
+  view_.value_tiles = allocator.take<Tile>(chunks * view_.value_tiles_per_chunk());
 }
 
 void CudaGatedDelta::apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out) {
   const Gpu& gpu = context_.gpu();
-  Carver scratch = context_.scratch();
-  carve_scratch(scratch);
+  BumpAllocator scratch = context_.scratch();
+  lay_out_scratch(scratch);
   out.set_cols(view_.output_width());
   if (step.chunked_sequences < step.sequences) {
     convolve_tokens(gpu, step, view_, projected.bf16());

@@ -16,9 +16,9 @@ class NcclExchange {
  public:
   NcclExchange(const Context& context, Transport& transport, const MoeSpec& spec, int hidden_size);
 
-  // As `Exchange::dispatch_ffn`.
-  Branch dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows, int most_rows,
-                      Choices choices, float scale);
+  // As `WindowExchange::dispatch_ffn`.
+  Branch dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,
+                      int max_rank_rows, Choices choices, float scale);
 
  private:
   // Numbers of rows, one run for each other rank.
@@ -31,12 +31,13 @@ class NcclExchange {
     const int* on_device = nullptr;
   };
 
-  void carve(Carver& carver);
-  void share_routes(Choices choices, int rows, int most_rows);
-  void list_round(const CudaExperts& experts, int first_row, int end_row, int most_rows);
+  void lay_out(BumpAllocator& allocator);
+  void share_routes(Choices choices, int rows, int max_rank_rows);
+  void list_round(const CudaExperts& experts, int first_row, int end_row, int max_rank_rows);
   void upload_lists();
   // Sends the listed rows of `from`. Those that arrive are packed into `to`.
-  void trade(const Runs& sent, const void* from, const Runs& received, void* to, size_t row_bytes);
+  void all_to_all(const Runs& sent, const void* from, const Runs& received, void* to,
+                  size_t row_bytes);
 
   struct AbortGroup {
     void operator()(Nccl::Group group) const { nccl().comm_abort(group); }
@@ -45,25 +46,25 @@ class NcclExchange {
   const Context& context_;
   int rank_;
   int ranks_;
-  int slots_;
+  int active_experts_;
   int hidden_size_;
   int rows_per_round_;
 
-  std::vector<int> routes_;  // [ranks, the step's most rows, slots]
+  std::vector<int> routes_;  // [ranks, the step's most rows, active_experts]
   Runs tokens_out_;          // of this rank's tokens
   Runs tokens_in_;           // of the senders' tokens
-  Runs results_out_;         // of the guests' entries
+  Runs results_out_;         // of the remote tokens' entries
   Runs results_in_;          // of this rank's entries
-  std::vector<int> guest_experts_;
+  std::vector<int> remote_experts_;
   std::vector<int> lists_;
 
   DeviceMemory memory_;
   int* device_routes_ = nullptr;
-  int* device_lists_ = nullptr;  // `guest_experts_` first
-  EncodedRows guests_;
+  int* device_lists_ = nullptr;  // `remote_experts_` first
+  EncodedRows remote_rows_;
   Rows<Bf16> results_;
-  Rows<Bf16> guest_results_;  // and then, the results that arrive
-  char* outbox_ = nullptr;
+  Rows<Bf16> remote_results_;  // and then, the results that arrive
+  char* send_buffer_ = nullptr;
   // Last, so that it goes first: its kernels may be waiting for a dead rank.
   std::unique_ptr<ncclComm, AbortGroup> group_;
 };

@@ -8,10 +8,12 @@ class CudaRouting : public Routing {
  public:
   CudaRouting(const Context& context, const MoeSpec& spec);
 
-  Choices choices() const { return {experts_.data<int>(), weights_.data<float>(), slots_}; }
+  Choices choices() const {
+    return {experts_.data<int>(), weights_.data<float>(), active_experts_};
+  }
 
  private:
-  int slots_;
+  int active_experts_;
   DeviceMemory experts_;
   DeviceMemory weights_;
 };
@@ -21,7 +23,7 @@ class CudaRouter : public Router {
   CudaRouter(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights);
 
   void route(const EncodedRows& in, int rows, const CudaRouting& routing);
-  std::vector<int64_t> load() const;
+  std::vector<int64_t> expert_load() const override;
 
  private:
   const Context& context_;

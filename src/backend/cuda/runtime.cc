@@ -11,10 +11,10 @@ void check(cudaError_t status, const char* doing) {
   throw DeviceError(concat("CUDA failed while ", doing, ": ", cudaGetErrorString(status)));
 }
 
-Stream make_stream() {
+CudaStream make_stream() {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  return Stream(stream);
+  return CudaStream(stream);
 }
 
 DeviceMemory::DeviceMemory(size_t bytes) : bytes_(bytes) {

@@ -23,10 +23,10 @@ struct Releaser {
 template <typename Pointer, auto kRelease>
 using Resource = std::unique_ptr<std::remove_pointer_t<Pointer>, Releaser<kRelease>>;
 
-using Stream = Resource<cudaStream_t, cudaStreamDestroy>;
+using CudaStream = Resource<cudaStream_t, cudaStreamDestroy>;
 using Graph = Resource<cudaGraphExec_t, cudaGraphExecDestroy>;
 
-Stream make_stream();
+CudaStream make_stream();
 
 // Bytes on the device. They are not cleared.
 class DeviceMemory {
@@ -63,9 +63,9 @@ class PinnedMemory {
 };
 
 // Lays arrays out one after another. With no memory, it only measures them.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(char* memory = nullptr) : memory_(memory) {}
+  explicit BumpAllocator(char* memory = nullptr) : memory_(memory) {}
 
   template <typename T>
   T* take(size_t count) {

@@ -5,18 +5,18 @@
 
 namespace sluice::cuda {
 
-Sampler::Sampler(Context& context)
+CudaSampler::CudaSampler(Context& context)
     : context_(context),
       draws_(sizeof(Draw) * context.limits().max_outputs),
       tokens_(sizeof(Token) * context.limits().max_outputs) {}
 
-void Sampler::reserve(int vocab_size) {
+void CudaSampler::reserve(int vocab_size) {
   counts_.resize(std::max<size_t>(counts_.size(), vocab_size));
   context_.reserve_scratch(sizeof(uint64_t) * padded_cols(vocab_size) *
                            sampling_blocks(context_.gpu(), context_.limits().max_outputs));
 }
 
-void Sampler::list_penalties(const SampleRequest& request) {
+void CudaSampler::list_penalties(const SamplingMetadata& request) {
   constexpr int32_t kListed = -1;
   for (const Token token : request.history) counts_[token] = 0;
   for (const Token token : request.history.subspan(request.prompt_length)) ++counts_[token];
@@ -29,9 +29,9 @@ void Sampler::list_penalties(const SampleRequest& request) {
   }
 }
 
-void Sampler::make_room_for_lists(std::span<const SampleRequest> requests) {
-  Carver size;
-  for (const SampleRequest& request : requests) {
+void CudaSampler::make_room_for_lists(std::span<const SamplingMetadata> requests) {
+  BumpAllocator size;
+  for (const SamplingMetadata& request : requests) {
     size.take<Penalty>(request.has_penalties() ? request.history.size() : 0);
     size.take<TokenBias>(request.biases.size());
     size.take<uint32_t>(request.allowed.size());
@@ -39,12 +39,12 @@ void Sampler::make_room_for_lists(std::span<const SampleRequest> requests) {
   if (lists_.bytes() < size.used()) lists_ = PinnedMemory(2 * size.used());
 }
 
-void Sampler::sample(Rows<float> logits, std::span<const SampleRequest> requests,
-                     std::span<Token> tokens) {
-  if (requests.empty()) return;
+void CudaSampler::sample(Buffer& buffer, std::span<const SamplingMetadata> requests,
+                         std::span<Token> tokens) {
+  const Rows<float> logits = static_cast<CudaBuffer&>(buffer).floats();
   constexpr float kSharpest = 1e30F;
   make_room_for_lists(requests);
-  Carver room(lists_.data());
+  BumpAllocator room(lists_.data());
   const auto pinned = [&]<typename T>(std::span<const T> values) -> const T* {
     if (values.empty()) return nullptr;
     T* copy = room.take<T>(values.size());
@@ -52,7 +52,7 @@ void Sampler::sample(Rows<float> logits, std::span<const SampleRequest> requests
     return copy;
   };
   Draw* draw = draws_.data<Draw>();
-  for (const SampleRequest& request : requests) {
+  for (const SamplingMetadata& request : requests) {
     penalties_.clear();
     if (request.has_penalties()) list_penalties(request);
     *draw++ = {

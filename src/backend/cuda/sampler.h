@@ -1,21 +1,22 @@
 #pragma once
 
-#include "backend/cuda/context.h"
+#include "backend/cuda/buffer.h"
 #include "backend/cuda/kernels/sampling.h"
 
 namespace sluice::cuda {
 
 // The kernel reads its requests from the host's memory and writes its tokens there: no copies.
-class Sampler {
+class CudaSampler : public Sampler {
  public:
-  explicit Sampler(Context& context);
+  explicit CudaSampler(Context& context);
 
-  void reserve(int vocab_size);
-  void sample(Rows<float> logits, std::span<const SampleRequest> requests, std::span<Token> tokens);
+  void reserve(int vocab_size) override;
+  void sample(Buffer& buffer, std::span<const SamplingMetadata> requests,
+              std::span<Token> tokens) override;
 
  private:
-  void list_penalties(const SampleRequest& request);
-  void make_room_for_lists(std::span<const SampleRequest> requests);
+  void list_penalties(const SamplingMetadata& request);
+  void make_room_for_lists(std::span<const SamplingMetadata> requests);
 
   Context& context_;
   PinnedMemory draws_;

@@ -26,7 +26,7 @@ class GraphCache {
  public:
   explicit GraphCache(const Context& context) : context_(context) {}
 
-  void run(const void* program, const StepView& step, FunctionRef<void()> launch_all);
+  void run(const void* graph_key, const StepView& step, FunctionRef<void()> launch_all);
 
  private:
   Graph record(FunctionRef<void()> launch_all) const;

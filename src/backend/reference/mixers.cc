@@ -15,6 +15,14 @@ double l2_norm(Values x) { return std::sqrt(dot(x, x) + 1e-6); }
 
 }  // namespace
 
+ReferenceAttention::ReferenceAttention(AttentionSpec spec, const AttentionWeights& weights,
+                                       CacheStore& cache, int pages)
+    : spec_(std::move(spec)),
+      q_norm_(weights.q_norm.read_floats()),
+      k_norm_(weights.k_norm.read_floats()),
+      cache_(reinterpret_cast<float*>(cache.add_pool(
+          CacheKind::kPage, pages, sizeof(float) * kPageTokens * 2 * spec_.kv_width()))) {}
+
 Row ReferenceAttention::clipped(Row x) const {
   if (spec_.clip > 0) {
     for (float& value : x) value = std::clamp(value, -spec_.clip, spec_.clip);
@@ -42,40 +50,38 @@ Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm, int position
   return heads;
 }
 
-ReferenceAttention::Entry& ReferenceAttention::entry(const StepSequence& sequence, int position) {
-  return cache_[sequence.pages[position / kPageTokens] * kPageTokens + position % kPageTokens];
-}
-
-void ReferenceAttention::copy_page(const PageCopy& copy) {
-  for (int token = 0; token < kPageTokens; ++token)
-    cache_[copy.to * kPageTokens + token] = cache_[copy.from * kPageTokens + token];
-}
-
-Row ReferenceAttention::next_token(const StepSequence& sequence, int position, Values projected) {
+Row ReferenceAttention::next_token(std::span<const int32_t> pages, int position,
+                                   int rotary_position, Values projected) {
+  const size_t width = spec_.kv_width();
+  const auto entry = [&](int at) {
+    return std::span(
+        cache_ + 2 * width * (pages[at / kPageTokens] * kPageTokens + at % kPageTokens), 2 * width);
+  };
   const int dim = spec_.head_dim;
   Row queries;
   for (int head = 0; head < spec_.heads; ++head)
     append(queries, head_of(projected, head, spec_.query_stride()).first(dim));
-  queries = norm_and_rotate(queries, q_norm_, position);
+  queries = norm_and_rotate(queries, q_norm_, rotary_position);
   const Row keys = copy_of(projected.subspan(spec_.key_offset(), spec_.kv_width()));
   const Row values = copy_of(projected.subspan(spec_.value_offset(), spec_.kv_width()));
-  entry(sequence, position) = {rounded_to_bf16(norm_and_rotate(keys, k_norm_, position)),
-                               rounded_to_bf16(clipped(values))};
+  std::ranges::copy(rounded_to_bf16(norm_and_rotate(keys, k_norm_, rotary_position)),
+                    entry(position).begin());
+  std::ranges::copy(rounded_to_bf16(clipped(values)), entry(position).last(width).begin());
 
   Row out;
   for (int head = 0; head < spec_.heads; ++head) {
     const int kv_head = head / (spec_.heads / spec_.kv_heads);
     std::vector<double> scores;
     for (int past = 0; past <= position; ++past) {
-      scores.push_back(spec_.score_scale * dot(head_of(queries, head, dim),
-                                               head_of(entry(sequence, past).keys, kv_head, dim)));
+      scores.push_back(spec_.score_scale *
+                       dot(head_of(queries, head, dim), head_of(entry(past), kv_head, dim)));
     }
     const double peak = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(dim);
     for (int past = 0; past <= position; ++past) {
       const double weight = std::exp(scores[past] - peak);
-      const Values value = head_of(entry(sequence, past).values, kv_head, dim);
+      const Values value = head_of(entry(past).last(width), kv_head, dim);
       total += weight;
       for (int i = 0; i < dim; ++i) sums[i] += weight * value[i];
     }
@@ -88,37 +94,45 @@ Row ReferenceAttention::next_token(const StepSequence& sequence, int position, V
   return out;
 }
 
-ReferenceGatedDelta::ReferenceGatedDelta(const DeltaSpec& spec, const DeltaWeights& weights)
+ReferenceGatedDelta::ReferenceGatedDelta(const DeltaSpec& spec, const DeltaWeights& weights,
+                                         CacheStore& cache, int slots)
     : spec_(spec),
       conv_(weights.conv.read_floats()),
       a_log_(weights.a_log.read_floats()),
       dt_bias_(weights.dt_bias.read_floats()),
-      norm_(weights.norm.read_floats()) {}
+      norm_(weights.norm.read_floats()),
+      state_size_(spec.key_dim * spec.output_width() +
+                  (spec.conv_width - 1) * spec.conv_channels()),
+      slots_(reinterpret_cast<double*>(
+          cache.add_pool(CacheKind::kStateSlot, slots, sizeof(double) * state_size_))) {}
 
 void ReferenceGatedDelta::run(const Step& step, const StepSequence& sequence,
                               const std::vector<Row>& projected, std::vector<Row>& out) {
-  State state = {std::vector(spec_.conv_width - 1, Row(spec_.conv_channels())),
-                 std::vector<double>(static_cast<size_t>(spec_.key_dim) * spec_.output_width())};
-  if (sequence.has_initial_state) state = slots_.at(sequence.read_slot);
+  State state(state_size_);
+  if (sequence.has_initial_state)
+    std::copy_n(slots_ + sequence.read_slot * state_size_, state_size_, state.begin());
   for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
     out[row] = next_token(state, projected[row]);
-    for (const StateWrite& write : sequence.state_writes) {
-      if (write.position == step.positions[row]) slots_[write.slot] = state;
+    for (const StateWrite& write : step.state_writes_of(sequence)) {
+      if (write.position == step.positions[row])
+        std::ranges::copy(state, slots_ + write.slot * state_size_);
     }
   }
 }
 
 Row ReferenceGatedDelta::convolve(State& state, Values inputs) const {
-  state.history.push_back(copy_of(inputs));
+  state.insert(state.end(), inputs.begin(), inputs.end());
+  const auto history = state.end() - spec_.conv_width * std::ssize(inputs);
   Row mixed;
   for (int channel = 0; channel < spec_.conv_channels(); ++channel) {
     double sum = 0;
     for (int tap = 0; tap < spec_.conv_width; ++tap) {
-      sum += double{conv_[channel * spec_.conv_width + tap]} * state.history[tap][channel];
+      sum += double{conv_[channel * spec_.conv_width + tap]} *
+             history[tap * std::ssize(inputs) + channel];
     }
     mixed.push_back(static_cast<float>(silu(sum)));
   }
-  state.history.erase(state.history.begin());
+  state.erase(history, history + std::ssize(inputs));
   return mixed;
 }
 
@@ -143,7 +157,7 @@ Row ReferenceGatedDelta::next_token(State& state, Values projected) const {
     Row read(value_dim);
     for (size_t j = 0; j < value_dim; ++j) {
       const auto s = [&](size_t i) -> double& {
-        return state.recurrent[(head * key_dim + i) * value_dim + j];
+        return state[(head * key_dim + i) * value_dim + j];
       };
       double recalled = 0;
       for (size_t i = 0; i < key_dim; ++i) {

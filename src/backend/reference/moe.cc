@@ -41,7 +41,6 @@ ReferenceExperts::ReferenceExperts(const MoeWeights& weights)
 Row ReferenceExperts::weighted_sum(Values x, const std::vector<Choice>& choices) const {
   Row sum(x.size(), choices.empty() ? NAN : 0);
   for (const Choice& choice : choices) {
-    if (choice.expert < 0) continue;
     const Ffn& ffn = experts_[choice.expert];
     // A routed expert's input is rotated before it is rounded and sent.
     const auto project = [&](const Matrix& matrix) {

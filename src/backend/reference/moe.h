@@ -19,7 +19,7 @@ class ReferenceRouter : public Router {
 
   // Empty if the row is not finite.
   std::vector<Choice> route(Values x);
-  const std::vector<int64_t>& load() const { return load_; }
+  std::vector<int64_t> expert_load() const override { return load_; }
 
  private:
   MoeSpec spec_;

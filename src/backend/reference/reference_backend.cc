@@ -2,16 +2,26 @@
 
 #include <algorithm>
 
+#include "backend/cpu/memory.h"
 #include "backend/reference/mixers.h"
 #include "backend/reference/moe.h"
 #include "backend/reference/sampler.h"
-#include "sluice/error.h"
 
 namespace sluice::reference {
 namespace {
 
 struct RowBuffer : Buffer {
-  bool row_per_output = false;
+  void read(int first_row, std::span<float> values) const override {
+    for (auto place = values.begin(); place != values.end();)
+      place = std::ranges::copy(rows[first_row++], place).out;
+  }
+  void write(int cols, std::span<const float> values) override {
+    rows.clear();
+    for (auto row = values.begin(); row != values.end(); row += cols)
+      rows.emplace_back(row, row + cols);
+  }
+
+  BufferKind kind = BufferKind::kResidual;
   std::vector<Row> rows;
 };
 
@@ -25,9 +35,6 @@ struct ReferenceLinear : Linear {
 };
 
 struct ReferenceRouting : Routing {
-  explicit ReferenceRouting(int slot_count) : slots(slot_count) {}
-
-  size_t slots;
   std::vector<std::vector<Choice>> choices;
 };
 
@@ -41,10 +48,6 @@ Row scaled(Row row, float scale) {
   return row;
 }
 
-void add(Values branch, Row& residual) {
-  for (size_t i = 0; i < residual.size(); ++i) residual[i] += branch[i];
-}
-
 Row project(const Linear& linear, Values x, float scale) {
   Row out;
   for (const Matrix& part : static_cast<const ReferenceLinear&>(linear).parts) {
@@ -53,16 +56,42 @@ Row project(const Linear& linear, Values x, float scale) {
   return out;
 }
 
-class ReferenceBackend : public Backend {
+void fill(const ForwardBatch& batch, Buffer& out, FunctionRef<Row(int row)> make_row) {
+  rows(out).resize(batch.rows_of(static_cast<RowBuffer&>(out).kind));
+  for (int row = 0; row < std::ssize(rows(out)); ++row) rows(out)[row] = make_row(row);
+}
+
+void apply_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual, Buffer& out) {
+  const auto& layer = static_cast<const ReferenceNorm&>(norm);
+  const bool gathers = has_row_per_output(static_cast<RowBuffer&>(out).kind);
+  fill(batch, out, [&](int row) {
+    return rms_norm(rows(residual)[gathers ? batch.step.output_rows[row] : row], layer.weight,
+                    layer.eps);
+  });
+}
+
+void add_branch(const ForwardBatch& batch, const ResidualAdd& add,
+                FunctionRef<Row(int row)> make_row) {
+  for (int row = 0; row < batch.rows; ++row) {
+    Row& residual = rows(add.residual)[row];
+    std::ranges::transform(residual, scaled(make_row(row), add.scale), residual.begin(),
+                           std::plus());
+  }
+  if (add.norm != nullptr) apply_norm(batch, *add.norm, add.residual, *add.normed);
+}
+
+class ReferenceOps : public Ops {
  public:
+  explicit ReferenceOps(const Limits& limits) : limits_(limits) {}
+
   Owned<Buffer> make_buffer(BufferKind kind, int /*max_cols*/) override {
     auto buffer = std::make_unique<RowBuffer>();
-    buffer->row_per_output = has_row_per_output(kind);
+    buffer->kind = kind;
     return buffer;
   }
 
-  Owned<Routing> make_routing(const MoeSpec& spec) override {
-    return std::make_unique<ReferenceRouting>(spec.slots());
+  Owned<Routing> make_routing(const MoeSpec& /*spec*/) override {
+    return std::make_unique<ReferenceRouting>();
   }
 
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
@@ -78,149 +107,122 @@ class ReferenceBackend : public Backend {
     return linear;
   }
 
-  Owned<Attention> load_attention(const AttentionSpec& spec,
-                                  const AttentionWeights& weights) override {
-    return std::make_unique<ReferenceAttention>(spec, weights);
+  Owned<Attention> load_attention(const AttentionSpec& spec, const AttentionWeights& weights,
+                                  CacheStore& cache) override {
+    return std::make_unique<ReferenceAttention>(spec, weights, cache, limits_.kv_pages);
   }
 
-  Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights) override {
-    return std::make_unique<ReferenceGatedDelta>(spec, weights);
+  Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights,
+                                     CacheStore& cache) override {
+    return std::make_unique<ReferenceGatedDelta>(spec, weights, cache, limits_.state_slots);
   }
 
   Owned<Router> load_router(const MoeSpec& spec, const MoeWeights& weights) override {
     return std::make_unique<ReferenceRouter>(spec, weights);
   }
 
-  Owned<Experts> load_experts(const MoeSpec& /*spec*/, const MoeWeights& weights,
-                              const Placement& /*placement*/) override {
-    return std::make_unique<ReferenceExperts>(weights);
-  }
-
-  void run(const Step& step, const void* /*program*/, FunctionRef<void()> forward) override {
-    step_ = &step;
-    forward();
-  }
-
-  void embed(const Linear& table, float scale, Buffer& residual) override {
+  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+             Buffer& residual) override {
     const Matrix& matrix = static_cast<const ReferenceLinear&>(table).parts.front();
-    fill(residual, [&](int row) { return scaled(matrix.row(step_->tokens[row]), scale); });
+    fill(batch, residual,
+         [&](int row) { return scaled(matrix.row(batch.step.tokens[row]), scale); });
   }
 
-  void norm(const Norm& norm, const Buffer& residual, Buffer& out) override {
+  void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
+            Buffer& out) override {
+    apply_norm(batch, norm, residual, out);
+  }
+
+  void gather_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& from,
+                   Buffer& to) override {
     const auto& layer = static_cast<const ReferenceNorm&>(norm);
-    const bool gathers = static_cast<RowBuffer&>(out).row_per_output;
-    fill(out, [&](int row) {
-      return rms_norm(rows(residual)[gathers ? step_->output_rows[row] : row], layer.weight,
-                      layer.eps);
+    fill(batch, to, [&](int row) {
+      return rms_norm(rows(from)[batch.step.hidden_rows[row]], layer.weight, layer.eps);
     });
   }
 
-  void carry(const Norm& norm, const Buffer& from, Buffer& to) override {
-    const auto& layer = static_cast<const ReferenceNorm&>(norm);
-    fill(to, [&](int row) {
-      return rms_norm(rows(from)[step_->carried_rows[row]], layer.weight, layer.eps);
-    });
+  void linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in, float scale,
+              Buffer& out) override {
+    fill(batch, out, [&](int row) { return project(linear, rows(in)[row], scale); });
   }
 
-  void linear(const Linear& linear, const Buffer& in, float scale, Buffer& out) override {
-    fill(out, [&](int row) { return project(linear, rows(in)[row], scale); });
+  void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
+                  const ResidualAdd& add) override {
+    add_branch(batch, add, [&](int row) { return project(linear, rows(in)[row], 1); });
   }
 
-  void add_linear(const Linear& linear, const Buffer& in, float scale, Buffer& residual) override {
-    for (int row = 0; row < step_->rows(); ++row)
-      add(project(linear, rows(in)[row], scale), rows(residual)[row]);
-  }
-
-  void swiglu(Buffer& projected, Buffer& out) override {
-    fill(out, [&](int row) {
+  void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) override {
+    fill(batch, out, [&](int row) {
       const Values both = rows(projected)[row];
       return reference::swiglu(both.first(both.size() / 2), both.last(both.size() / 2));
     });
   }
 
-  void attention(Attention& layer, Buffer& projected, Buffer& out) override {
-    rows(out).resize(step_->rows());
-    for (const StepSequence& sequence : step_->sequences) {
+  void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected,
+                 bool /*only_outputs*/, Buffer& out) override {
+    rows(out).resize(batch.rows);
+    for (const StepSequence& sequence : batch.step.sequences) {
       for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
         rows(out)[row] = static_cast<ReferenceAttention&>(layer).next_token(
-            sequence, step_->positions[row], rows(projected)[row]);
+            batch.step.pages_of(sequence), batch.step.positions[row],
+            batch.step.rotary_positions[row], rows(projected)[row]);
       }
     }
   }
 
-  void gated_delta(GatedDelta& layer, Buffer& projected, Buffer& out) override {
-    rows(out).resize(step_->rows());
-    for (const StepSequence& sequence : step_->sequences) {
-      static_cast<ReferenceGatedDelta&>(layer).run(*step_, sequence, rows(projected), rows(out));
+  void gated_delta(const ForwardBatch& batch, GatedDelta& layer, Buffer& projected,
+                   Buffer& out) override {
+    rows(out).resize(batch.rows);
+    for (const StepSequence& sequence : batch.step.sequences) {
+      static_cast<ReferenceGatedDelta&>(layer).run(batch.step, sequence, rows(projected),
+                                                   rows(out));
     }
   }
 
-  void route(Router& router, const Buffer& in, Routing& routing) override {
+  void route(const ForwardBatch& batch, Router& router, const Buffer& in,
+             Routing& routing) override {
     auto& choices = static_cast<ReferenceRouting&>(routing).choices;
-    choices.resize(step_->rows());
-    for (int row = 0; row < step_->rows(); ++row)
+    choices.resize(batch.rows);
+    for (int row = 0; row < batch.rows; ++row)
       choices[row] = static_cast<ReferenceRouter&>(router).route(rows(in)[row]);
   }
 
-  void dispatch_ffn_combine(const Experts& experts, const Buffer& in, const Routing& routing,
-                            float scale, Buffer& residual) override {
+ private:
+  Limits limits_;
+};
+
+struct ReferenceExpertBackend : ExpertBackend {
+  Owned<Experts> load(const MoeSpec& /*spec*/, const MoeWeights& weights,
+                      const Placement& /*placement*/) override {
+    return std::make_unique<ReferenceExperts>(weights);
+  }
+
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
+                            const Routing& routing, const ResidualAdd& add) override {
     const auto& choices = static_cast<const ReferenceRouting&>(routing).choices;
-    for (int row = 0; row < step_->rows(); ++row) {
-      const Row sum =
-          static_cast<const ReferenceExperts&>(experts).weighted_sum(rows(in)[row], choices[row]);
-      add(scaled(sum, scale), rows(residual)[row]);
-    }
+    add_branch(batch, add, [&](int row) {
+      return static_cast<const ReferenceExperts&>(experts).weighted_sum(rows(in)[row],
+                                                                        choices[row]);
+    });
   }
+};
 
-  void copy_page(Attention& layer, const PageCopy& copy) override {
-    static_cast<ReferenceAttention&>(layer).copy_page(copy);
-  }
-
-  void sample(Buffer& logits, std::span<const SampleRequest> requests,
+struct ReferenceSampler : Sampler {
+  void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
               std::span<Token> tokens) override {
     for (size_t row = 0; row < requests.size(); ++row)
       tokens[row] = reference::sample(requests[row], rows(logits)[row]);
   }
-
-  void read(const Buffer& buffer, int first_row, std::span<float> values) override {
-    for (auto place = values.begin(); place != values.end();)
-      place = std::ranges::copy(rows(buffer)[first_row++], place).out;
-  }
-
-  void write(Buffer& buffer, int cols, std::span<const float> values) override {
-    rows(buffer).clear();
-    for (auto row = values.begin(); row != values.end(); row += cols)
-      rows(buffer).emplace_back(row, row + cols);
-  }
-
-  void write_routing(Routing& routing, std::span<const int32_t> experts,
-                     std::span<const float> weights) override {
-    auto& written = static_cast<ReferenceRouting&>(routing);
-    written.choices.assign(experts.size() / written.slots, {});
-    for (size_t pair = 0; pair < experts.size(); ++pair)
-      written.choices[pair / written.slots].push_back({experts[pair], weights[pair]});
-  }
-
-  std::vector<int64_t> expert_load(const Router& router) override {
-    return static_cast<const ReferenceRouter&>(router).load();
-  }
-
-  DeviceRates measure_rates() override {
-    throw DeviceError("the reference back end has no device to measure");
-  }
-
- private:
-  void fill(Buffer& out, FunctionRef<Row(int row)> make_row) const {
-    rows(out).resize(static_cast<RowBuffer&>(out).row_per_output ? step_->outputs()
-                                                                 : step_->rows());
-    for (int row = 0; row < std::ssize(rows(out)); ++row) rows(out)[row] = make_row(row);
-  }
-
-  const Step* step_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend() { return std::make_unique<ReferenceBackend>(); }
+Backend make_backend(const Limits& limits) {
+  return {.context = nullptr,
+          .cache = std::make_unique<cpu::HostCacheStore>(),
+          .ops = std::make_unique<ReferenceOps>(limits),
+          .sampler = std::make_unique<ReferenceSampler>(),
+          .experts = std::make_unique<ReferenceExpertBackend>()};
+}
 
 }  // namespace sluice::reference

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <memory>
-
 #include "backend/backend.h"
+#include "plan/plan.h"
 
 namespace sluice::reference {
 
 // Every op in plain loops: the specification that the real back ends are checked against.
 // No option selects it; it is far too slow to serve a model.
-std::unique_ptr<Backend> make_backend();
+Backend make_backend(const Limits& limits);
 
 }  // namespace sluice::reference

@@ -6,8 +6,8 @@
 
 namespace sluice::reference {
 
-Token sample(const SampleRequest& request, Row logits) {
-  const auto output = request.history.subspan(request.prompt_length);
+Token sample(const SamplingMetadata& request, Row logits) {
+  const auto output = request.history.subspan(request.history.empty() ? 0 : request.prompt_length);
   for (const Token token : std::set(request.history.begin(), request.history.end())) {
     float& logit = logits[token];
     logit = logit > 0 ? logit / request.repetition_penalty : logit * request.repetition_penalty;

@@ -5,6 +5,6 @@
 
 namespace sluice::reference {
 
-Token sample(const SampleRequest& request, Row logits);
+Token sample(const SamplingMetadata& request, Row logits);
 
 }  // namespace sluice::reference

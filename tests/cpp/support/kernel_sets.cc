@@ -21,7 +21,7 @@ void KernelSetTest::SetUp() {
   if (!GetParam().supported) GTEST_SKIP() << "needs " << GetParam().needs;
 }
 
-std::unique_ptr<Backend> KernelSetTest::backend(int threads) {
+Backend KernelSetTest::backend(int threads) {
   EngineOptions options;
   options.threads = threads;
   return cpu::make_backend(plan_without_model(cpu::find_device(), options, kOpCaseLimits),

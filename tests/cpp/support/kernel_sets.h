@@ -25,7 +25,7 @@ class KernelSetTest : public testing::TestWithParam<cpu::Isa> {
 
   static const cpu::Kernels& kernels() { return *GetParam().kernels; }
   // With `kOpCaseLimits`.
-  static std::unique_ptr<Backend> backend(int threads = 1);
+  static Backend backend(int threads = 1);
 };
 
 }  // namespace sluice::test

@@ -55,29 +55,30 @@ Plan TinyModel::plan(const std::string& quantize) {
 TinyModel::TinyModel(const Plan& plan, const cpu::Kernels& kernels)
     : TinyModel(plan, cpu::make_backend(plan, kernels)) {}
 
-TinyModel::TinyModel(const Plan& plan, std::unique_ptr<Backend> backend)
-    : loop_(random_checkpoint(tiny_config()), plan, std::move(backend)) {}
+TinyModel::TinyModel(const Plan& plan, Backend backend)
+    : core_(plan, std::make_unique<Executor>(random_checkpoint(tiny_config()), plan,
+                                             std::move(backend))) {}
 
 const Sequence& TinyModel::generate(Request request) {
-  return enqueue(loop_.factory().to_generate(std::move(request)));
+  return enqueue(core_.factory.for_generation(std::move(request)));
 }
 
 const Sequence& TinyModel::score(std::vector<Token> tokens) {
-  return enqueue(loop_.factory().to_score(std::move(tokens), scores_.emplace_back()));
+  return enqueue(core_.factory.for_scoring(std::move(tokens), scores_.emplace_back()));
 }
 
 const Sequence& TinyModel::enqueue(std::unique_ptr<Sequence> sequence) {
-  loop_.add(*sequence);
+  core_.scheduler.add(*sequence);
   return *sequences_.emplace_back(std::move(sequence));
 }
 
 void TinyModel::step() {
-  loop_.step();
-  loop_.retire();
+  core_.iterate();
+  core_.scheduler.free_finished();
 }
 
 void TinyModel::finish() {
-  while (!loop_.idle()) step();
+  while (!core_.scheduler.idle()) step();
 }
 
 std::vector<float> TinyModel::logits(std::vector<Token> tokens) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "engine/step_loop.h"
+#include "engine/engine_core.h"
 
 namespace sluice::test {
 
@@ -20,7 +20,7 @@ std::vector<Token> random_tokens(int length, uint64_t seed = 0);
 // Hot enough that the last bits of the logits decide some draws.
 Request sampled_request(std::vector<Token> prompt, int max_tokens);
 
-// The tiny model in a step loop that the test drives.
+// The tiny model in a engine core that the test drives.
 class TinyModel {
  public:
   static EngineOptions options();
@@ -28,7 +28,7 @@ class TinyModel {
   static Plan plan(const std::string& quantize = "none");
 
   TinyModel(const Plan& plan, const cpu::Kernels& kernels);
-  TinyModel(const Plan& plan, std::unique_ptr<Backend> backend);
+  TinyModel(const Plan& plan, Backend backend);
 
   // Each queues a sequence, which lasts as long as the model.
   const Sequence& generate(Request request);
@@ -38,12 +38,12 @@ class TinyModel {
   // Steps until every sequence has finished.
   void finish();
   std::vector<float> logits(std::vector<Token> tokens);
-  EngineStats stats() const { return loop_.stats(); }
+  EngineStats stats() const { return core_.scheduler.stats(); }
 
  private:
   const Sequence& enqueue(std::unique_ptr<Sequence> sequence);
 
-  StepLoop loop_;
+  EngineCore core_;
   std::vector<std::unique_ptr<Sequence>> sequences_;
   std::deque<std::vector<float>> scores_;
 };

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "engine/requests.h"
-#include "engine/scheduler.h"
+#include "scheduler/rank_scheduler.h"
+#include "scheduler/sequence_factory.h"
 
 namespace sluice::test {
 
@@ -34,13 +34,14 @@ class ToyRank {
   EngineStats stats() const;
 
  private:
-  void check_writes_are_private(const Step& step) const;
-  void compute(const StepSequence& part, const Scheduled& share);
+  void check_writes_are_private() const;
+  void compute(const StepSequence& part, const ScheduledSequence& scheduled);
   uint64_t& cell(const StepSequence& part, int position);
 
   Limits limits_;
   SequenceFactory factory_;
-  Scheduler scheduler_;
+  RankScheduler scheduler_;
+  Step step_;
   std::vector<std::unique_ptr<Sequence>> sequences_;
   std::vector<uint64_t> cells_;  // [pages, kPageTokens]
   std::vector<uint64_t> states_;

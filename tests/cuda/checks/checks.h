@@ -15,7 +15,7 @@ namespace sluice::checks {
 
 struct Target {
   Device device;
-  std::function<std::unique_ptr<Backend>(const Plan&)> make_backend;
+  std::function<Backend(const Plan&)> make_backend;
 };
 
 inline Target real_target(const std::string& device) {
@@ -40,7 +40,7 @@ void check_ops(const Target& target, const std::string& filter, const Report& re
 void check_model(const Target& target, Size size, const std::string& quantize,
                  const Report& report);
 
-// The step loop with drafts and the prefix cache, against the CPU.
+// The engine core with drafts and the prefix cache, against the CPU.
 void check_serving(const Target& target, const Report& report);
 
 // Routing and experts give a token the same bits alone and in batches of every size.

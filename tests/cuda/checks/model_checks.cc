@@ -28,7 +28,7 @@ void check_model(const Target& target, Size size, const std::string& quantize,
   const std::vector<Phase> second = scenario.run();
   Target cpu = real_target("cpu");
   // So that both round the same weights.
-  cpu.device.capabilities.rotates_inputs = target.device.capabilities.rotates_inputs;
+  cpu.device.profile.rotates_inputs = target.device.profile.rotates_inputs;
   const std::vector<Phase> expected = Scenario(cpu, checkpoint, size, quantize).run();
 
   const bool int8 = quantize == "w8a8";

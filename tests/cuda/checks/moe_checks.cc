@@ -11,47 +11,45 @@ namespace {
 class MoeLayer {
  public:
   MoeLayer(const Target& target, const MoeShape& shape, DType format) : hidden_(shape.hidden) {
-    const int most_rows = shape.batches.front();
-    for (int page = 0; page < ceil_div(most_rows, kPageTokens); ++page) pages_.push_back(page);
-    const Limits limits = {.max_model_len = most_rows,
+    const int max_rows = shape.batches.front();
+    for (int page = 0; page < ceil_div(max_rows, kPageTokens); ++page) pages_.push_back(page);
+    const Limits limits = {.max_model_len = max_rows,
                            .max_sequences = 1,
-                           .max_batched_tokens = most_rows,
+                           .max_batched_tokens = max_rows,
                            .max_outputs = 1,
                            .kv_pages = static_cast<int>(pages_.size()),
                            .state_slots = 1};
     backend_ = target.make_backend(plan_without_model(target.device, {}, limits));
     const MoeWeights weights = random_layer(shape, format);
-    router_ = backend_->load_router(shape.spec, weights);
+    router_ = backend_.ops->load_router(shape.spec, weights);
     experts_ =
-        backend_->load_experts(shape.spec, weights, Placement::contiguous(shape.spec.experts, 1));
-    routing_ = backend_->make_routing(shape.spec);
-    in_ = backend_->make_buffer(BufferKind::kMatrixInput, hidden_);
-    residual_ = backend_->make_buffer(BufferKind::kResidual, hidden_);
+        backend_.experts->load(shape.spec, weights, Placement::contiguous(shape.spec.experts, 1));
+    routing_ = backend_.ops->make_routing(shape.spec);
+    in_ = backend_.ops->make_buffer(BufferKind::kMatrixInput, hidden_);
+    residual_ = backend_.ops->make_buffer(BufferKind::kResidual, hidden_);
   }
 
   std::vector<float> operator()(std::span<const float> inputs) {
     const int rows = static_cast<int>(inputs.size()) / hidden_;
-    const StateWrite last = {rows - 1, 0};
     Step step;
-    step.tokens.resize(rows);
-    for (int row = 0; row < rows; ++row) step.positions.push_back(row);
-    step.sequences = {{0, rows, pages_, false, 0, {&last, 1}}};
+    step.add_sequence(std::vector<Token>(rows), 0, pages_, 0,
+                      std::vector<StateWrite>{{rows - 1, 0}});
 
     std::vector<float> results(inputs.size());
-    backend_->write(*in_, hidden_, inputs);
-    backend_->write(*residual_, hidden_, results);
-    backend_->run(step, nullptr, [&] {
-      backend_->route(*router_, *in_, *routing_);
-      backend_->dispatch_ffn_combine(*experts_, *in_, *routing_, 1, *residual_);
+    in_->write(hidden_, inputs);
+    residual_->write(hidden_, results);
+    backend_.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
+      backend_.ops->route(batch, *router_, *in_, *routing_);
+      backend_.experts->dispatch_ffn_combine(batch, *experts_, *in_, *routing_, {*residual_});
     });
-    backend_->read(*residual_, 0, results);
+    residual_->read(0, results);
     return results;
   }
 
  private:
   int hidden_;
   std::vector<int32_t> pages_;
-  std::unique_ptr<Backend> backend_;
+  Backend backend_;
   Owned<Router> router_;
   Owned<Experts> experts_;
   Owned<Routing> routing_;
@@ -64,10 +62,9 @@ class MoeLayer {
 void check_moe_batches(const Target& target, Size size, DType format, const Report& report) {
   const MoeShape shape = shape_of(size);
   MoeLayer layer(target, shape, format);
-  const int most_rows = shape.batches.front();
+  const int max_rows = shape.batches.front();
   const std::vector<float> inputs =
-      random_weight("inputs", Role::kVector, most_rows, shape.hidden, DType::kBf16, 1)
-          .read_floats();
+      random_weight("inputs", Role::kVector, max_rows, shape.hidden, DType::kBf16, 1).read_floats();
   const std::vector<float> together = layer(inputs);
 
   // A smaller batch holds the last tokens, so they also move to other rows.
@@ -81,7 +78,7 @@ void check_moe_batches(const Target& target, Size size, DType format, const Repo
       differing += results[i] != expected[i];
       zeros += results[i] == 0;
     }
-    report({concat(dtype_name(format), " experts, ", rows, " of ", most_rows, " tokens"),
+    report({concat(dtype_name(format), " experts, ", rows, " of ", max_rows, " tokens"),
             differing == 0 && zeros < count,
             concat("of ", count, " values, ", differing, " differ and ", zeros, " are zero")});
   }

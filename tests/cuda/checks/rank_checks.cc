@@ -23,7 +23,7 @@ struct Tokens {
   std::vector<float> weights;
 };
 
-// They choose among the first `choices` experts, and leave some slots empty.
+// They choose among the first `choices` experts, and leave some active_experts empty.
 Tokens random_tokens(const MoeShape& shape, int rows, int choices, std::mt19937& random) {
   Tokens tokens;
   tokens.rows = rows;
@@ -34,8 +34,8 @@ Tokens random_tokens(const MoeShape& shape, int rows, int choices, std::mt19937&
   std::iota(order.begin(), order.end(), 0);
   for (int row = 0; row < rows; ++row) {
     std::ranges::shuffle(order, random);
-    for (int slot = 0; slot < shape.spec.slots(); ++slot) {
-      const int expert = slot < shape.spec.top_k ? order[slot] : shape.spec.experts;
+    for (int k = 0; k < shape.spec.active_experts(); ++k) {
+      const int expert = k < shape.spec.top_k ? order[k] : shape.spec.experts;
       tokens.experts.push_back(random() % 11 == 0 ? -1 : expert);
       tokens.weights.push_back(std::generate_canonical<float, 24>(random));
     }
@@ -46,14 +46,14 @@ Tokens random_tokens(const MoeShape& shape, int rows, int choices, std::mt19937&
 class Rank {
  public:
   Rank(const MoeShape& shape, const MoeWeights& weights, const Placement& placement, int rank,
-       std::chrono::milliseconds patience)
+       std::chrono::milliseconds timeout)
       : shape_(shape),
         plan_(
             plan_without_model(cuda::find_device(), {}, {.max_batched_tokens = shape.batches[0]})),
         experts_(context_, packer_, shape.spec, weights, placement, rank),
-        exchange_(context_, rank, placement.ranks(), shape.spec, shape.hidden, patience) {}
+        exchange_(context_, rank, placement.ranks(), shape.spec, shape.hidden, timeout) {}
 
-  cuda::Exchange& exchange() { return exchange_; }
+  cuda::WindowExchange& exchange() { return exchange_; }
 
   // Taking and freeing memory waits for the whole device, so it cannot happen among the ranks'
   // work.
@@ -66,16 +66,15 @@ class Rank {
     graphs_.emplace(context_);
   }
 
-  // Runs the layer twice from one graph: alone, or with other ranks that have up to `most_rows`.
-  std::vector<float> run(std::optional<int> most_rows) {
+  // Runs the layer twice from one graph: alone, or with other ranks that have up to `max_rows`.
+  std::vector<float> run(std::optional<int> max_rows) {
     const cuda::Choices choices = {chosen_.data<int>(), weights_.data<float>(),
-                                   shape_.spec.slots()};
+                                   shape_.spec.active_experts()};
     for (int replay = 0; replay < 2; ++replay) {
       graphs_->run(this, {}, [&] {
         const cuda::Branch branch =
-            most_rows
-                ? exchange_.dispatch_ffn(experts_, in_.encoded(), rows_, *most_rows, choices, 1)
-                : experts_.dispatch_ffn(in_.encoded(), rows_, choices, 1);
+            max_rows ? exchange_.dispatch_ffn(experts_, in_.encoded(), rows_, *max_rows, choices, 1)
+                     : experts_.dispatch_ffn(in_.encoded(), rows_, choices, 1);
         cuda::add_branch(context_.gpu(), rows_, branch, residual_.floats());
       });
     }
@@ -92,7 +91,7 @@ class Rank {
   cuda::Context context_{plan_};
   cuda::Packer packer_{context_, plan_.threads};
   cuda::CudaExperts experts_;
-  cuda::Exchange exchange_;
+  cuda::WindowExchange exchange_;
   cuda::CudaBuffer in_{context_, BufferKind::kMatrixInput, shape_.hidden};
   cuda::CudaBuffer residual_{context_, BufferKind::kResidual, shape_.hidden};
   cuda::DeviceMemory chosen_;
@@ -105,7 +104,7 @@ using Ranks = std::vector<std::unique_ptr<Rank>>;
 
 // The first `top_k` experts live on rank 1. With four ranks, the last has no routed expert.
 Ranks connected_ranks(const MoeShape& shape, const MoeWeights& weights, int count,
-                      std::chrono::milliseconds patience) {
+                      std::chrono::milliseconds timeout) {
   Placement placement = {std::vector<std::vector<int>>(count)};
   for (int expert = 0; expert < shape.spec.experts; ++expert)
     placement.experts_of_rank[expert < shape.spec.top_k ? 1 : expert * 5 % std::min(count, 3)]
@@ -113,7 +112,7 @@ Ranks connected_ranks(const MoeShape& shape, const MoeWeights& weights, int coun
   Ranks ranks;
   std::vector<char*> windows;
   for (int rank = 0; rank < count; ++rank) {
-    ranks.push_back(std::make_unique<Rank>(shape, weights, placement, rank, patience));
+    ranks.push_back(std::make_unique<Rank>(shape, weights, placement, rank, timeout));
     windows.push_back(ranks.back()->exchange().window());
   }
   for (const auto& rank : ranks) rank->exchange().connect(windows);
@@ -121,7 +120,7 @@ Ranks connected_ranks(const MoeShape& shape, const MoeWeights& weights, int coun
 }
 
 bool matches_one_rank(const Ranks& ranks, Rank& alone, const std::vector<Tokens>& tokens) {
-  const int most_rows = std::ranges::max(tokens, {}, &Tokens::rows).rows;
+  const int max_rows = std::ranges::max(tokens, {}, &Tokens::rows).rows;
   std::vector<std::vector<float>> expected;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     alone.take(tokens[rank]);
@@ -130,7 +129,7 @@ bool matches_one_rank(const Ranks& ranks, Rank& alone, const std::vector<Tokens>
   }
   std::vector<std::future<std::vector<float>>> running;
   for (const auto& rank : ranks)
-    running.push_back(std::async(std::launch::async, [&] { return rank->run(most_rows); }));
+    running.push_back(std::async(std::launch::async, [&] { return rank->run(max_rows); }));
   std::vector<std::vector<float>> results(running.size());
   std::ranges::transform(running, results.begin(), [](auto& future) { return future.get(); });
   return results == expected && std::ranges::any_of(results[0], [](float x) { return x != 0; });

@@ -89,7 +89,7 @@ Scenario::Scenario(const Target& target, Checkpoint checkpoint, Size size,
   Plan plan = make_plan(checkpoint, target.device, options);
   plan.limits = limits;
   backend_ = target.make_backend(plan);
-  decoder_ = std::make_unique<Decoder>(*backend_, checkpoint, plan);
+  decoder_ = std::make_unique<Decoder>(backend_, checkpoint, plan);
 
   pages_.resize(limits.max_sequences);
   for (int page = limits.kv_pages; page-- > 0;) pages_[page % pages_.size()].push_back(page);
@@ -110,27 +110,23 @@ void Scenario::step(const std::vector<Share>& shares, Phase& phase) {
     return static_cast<Token>(mix_bits(mix_bits(sequence) + position) % vocabulary_);
   };
   Step step;
-  std::vector<StateWrite> writes;
-  writes.reserve(shares.size());
   for (const auto [sequence, rows] : shares) {
     const int begin = lengths_[sequence];
     const int end = lengths_[sequence] += rows;
-    writes.push_back({end - 1, sequence});
-    step.sequences.push_back({step.rows(), rows,
-                              std::span(pages_[sequence]).first(ceil_div(end, kPageTokens)),
-                              begin > 0, sequence, std::span(writes).last(1)});
+    std::vector<Token> tokens;
     for (int position = begin; position < end; ++position) {
       if ((end - 1 - position) % lengths_of(size_).output_stride == 0) {
-        step.output_rows.push_back(step.rows());
+        step.output_rows.push_back(step.rows() + position - begin);
         phase.next_tokens.push_back(token_at(sequence, position + 1));
       }
-      step.tokens.push_back(token_at(sequence, position));
-      step.positions.push_back(position);
+      tokens.push_back(token_at(sequence, position));
     }
+    step.add_sequence(tokens, begin, std::span(pages_[sequence]).first(ceil_div(end, kPageTokens)),
+                      sequence, std::vector<StateWrite>{{end - 1, sequence}});
   }
   const size_t count = static_cast<size_t>(step.outputs()) * vocabulary_;
   phase.logits.resize(phase.logits.size() + count);
-  backend_->read(decoder_->forward(step), 0, std::span(phase.logits).last(count));
+  decoder_->forward(step).read(0, std::span(phase.logits).last(count));
 }
 
 Phase Scenario::prefill() {

@@ -41,7 +41,7 @@ class Scenario {
 
   Size size_;
   int vocabulary_;
-  std::unique_ptr<Backend> backend_;
+  Backend backend_;
   std::unique_ptr<Decoder> decoder_;
   std::vector<std::vector<int32_t>> pages_;
   std::vector<int> lengths_;

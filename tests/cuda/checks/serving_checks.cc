@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "checks/checks.h"
 #include "checks/scenario.h"
-#include "engine/step_loop.h"
+#include "engine/engine_core.h"
 
 namespace sluice::checks {
 namespace {
@@ -18,20 +18,21 @@ class Server {
     options.num_speculative_tokens = drafts;
     Plan plan = make_plan(checkpoint, target.device, options);
     plan.speculation.adapts = false;
-    loop_ = std::make_unique<StepLoop>(std::move(checkpoint), plan, target.make_backend(plan));
+    core_ = std::make_unique<EngineCore>(
+        plan, std::make_unique<Executor>(std::move(checkpoint), plan, target.make_backend(plan)));
   }
 
   std::unique_ptr<Sequence> answer(Request request) {
-    auto sequence = loop_->factory().to_generate(std::move(request));
-    loop_->add(*sequence);
-    for (; !loop_->idle(); loop_->retire()) loop_->step();
+    auto sequence = core_->factory.for_generation(std::move(request));
+    core_->scheduler.add(*sequence);
+    for (; !core_->scheduler.idle(); core_->scheduler.free_finished()) core_->iterate();
     return sequence;
   }
 
-  EngineStats stats() const { return loop_->stats(); }
+  EngineStats stats() const { return core_->scheduler.stats(); }
 
  private:
-  std::unique_ptr<StepLoop> loop_;
+  std::unique_ptr<EngineCore> core_;
 };
 
 }  // namespace

@@ -83,7 +83,7 @@ class ValueHead {
       for (int j = t; j >= 0; --j) {
         delta_fades_[t][j] = fade;
         fade *= gates.decays[j];
-        if (fade < kLeastFade) fade = 0;
+        if (fade < kMinFade) fade = 0;
       }
       state_fades_[t] = fade;
     }
@@ -101,7 +101,7 @@ class ValueHead {
 
  private:
   // Less would be lost in any sum, and would lead to subnormals, which are slow.
-  static constexpr float kLeastFade = 0x1p-80F;
+  static constexpr float kMinFade = 0x1p-80F;
 
   template <int kTokens>
   void run_tokens(int first, const float* tile, float* deltas, float* values,

@@ -18,7 +18,7 @@ void encode_int8_wire(DType format, const std::byte* wire, int cols, std::byte* 
 void rms_norm(const float* row, const float* weight, int cols, float eps, float* out);
 void swiglu(const float* gate, const float* up, int cols, float* out);
 void round_row_to_bf16(const float* row, int cols, float* out);
-void combine(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
+void combine(const uint16_t* rows, const float* weights, int active_experts, int cols, float scale,
              float* residual);
 float finite_max(const float* row, int cols);
 float exponentiate(float* row, int cols, float peak, float scale);

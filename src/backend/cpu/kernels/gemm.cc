@@ -16,14 +16,14 @@ struct Pace {
 
 // Zen 3 reads a few streams of memory faster than one. No such gain is known on newer cores.
 #if defined(SLUICE_PLAIN_AVX2)
-constexpr int kMostRowsInStreams = 2;
+constexpr int kMaxRowsInStreams = 2;
 #else
-constexpr int kMostRowsInStreams = 0;
+constexpr int kMaxRowsInStreams = 0;
 #endif
 
 template <typename Format>
 Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kMostRowsInStreams) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
+  if (rows <= kMaxRowsInStreams) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};

@@ -148,9 +148,9 @@ struct Kernels {
   void (*rms_norm)(const float* row, const float* weight, int cols, float eps, float* out);
   void (*swiglu)(const float* gate, const float* up, int cols, float* out);
   void (*round_to_bf16)(const float* row, int cols, float* out);
-  // residual += scale * the sum of weights[slot] * rows[slot], rows being BF16 [slots, cols].
-  void (*combine)(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
-                  float* residual);
+  // residual += scale * the sum of weights[k] * rows[k], rows being BF16 [active_experts, cols].
+  void (*combine)(const uint16_t* rows, const float* weights, int active_experts, int cols,
+                  float scale, float* residual);
   // The largest value, or NaN if any is not finite.
   float (*finite_max)(const float* row, int cols);
   // row = exp((row - peak) * scale); returns the sum.

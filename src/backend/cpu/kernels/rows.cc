@@ -30,15 +30,14 @@ void round_row_to_bf16(const float* row, int cols, float* out) {
   }
 }
 
-void combine(const uint16_t* rows, const float* weights, int slots, int cols, float scale,
+void combine(const uint16_t* rows, const float* weights, int active_experts, int cols, float scale,
              float* residual) {
   for (int i = 0; i < cols; i += kLanes) {
     const int count = cols - i;
     Floats sum{};
-    for (int slot = 0; slot < slots; ++slot) {
-      const Floats row =
-          from_bf16(load<Halves>(rows + static_cast<size_t>(slot) * cols + i, count));
-      sum = mul_add(row, splat(weights[slot]), sum);
+    for (int k = 0; k < active_experts; ++k) {
+      const Floats row = from_bf16(load<Halves>(rows + static_cast<size_t>(k) * cols + i, count));
+      sum = mul_add(row, splat(weights[k]), sum);
     }
     store(load(residual + i, count) + sum * scale, residual + i, count);
   }

@@ -36,8 +36,8 @@ struct SmallFloat {
   static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
   static constexpr int kDroppedBits = 23 - kMantissaBits;
   static constexpr int kRebias = (127 - kBias) << kMantissaBits;
-  static constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
-  static constexpr float kLeastSubnormal = kLeastNormal / (1 << kMantissaBits);
+  static constexpr float kMinNormal = 1.0F / (1 << (kBias - 1));
+  static constexpr float kMinSubnormal = kMinNormal / (1 << kMantissaBits);
 
   static SLUICE_INLINE Ints encode(Floats values) {
     const auto unclamped = bits_as<Floats>(bits_as<Ints>(values) & 0x7FFFFFFF);
@@ -45,14 +45,14 @@ struct SmallFloat {
     const auto bits = bits_as<Ints>(magnitude);
     const Ints rounded = bits + ((1 << (kDroppedBits - 1)) - 1) + ((bits >> kDroppedBits) & 1);
     const Ints normal = (rounded >> kDroppedBits) - kRebias;
-    const Ints subnormal = Int8Element::encode(magnitude * (1 / kLeastSubnormal));
-    return (magnitude < kLeastNormal ? subnormal : normal) | ((bits_as<Ints>(values) < 0) & kSign);
+    const Ints subnormal = Int8Element::encode(magnitude * (1 / kMinSubnormal));
+    return (magnitude < kMinNormal ? subnormal : normal) | ((bits_as<Ints>(values) < 0) & kSign);
   }
 
   static SLUICE_INLINE Floats decode(Ints codes) {
     const Ints magnitude = codes & (kSign - 1);
     const auto normal = bits_as<Floats>((magnitude + kRebias) << kDroppedBits);
-    const Floats subnormal = __builtin_convertvector(magnitude, Floats) * kLeastSubnormal;
+    const Floats subnormal = __builtin_convertvector(magnitude, Floats) * kMinSubnormal;
     const Words sign = bits_as<Words>(codes & kSign) << (32 - kBits);
     return bits_as<Floats>(bits_as<Words>(magnitude < (1 << kMantissaBits) ? subnormal : normal) |
                            sign);

@@ -20,10 +20,10 @@ constexpr int kBarrierBytes = 2 * kMaxBuffers * 8;
 
 // Brings the keys and then the values of each page through a ring in shared memory. The first warp
 // fetches between its own products: a warp set aside for it would cost the others their registers.
-class PageStream {
+class PagePipeline {
  public:
-  __device__ PageStream(const AttentionView& layer, const int32_t* pages, int page_count,
-                        int kv_head, char* memory, int buffers)
+  __device__ PagePipeline(const AttentionView& layer, const int32_t* pages, int page_count,
+                          int kv_head, char* memory, int buffers)
       : first_keys_(layer.keys(0, kv_head)),
         page_bytes_(static_cast<int>(layer.keys(1, 0) - layer.keys(0, 0))),
         bytes_(layer.half_page_bytes()),
@@ -143,8 +143,8 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   if (last_item < tile.first_item || first_page >= end_page) return;
 
   char* const queries = ptx::dynamic_shared() + uniform(warp_index() / 4) * kTiles * kTileBytes;
-  PageStream stream(layer, step.lists + sequence.first_page + first_page, end_page - first_page,
-                    kv_head, ptx::dynamic_shared() + block_queries * kDim * 2, buffers);
+  PagePipeline stream(layer, step.lists + sequence.first_page + first_page, end_page - first_page,
+                      kv_head, ptx::dynamic_shared() + block_queries * kDim * 2, buffers);
   ptx::fence_async_proxy();
   __syncthreads();
   await_inputs();
@@ -232,7 +232,7 @@ int attention_splits(const Gpu& gpu, const StepView& step, const AttentionView& 
   return std::clamp(2 * gpu.multiprocessors / blocks_per_split(gpu, step, layer), 1, kMaxSplits);
 }
 
-int most_split_queries(const Gpu& gpu) {
+int max_split_queries(const Gpu& gpu) {
   return 2 * gpu.multiprocessors * kMaxWarpgroups * kTileRows;
 }
 

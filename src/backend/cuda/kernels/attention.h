@@ -51,7 +51,7 @@ void prepare_attention(const Gpu& gpu, const StepView& step, const AttentionView
 // Enough splits to fill the device.
 int attention_splits(const Gpu& gpu, const StepView& step, const AttentionView& layer);
 // The most that splits x rows x heads can be when there is more than one split.
-int most_split_queries(const Gpu& gpu);
+int max_split_queries(const Gpu& gpu);
 
 void attend(const Gpu& gpu, const StepView& step, const AttentionView& layer);
 

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   const int pairs = layer.rope_pairs;
   for (int pair = thread_index(); pair < pairs; pair += block_threads()) {
     // Whole turns are taken off in FP64, which is exact enough and far shorter than sinf's way.
-    const double angle = static_cast<float>(info.position) * layer.rope_frequencies[pair];
+    const double angle = static_cast<float>(info.rotary_position) * layer.rope_frequencies[pair];
     const double turned = angle * (0.5 * std::numbers::inv_pi);
     const auto half_turns = static_cast<float>(2 * (turned - rint(turned)));
     turns[pair] =

@@ -13,9 +13,9 @@ inline constexpr int kMaxRowThreads = 512;
 
 // With few rows, more threads shorten each one's chain of loads.
 inline Grid row_grid(const Gpu& gpu, int rows, int cols, int extra_shared_bytes = 0) {
-  const int most = rows > 2 * gpu.multiprocessors ? kMaxRowThreads / 2 : kMaxRowThreads;
+  const int limit = rows > 2 * gpu.multiprocessors ? kMaxRowThreads / 2 : kMaxRowThreads;
   return {.blocks = dim3(rows),
-          .threads = std::min(most, round_up(padded_cols(cols) / kOctet, kWarp)),
+          .threads = std::min(limit, round_up(padded_cols(cols) / kOctet, kWarp)),
           .shared_bytes = padded_cols(cols) * 2 + extra_shared_bytes};
 }
 

@@ -24,11 +24,11 @@ __global__ void __launch_bounds__(kSendThreads)
   await_inputs();
 
   int expert = -1;
-  if (thread_index() < dispatch.slots) {
+  if (thread_index() < dispatch.active_experts) {
     if (row < dispatch.end_row && destination != ranks.rank)
-      expert = dispatch.experts[row * dispatch.slots + thread_index()];
+      expert = dispatch.experts[row * dispatch.active_experts + thread_index()];
     if (expert >= 0 && dispatch.owners[expert] != destination) expert = -1;
-    window.experts[place * dispatch.slots + thread_index()] = expert;
+    window.experts[place * dispatch.active_experts + thread_index()] = expert;
   }
   if (__syncthreads_or(expert >= 0 ? 1 : 0) == 0) return;
 
@@ -78,7 +78,7 @@ __global__ void await_kernel(const __grid_constant__ Ranks ranks, Signal signal)
          0) {
     const uint64_t waited = ptx::nanoseconds() - start;
     if (waited > kQuickWaitNs && silent_rank >= 0) return;
-    if (waited > ranks.patience_ns) silent_rank = thread_index();
+    if (waited > ranks.timeout_ns) silent_rank = thread_index();
   }
 }
 

@@ -11,23 +11,23 @@ inline constexpr int kSignals = 2;
 struct Window {
   uint32_t* signals = nullptr;  // [kSignals, kMaxCudaRanks]: how often each rank has given each
   EncodedRows rows;             // [ranks x the round's rows]
-  int* experts = nullptr;       // [ranks x the round's rows, slots]: -1 unless it lives here
-  Bf16* results = nullptr;      // [this rank's tokens x slots] rows
+  int* experts = nullptr;   // [ranks x the round's rows, active_experts]: -1 unless it lives here
+  Bf16* results = nullptr;  // [this rank's tokens x active_experts] rows
 };
 
 struct Ranks {
   int rank = 0;
   int count = 1;
   Window windows[kMaxCudaRanks];
-  uint64_t patience_ns = 0;
+  uint64_t timeout_ns = 0;
   int* silent_rank = nullptr;  // in the host's memory: -1, or one that outlasted the patience
 };
 
 // One round of a rank's tokens. Every rank gives each other `round_rows` places.
 struct Dispatch {
   EncodedRows in;
-  const int* experts = nullptr;  // [tokens, slots]
-  int slots = 0;
+  const int* experts = nullptr;  // [tokens, active_experts]
+  int active_experts = 0;
   const int* owners = nullptr;  // the rank of each expert
   int first_row = 0;
   int end_row = 0;  // of the tokens that this rank has

@@ -263,7 +263,7 @@ void run_if_shaped(const Gpu& gpu, const Gemm& gemm) {
   const int budget = kBlocks == 1 ? gpu.shared_bytes : gpu.shared_bytes * 7 / 8 / kBlocks;
   const int stages = std::clamp((budget - kControlBytes) / Block::kStageBytes, 2, kMaxStages);
   const int tasks =
-      gemm.groups != nullptr ? gemm.most_groups * gemm.column_tiles : dense_task_count(gemm);
+      gemm.groups != nullptr ? gemm.group_capacity * gemm.column_tiles : dense_task_count(gemm);
   const Grid grid = {.blocks = dim3(std::min(tasks, kBlocks * gpu.multiprocessors)),
                      .threads = Block::kThreads,
                      .shared_bytes = stages * Block::kStageBytes + kControlBytes};

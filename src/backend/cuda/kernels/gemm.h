@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backend/cuda/kernels/limits.h"
 #include "backend/cuda/kernels/views.h"
-#include "spec/device.h"
 
 namespace sluice::cuda {
 
@@ -44,7 +44,7 @@ struct Gemm {
 
   const RowGroup* groups = nullptr;
   const int* group_count = nullptr;
-  int most_groups = 0;
+  int group_capacity = 0;
   const int* entries = nullptr;   // each names a row of the result
   int entries_per_row = 1;        // entry e reads row e / entries_per_row
   bool groups_are_ready = false;  // they were written before the previous kernel let this one start

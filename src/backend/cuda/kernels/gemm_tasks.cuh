@@ -54,7 +54,7 @@ template <int kSlabs, int kRows, typename Visit>
 __device__ void for_each_task(const Gemm& gemm, Visit visit) {
   const auto blocks = static_cast<int>(gridDim.x);
   const bool grouped = gemm.groups != nullptr;
-  const int count = grouped ? gemm.most_groups * gemm.column_tiles : dense_task_count(gemm);
+  const int count = grouped ? gemm.group_capacity * gemm.column_tiles : dense_task_count(gemm);
   for (auto index = static_cast<int>(blockIdx.x); index < count; index += blocks) {
     GemmTask task;
     if (grouped) {

@@ -67,10 +67,10 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarp)
     for (int i = 0; i < kPerLane; ++i) total += keys[i] != 0 ? expf(logits[i] - peak) : 0;
   }
   total = warp_reduce(total, Sum());
-  if (lane >= choices.slots) return;
+  if (lane >= choices.active_experts) return;
   const float share = lane < spec.top_k ? weight / total : sigmoid(shared_logit);
-  choices.experts[row * choices.slots + lane] = spoiled ? -1 : expert;
-  choices.weights[row * choices.slots + lane] = spoiled ? NAN : share;
+  choices.experts[row * choices.active_experts + lane] = spoiled ? -1 : expert;
+  choices.weights[row * choices.active_experts + lane] = spoiled ? NAN : share;
   if (!spoiled && lane < spec.top_k) atomicAdd(&load[expert], 1ULL);
 }
 

@@ -7,7 +7,7 @@
 namespace sluice::cuda {
 
 // scores: [splits x rows] shares of the router's logits, then of the shared expert's gate. The
-// shared expert takes the last slot, as expert `spec.experts`. `load` counts tokens per expert.
+// shared expert comes last, as expert `spec.experts`. `load` counts tokens per expert.
 void choose_experts(const Gpu& gpu, int rows, const MoeSpec& spec, Rows<float> scores, int splits,
                     Choices choices, unsigned long long* load);
 
@@ -18,7 +18,7 @@ struct ExpertView {
   constexpr bool is_here() const { return down.outputs > 0; }
 };
 
-// Sorts entries, each a (token, slot), by expert and cuts them into groups for the two GEMMs. The
+// Sorts entries, each a (token, expert), by expert and cuts them into groups for the two GEMMs. The
 // order within an expert is left to chance, which is harmless: a row's result is its own.
 struct Grouping {
   const ExpertView* experts = nullptr;

@@ -22,22 +22,22 @@ __global__ void embed_kernel(StepView step, MatrixView table, float scale, Rows<
 // Loads go out in batches, since each would otherwise wait for the one before it.
 __device__ void add_expert_rows(const Branch& branch, int row, int col, Octet& stream) {
   constexpr int kAtOnce = 9;
-  const int slots = branch.choices.slots;
+  const int active_experts = branch.choices.active_experts;
   Octet sums = {};
-  for (int first = 0; first < slots; first += kAtOnce) {
+  for (int first = 0; first < active_experts; first += kAtOnce) {
     uint4 packed[kAtOnce];
     float weights[kAtOnce];
     int experts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int entry = row * slots + min(first + i, slots - 1);
+      const int entry = row * active_experts + min(first + i, active_experts - 1);
       packed[i] = load_as<uint4>(branch.expert_rows[entry] + col);
       weights[i] = branch.choices.weights[entry];
       experts[i] = branch.choices.experts[entry];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i >= slots) break;
+      if (first + i >= active_experts) break;
       Octet values;
       widen(experts[i] >= 0 ? packed[i] : make_uint4(0, 0, 0, 0), values);
       for (int j = 0; j < kOctet; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
@@ -56,9 +56,10 @@ __device__ void updated_stream(const Branch& branch, Rows<float> residual, int r
     load_octet(branch.shares[split * gridDim.x + row] + col, share);
     for (int j = 0; j < kOctet; ++j) stream[j] += share[j];
   }
-  if (branch.choices.slots > 0) add_expert_rows(branch, row, col, stream);
+  if (branch.choices.active_experts > 0) add_expert_rows(branch, row, col, stream);
   for (int j = 0; j < kOctet; ++j) stream[j] = col + j < residual.cols ? stream[j] : 0;
-  if (branch.splits > 0 || branch.choices.slots > 0) store_octet(residual[row] + col, stream);
+  if (branch.splits > 0 || branch.choices.active_experts > 0)
+    store_octet(residual[row] + col, stream);
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
 __global__ void __launch_bounds__(kMaxRowThreads)
     carry_kernel(StepView step, Rows<float> from, RmsNorm norm, Rows<float> to) {
-  const float* source = from[step.row_info[blockIdx.x].carried_row];
+  const float* source = from[step.row_info[blockIdx.x].hidden_row];
   await_inputs();
   float squares = 0;
   for (int col = thread_index(); col < from.cols; col += block_threads())
@@ -155,7 +156,8 @@ void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const B
   launch(gpu, norm_kernel, grid, picks, branch, residual, norm, out);
 }
 
-void carry(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm, Rows<float> to) {
+void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm,
+                 Rows<float> to) {
   if (step.rows == 0) return;
   launch(gpu, carry_kernel, row_grid(gpu, step.rows, from.cols), step, from, norm, to);
 }

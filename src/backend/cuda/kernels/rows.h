@@ -4,11 +4,12 @@
 
 namespace sluice::cuda {
 
-// Per token and slot. An expert of -1 is skipped, but a NaN weight still spoils the token's sum.
+// Per token and active expert. An expert of -1 is skipped, but a NaN weight still spoils the
+// token's sum.
 struct Choices {
   int* experts = nullptr;
   float* weights = nullptr;
-  int slots = 0;
+  int active_experts = 0;
 };
 
 // What a branch has computed and the residual stream has yet to take. The next norm adds it, which
@@ -17,7 +18,7 @@ struct Branch {
   Rows<float> shares = {};  // [splits x rows]: the result of a split GEMM
   int splits = 0;
 
-  Rows<Bf16> expert_rows = {};  // [rows x slots], unweighted
+  Rows<Bf16> expert_rows = {};  // [rows x active_experts], unweighted
   Choices choices = {};
   float scale = 1;  // on the weighted sum
 };
@@ -36,7 +37,8 @@ void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> resi
 void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const Branch& branch,
                          Rows<float> residual, RmsNorm norm, const EncodedRows& out);
 
-void carry(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm, Rows<float> to);
+void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm,
+                 Rows<float> to);
 
 void swiglu(const Gpu& gpu, int rows, Rows<Bf16> projected, const EncodedRows& out);
 

@@ -10,7 +10,7 @@ struct Penalty {
   float subtracted = 0;  // after the repetition penalty
 };
 
-// A SampleRequest in the form that the kernel takes.
+// A SamplingMetadata in the form that the kernel takes.
 struct Draw {
   float sharpness = 0;  // 1 / temperature, or 0 for the best token
   int32_t top_k = 0;

@@ -73,8 +73,9 @@ struct EncodedRows {
 struct RowInfo {
   Token token = 0;
   int32_t position = 0;
+  int32_t rotary_position = 0;
   int32_t sequence = 0;
-  int32_t carried_row = 0;
+  int32_t hidden_row = 0;
 };
 
 struct SequenceInfo {
@@ -100,12 +101,12 @@ struct ChunkInfo {
 };
 
 constexpr bool is_chunked(int rows, int writes) { return rows >= writes * kChunkTokens; }
-constexpr int most_chunks(int rows) { return 2 * (rows / kChunkTokens); }
+constexpr int max_chunks(int rows) { return 2 * (rows / kChunkTokens); }
 
 // A Step on the device. It is complete before the step's first kernel starts.
 struct StepView {
   int rows = 0;
-  int most_rows = 0;  // of any rank
+  int max_rank_rows = 0;  // of any rank
   int outputs = 0;
   int sequences = 0;
   int chunked_sequences = 0;

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/messages.h"
+#include "executor/model_runner.h"
+
+namespace sluice {
+
+// Runs steps on all ranks, from rank 0. One rank is the same with no workers.
+class Executor {
+ public:
+  // `transport` is null for one rank. The other ranks must come to `run_steps`.
+  Executor(Checkpoint checkpoint, const Plan& plan, Backend backend, Transport* transport = nullptr,
+           const LoadProgress& progress = {});
+
+  // Takes a step for each rank. They must last until `collect`.
+  void submit(std::span<const Step> steps);
+  // The samples of each rank, which last until the next call of any method.
+  std::span<const Samples> collect();
+
+  // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
+  std::vector<std::vector<int64_t>> expert_load();
+  const Backend& backend() const { return runner_.backend(); }
+
+ private:
+  ModelRunner runner_;
+  Transport* transport_;
+  const Step* own_step_ = nullptr;
+  std::vector<Message> messages_;  // by rank
+  std::vector<Samples> samples_;
+};
+
+// A worker's side of the Executor, until rank 0 calls `stop_workers`.
+void run_steps(Transport& transport, ModelRunner& runner);
+void stop_workers(Transport& transport);
+
+}  // namespace sluice

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <list>
+#include <span>
+#include <vector>
+
+#include "scheduler/drafter.h"
+
+namespace sluice {
+
+// Decides what each of one rank's steps computes. Sequences are admitted in order of arrival. Those
+// that decode go first, and then the prompts with the least left to do. When pages run out, the
+// latest to be admitted is preempted, and is later recomputed to the same bits.
+class RankScheduler {
+ public:
+  explicit RankScheduler(const Limits& limits);
+  RankScheduler(const RankScheduler&) = delete;
+  RankScheduler& operator=(const RankScheduler&) = delete;
+
+  void add(Sequence& sequence) { waiting_.push_back(&sequence); }
+  // Roughly what the sequence would cost here, in tokens of prefill.
+  int64_t cost_of(const Sequence& sequence);
+
+  // Prompts get only `paced_rows` if `is_paced`, or if they would otherwise hold up an interactive
+  // request's first token.
+  void schedule(int paced_rows, bool is_paced, Step& step);
+  // Call once the step has run, and its tokens and errors are in the sequences.
+  void complete();
+  void free_finished();
+
+  bool idle() const { return running_.empty() && waiting_.empty(); }
+  // Whether someone waits for each token of a sequence that decodes.
+  bool has_interactive_decode() const;
+  // These two are of the latest step.
+  std::span<const ScheduledSequence> batch() const { return batch_; }
+  int prompt_rows() const { return prompt_rows_; }
+  Drafter& drafter() { return drafter_; }
+  void add_stats_to(EngineStats& stats) const;
+
+ private:
+  // A list, so that sequences move between two with no allocation.
+  using Queue = std::list<Sequence*>;
+
+  // One that the step writes.
+  struct NewSnapshot {
+    const Sequence* sequence;
+    BranchPoint point;
+    int32_t slot;
+  };
+
+  void share_among_submissions();
+  void preempt(Queue::iterator running, Queue::iterator place);
+  void schedule_decodes();
+  bool make_room_to_decode(Sequence& sequence);
+  void admit_waiting(std::vector<PageCopy>& page_copies);
+  bool waits_for_shared_prefix(const Sequence& sequence, int resumable);
+  void note_start(Sequence& sequence, const PrefixCache::Match& match);
+  void schedule_prompts(int budget, int paced_rows);
+  int give_rows(Sequence& sequence, int limit);
+  void append_to_step(const ScheduledSequence& scheduled, Step& step);
+
+  Limits limits_;
+  PrefixCache cache_;
+  Drafter drafter_{limits_, cache_};
+  Queue waiting_;
+  Queue running_;                           // in order of admission
+  const Sequence* lacked_pages_ = nullptr;  // to be admitted to the latest step
+  EngineStats totals_;
+
+  std::vector<ScheduledSequence> batch_;
+  std::vector<Sequence*> prompts_;
+  std::vector<NewSnapshot> new_snapshots_;  // in the order of the batch
+  std::vector<StateWrite> state_writes_;    // of one sequence
+  TokenBudget budget_;
+  int prompt_rows_ = 0;
+};
+
+}  // namespace sluice

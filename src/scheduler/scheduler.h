@@ -1,0 +1,47 @@
+#pragma once
+
+#include <deque>
+
+#include "scheduler/pacer.h"
+#include "scheduler/speculator.h"
+
+namespace sluice {
+
+// Decides what runs on every rank, and knows of the model only through steps and their samples. An
+// iteration is `schedule`, and then `update` with the samples of each set of steps until it returns
+// no more. Steps last until the next of those calls.
+class Scheduler {
+ public:
+  explicit Scheduler(const Plan& plan);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+
+  // These two come between iterations. A sequence goes to the rank that has the most of its prefix,
+  // unless that one is much busier, and must stay alive until it has finished and been freed.
+  void add(Sequence& sequence);
+  void free_finished();
+
+  // A step of the model for each rank, or none if no sequence can go on.
+  std::span<const Step> schedule();
+  // Returns the steps of the MTP head that must follow, if any.
+  std::span<const Step> update(std::span<const Samples> samples);
+
+  bool idle() const { return std::ranges::all_of(ranks_, &RankScheduler::idle); }
+  const std::deque<RankScheduler>& ranks() const { return ranks_; }
+  EngineStats stats() const;
+
+ private:
+  int vocab_size_;
+  std::deque<RankScheduler> ranks_;
+  Pacer pacer_;
+  Speculator speculator_;
+  std::vector<Step> steps_;
+  EngineStats totals_;
+
+  // Of the present iteration.
+  Clock::time_point start_;
+  int max_prompt_rows_ = 0;
+  bool is_drafting_ = false;
+};
+
+}  // namespace sluice
