@@ -17,7 +17,7 @@ constexpr int kSeveralByRank = 1;
 struct LauncherSign {
   const char* launcher;
   const char* variable;
-  int least;
+  int min_value;
   const char* only_with = nullptr;
   const char* not_with = nullptr;
 };
@@ -46,7 +46,7 @@ int64_t number_in(const char* variable) {
 void refuse_unsupported_launchers() {
   for (const LauncherSign& sign : kUnsupportedLaunchers) {
     const int64_t value = number_in(sign.variable);
-    if (value < sign.least || (sign.only_with != nullptr && !is_set(sign.only_with)) ||
+    if (value < sign.min_value || (sign.only_with != nullptr && !is_set(sign.only_with)) ||
         (sign.not_with != nullptr && is_set(sign.not_with)))
       continue;
     throw PlanError(
