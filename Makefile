@@ -73,12 +73,20 @@ lint-python: .venv/installed-lint .venv/installed-reference
 	ruff check
 	mypy
 
+# A folder compiles as one unit that includes its sources, and the static analyser follows included
+# code only if the unit's path has "UnifiedSource" in it. It is given the units of src/, with one
+# instruction set of the CPU kernels. The other checks are given every unit.
+LINT_BUILD = build/UnifiedSource
+ANALYSED = .*/$(LINT_BUILD)/src/(?!.*sluice_kernels_(?!portable)).*\.cxx$$
+TIDY = run-clang-tidy -quiet -p $(LINT_BUILD)
+
 lint-cpp: .venv/installed
 	tools/require.sh clang-format clang-tidy googletest
 	@clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE) -B build/lint -DSLUICE_BUILD_PYTHON=ON -DSLUICE_BUILD_TESTS=ON \
+	$(CONFIGURE) -B $(LINT_BUILD) -DSLUICE_BUILD_PYTHON=ON -DSLUICE_BUILD_TESTS=ON \
 		--log-level=WARNING
-	run-clang-tidy -quiet -p build/lint '\.(cc|cxx)$$'
+	$(TIDY) '^$(ANALYSED)'
+	$(TIDY) -checks='-clang-analyzer-*' '^(?!$(ANALYSED)).*\.(cc|cxx)$$'
 
 format: .venv/installed-lint
 	tools/require.sh clang-format
