@@ -1,9 +1,11 @@
 # make setup   build the engine into .venv/, which then has the `sluice` command
 # make run     answer PROMPT with MODEL; by default, a small real model
-# make test    the C++ and Python tests; after `make setup-reference`, against transformers too
+# make test    the C++ and Python tests; `make setup-reference` enables those that run transformers
+# make test-sanitized   the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+# make test-races   the engine on three ranks under ThreadSanitizer
 # make test-arm   the Arm kernels, cross-compiled and run under qemu
 # make lint    formatters, linters and type checks
-# make wheel   a manylinux wheel in dist/
+# make wheel   a manylinux wheel in dist/; `make test-wheel` also installs it and runs its self-test
 # make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
 # make ascend-check   the slow tests of the Ascend back end too, on the stand-in for CANN
 # make ascend-abi  compare the Ascend back end's declarations with Huawei's headers
@@ -16,15 +18,19 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export MODEL PROMPT
-export SLUICE_CANN_STAND_IN := $(abspath $(BUILD))/cann
+export SLUICE_BUILD_DIR := $(abspath $(BUILD))
+export SLUICE_CANN_STAND_IN := $(SLUICE_BUILD_DIR)/cann
 
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
+CONFIGURE_SANITIZED = $(CONFIGURE) -DCMAKE_BUILD_TYPE=RelWithDebInfo -DSLUICE_BUILD_TESTS=ON \
+	-DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1" --log-level=WARNING
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 PYTEST = pytest --numprocesses 2
 CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
-.PHONY: setup setup-reference run test test-cpp test-python test-sanitized lint lint-cpp \
-	lint-python test-arm format wheel gpu-check cann-stand-in ascend-check ascend-abi clean
+.PHONY: setup setup-reference run test configure-tests build-tests test-cpp test-python \
+	build-sanitized test-sanitized build-races test-races test-arm lint lint-python lint-cpp format \
+	wheel test-wheel gpu-check cann-stand-in ascend-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -43,21 +49,35 @@ run: setup
 test-cpp test-python: export CUDA_VISIBLE_DEVICES =
 test: test-cpp test-python
 
-test-cpp: setup
+configure-tests: setup
 	tools/require.sh googletest
 	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+
+build-tests: configure-tests
 	cmake --build $(BUILD)
+
+test-cpp: build-tests
 	$(CTEST) --test-dir $(BUILD)
 
 test-python: cann-stand-in .venv/installed-test
+	cmake --build $(BUILD) --target sluice_draft_logits
 	$(PYTEST)
 
-test-sanitized: .venv/installed
+build-sanitized: .venv/installed
 	tools/require.sh googletest
-	$(CONFIGURE) -B build/sanitized -DCMAKE_BUILD_TYPE=RelWithDebInfo -DSLUICE_BUILD_TESTS=ON \
-		-DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1" -DSLUICE_SANITIZE=address,undefined
+	$(CONFIGURE_SANITIZED) -B build/sanitized -DSLUICE_SANITIZE=address,undefined
 	cmake --build build/sanitized
+
+test-sanitized: build-sanitized
 	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitized
+
+build-races: .venv/installed
+	tools/require.sh googletest
+	$(CONFIGURE_SANITIZED) -B build/races -DSLUICE_SANITIZE=thread
+	cmake --build build/races --target sluice_race_tests
+
+test-races: build-races
+	$(CTEST) --test-dir build/races -R ThreadSanitizer
 
 test-arm: .venv/installed
 	tools/require.sh aarch64-compiler qemu-aarch64 googletest
@@ -68,7 +88,8 @@ test-arm: .venv/installed
 
 lint: lint-python lint-cpp
 
-lint-python: .venv/installed-lint .venv/installed-reference
+# mypy reads the stub that `setup` generates, and the types of torch.
+lint-python: setup .venv/installed-lint .venv/installed-reference
 	ruff format --check
 	ruff check
 	mypy
@@ -94,31 +115,41 @@ format: .venv/installed-lint
 	ruff check --select I --fix
 	ruff format
 
+# It is built beside $(BUILD), so that a compiler cache sees the same relative paths in both.
 wheel: .venv/installed-wheel
 	rm -rf build/wheel
-	pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel .
-	auditwheel repair --wheel-dir dist build/wheel/*.whl
+	pip wheel --no-deps --no-build-isolation --config-settings build-dir=build/wheel \
+		--wheel-dir build/wheel/plain .
+	auditwheel repair --wheel-dir build/wheel/repaired build/wheel/plain/*.whl
+	install -D --mode=644 --target-directory=dist build/wheel/repaired/*.whl
+
+# The wheel must work without its build tree, away from the sources.
+test-wheel: wheel
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+		mv build/wheel/repaired/*.whl "$$scratch" && rm -r build/wheel && cd "$$scratch" && \
+		python -m venv . && bin/pip install --quiet --no-compile ./*.whl && bin/sluice selftest
 
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
-cann-stand-in: setup
-	tools/require.sh googletest
-	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+cann-stand-in: configure-tests
 	cmake --build $(BUILD) --target sluice_cann
 
-ascend-check: cann-stand-in .venv/installed-test
-	SLUICE_ASCEND_CHECK=1 $(PYTEST) -k ascend
+ascend-check: export SLUICE_ASCEND_CHECK = 1
+ascend-check: PYTEST += -k ascend
+ascend-check: test-python
 
 ascend-abi: .venv/installed
 	tests/ascend/abi/check.sh
 
 clean:
-	rm -rf build dist python/sluice/*.so python/sluice/sluice_worker
+	rm -rf build dist python/sluice/*.so python/sluice/_core.pyi python/sluice/sluice_worker
 
 # pip links python/sluice into the environment without compiling. `setup` adds the extension, from
-# the same build tree as the C++ tests.
-INSTALL = pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
+# the same build tree as the C++ tests. Most modules of torch and transformers are never imported,
+# so none is compiled to bytecode in advance.
+INSTALL = pip install --quiet --no-compile --no-build-isolation \
+	--config-settings wheel.cmake=false --editable
 
 .venv/installed: pyproject.toml
 	PYTHON="$(PYTHON)" tools/make_venv.sh
