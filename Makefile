@@ -146,10 +146,8 @@ clean:
 	rm -rf build dist python/sluice/*.so python/sluice/_core.pyi python/sluice/sluice_worker
 
 # pip links python/sluice into the environment without compiling. `setup` adds the extension, from
-# the same build tree as the C++ tests. Most modules of torch and transformers are never imported,
-# so none is compiled to bytecode in advance.
-INSTALL = pip install --quiet --no-compile --no-build-isolation \
-	--config-settings wheel.cmake=false --editable
+# the same build tree as the C++ tests.
+INSTALL = pip install --quiet --no-build-isolation --config-settings wheel.cmake=false --editable
 
 .venv/installed: pyproject.toml
 	PYTHON="$(PYTHON)" tools/make_venv.sh
