@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "comm/file_descriptor.h"
+#include "base/file_descriptor.h"
 
 namespace sluice::bindings {
 

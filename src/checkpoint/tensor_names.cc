@@ -41,9 +41,7 @@ std::string published_name(const std::string& name, bool nested) {
   }
   // The first part that a model's own names start with ends the prefix.
   for (auto part = parts.begin(); part != parts.end(); ++part) {
-    const auto from = [&](auto first) {
-      return join(std::ranges::subrange(first, parts.end()), ".");
-    };
+    const auto from = [&](auto first) { return join(std::vector(first, parts.end()), "."); };
     if (is_among(*part, kTopModules)) return from(part);
     if (is_among(*part, kTowerNames)) return "model.visual." + from(part + 1);
     if (is_among(*part, kTowerModules)) return "model.visual." + from(part);

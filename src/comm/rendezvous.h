@@ -6,7 +6,7 @@
 #include <chrono>
 #include <string>
 
-#include "comm/file_descriptor.h"
+#include "base/file_descriptor.h"
 
 namespace sluice {
 

@@ -109,8 +109,8 @@ void DraftFolder::move_files_up() const {
   if (!holds_only(place_, draft_)) cannot_write(place_, "something else has written into it");
   std::vector<fs::path> files(fs::directory_iterator(draft_), {});
   // Until config.json arrives, nothing takes the folder for a model.
-  std::ranges::partition(files,
-                         [](const fs::path& file) { return file.filename() != "config.json"; });
+  std::partition(files.begin(), files.end(),
+                 [](const fs::path& file) { return file.filename() != "config.json"; });
   for (const fs::path& file : files) {
     if (rename(file.c_str(), (place_ / file.filename()).c_str()) != 0) cannot_write(place_);
   }

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "comm/file_descriptor.h"
+#include "base/file_descriptor.h"
 
 namespace sluice {
 

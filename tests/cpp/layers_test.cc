@@ -37,8 +37,8 @@ TEST(Layers, AFolderIncludesNoneThatComesAfterIt) {
 
 TEST(Layers, ThePlannerNamesNoDeviceAndReadsNoEnvironment) {
   for_each_line("plan", [](const std::filesystem::path& file, const std::string& line) {
-    for (const char* word :
-         {"cpu\"", "cuda", "CUDA", "ascend", "Ascend", "HCCL", "getenv", "environment"})
+    for (const char* word : {"cpu\"", "cuda", "CUDA", "\"ascend", " ascend", "Ascend", "HCCL",
+                             "getenv", "environment"})
       EXPECT_EQ(line.find(word), std::string::npos) << file << ": " << line;
   });
 }

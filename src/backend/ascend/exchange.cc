@@ -58,7 +58,7 @@ Exchange::Exchange(Context& context, Transport* transport)
       rank_(transport != nullptr ? transport->rank() : 0),
       ranks_(transport != nullptr ? transport->size() : 1) {
   const std::optional<MoePlan>& moe = context.plan().moe;
-  if (ranks_ == 1 || !moe) return;
+  if (transport == nullptr || ranks_ == 1 || !moe) return;
   const bool dispatches = moe->mode != DispatchMode::kNormal && !moe->gathers_small_steps;
   if (moe->fused || dispatches)
     for_operators_ = std::make_unique<Communicator>(context, *transport);

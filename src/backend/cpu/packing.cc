@@ -192,7 +192,7 @@ void gather(const Kernels& kernels, DType format, const std::byte* span, int lan
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights) {
   std::vector<PackedMatrix> matrices;
   matrices.reserve(weights.size());  // the strips point into it
-  const int nodes = context.pool.nodes();
+  const int nodes = std::max(1, context.pool.nodes());
   std::vector<std::vector<Strip>> strips(nodes);
   for (const Weight& weight : weights) {
     const PackedMatrix& matrix = matrices.emplace_back(allocate(context, weight));

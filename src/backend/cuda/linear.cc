@@ -78,7 +78,7 @@ int CudaLinear::max_splits() const {
 int CudaLinear::splits_to_fill_device(int rows) const {
   const GemmShape shape = shape_for(rows);
   const int tasks = column_tiles(shape) * ceil_div(rows, shape.rows);
-  return std::clamp(context_.gpu().multiprocessors / tasks, 1, max_splits());
+  return std::clamp(context_.gpu().multiprocessors / std::max(1, tasks), 1, max_splits());
 }
 
 size_t branch_scratch_bytes(const Context& context, int outputs) {
