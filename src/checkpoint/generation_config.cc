@@ -79,9 +79,9 @@ void warn_of_unapplied(const Fields& settings, const std::string& file, Checkpoi
   }
 }
 
-// Settles the temperature, which says whether to sample at all, and returns the reason.
-std::string settle_temperature(const Fields& settings, bool has_file, const std::string& type,
-                               SamplingParams& defaults) {
+// Sets the temperature, which says whether to sample at all, and returns the reason.
+std::string resolve_temperature(const Fields& settings, bool has_file, const std::string& type,
+                                SamplingParams& defaults) {
   const bool shapes = defaults.temperature || defaults.top_k || defaults.top_p || defaults.min_p;
   if (shapes || settings.has("do_sample")) {
     const bool samples = settings.flag("do_sample", true);
@@ -121,7 +121,7 @@ void read_generation_config(const std::filesystem::path& folder, const Fields& c
   SamplingParams& defaults = checkpoint.sampling_defaults;
   read_sampling_settings(settings, checkpoint.spec.vocab_size, defaults);
   checkpoint.sampling_reason =
-      settle_temperature(settings, has_file, checkpoint.spec.type, defaults);
+      resolve_temperature(settings, has_file, checkpoint.spec.type, defaults);
   for (const Fields& holder : {config, text_config(config), settings}) {
     add_end_tokens(holder, defaults);
   }

@@ -43,13 +43,13 @@ class MpiTransport : public Transport {
     mpi_.comm_rank(communicator_, &rank_);
     mpi_.comm_size(communicator_, &size_);
 
-    const size_t slots = static_cast<size_t>(size_) * kTags * 2 * kDepth;
-    buffers_ = std::make_unique_for_overwrite<std::byte[]>(slots * kMessageBytes);
-    requests_.assign(slots, mpi_.no_request);
-    lengths_.resize(slots);
-    finished_.resize(slots);
-    statuses_.resize(slots);
-    heads_.resize(slots / kDepth);
+    const size_t entries = static_cast<size_t>(size_) * kTags * 2 * kDepth;
+    buffers_ = std::make_unique_for_overwrite<std::byte[]>(entries * kMessageBytes);
+    requests_.assign(entries, mpi_.no_request);
+    lengths_.resize(entries);
+    finished_.resize(entries);
+    statuses_.resize(entries);
+    heads_.resize(entries / kDepth);
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       peers_.push_back({.rank = peer});
@@ -84,9 +84,9 @@ class MpiTransport : public Transport {
 
   std::byte* reserve(int peer, Channel channel) override {
     const std::lock_guard lock(mutex_);
-    const int slot = head(ring(peer, static_cast<int>(channel), kOutgoing));
-    if (is_pending(slot)) progress();
-    return is_pending(slot) ? nullptr : buffer(slot);
+    const int entry = head(ring(peer, static_cast<int>(channel), kOutgoing));
+    if (is_pending(entry)) progress();
+    return is_pending(entry) ? nullptr : buffer(entry);
   }
 
   void send(int peer, Channel channel, size_t bytes) override {
@@ -98,9 +98,9 @@ class MpiTransport : public Transport {
 
   std::span<const std::byte> peek(int peer, Channel channel) override {
     const std::lock_guard lock(mutex_);
-    const int slot = head(ring(peer, static_cast<int>(channel), kIncoming));
-    if (is_pending(slot)) progress();
-    return {buffer(slot), lengths_[slot]};
+    const int entry = head(ring(peer, static_cast<int>(channel), kIncoming));
+    if (is_pending(entry)) progress();
+    return {buffer(entry), lengths_[entry]};
   }
 
   void release(int peer, Channel channel) override {
@@ -154,23 +154,23 @@ class MpiTransport : public Transport {
   static int ring(int peer, int tag, Direction direction) {
     return (peer * kTags + tag) * 2 + direction;
   }
-  static bool is_outgoing(int slot) { return slot / kDepth % 2 == kOutgoing; }
+  static bool is_outgoing(int entry) { return entry / kDepth % 2 == kOutgoing; }
 
   // The next buffer to fill, or to read.
   int head(int ring) const { return ring * kDepth + heads_[ring]; }
   int newest(int ring) const { return ring * kDepth + (heads_[ring] + kDepth - 1) % kDepth; }
   int take_head(int ring) {
-    const int slot = head(ring);
+    const int entry = head(ring);
     heads_[ring] = (heads_[ring] + 1) % kDepth;
-    return slot;
+    return entry;
   }
 
-  std::byte* buffer(int slot) const { return &buffers_[slot * kMessageBytes]; }
-  bool is_pending(int slot) const { return requests_[slot] != mpi_.no_request; }
+  std::byte* buffer(int entry) const { return &buffers_[entry * kMessageBytes]; }
+  bool is_pending(int entry) const { return requests_[entry] != mpi_.no_request; }
 
   bool is_sending() const {
-    for (int slot = 0; slot < std::ssize(requests_); ++slot) {
-      if (is_outgoing(slot) && is_pending(slot)) return true;
+    for (int entry = 0; entry < std::ssize(requests_); ++entry) {
+      if (is_outgoing(entry) && is_pending(entry)) return true;
     }
     return false;
   }
@@ -187,17 +187,17 @@ class MpiTransport : public Transport {
   }
 
   void post_send(int peer, int tag, size_t bytes) {
-    const int slot = take_head(ring(peer, tag, kOutgoing));
-    check(mpi_.issend(buffer(slot), static_cast<int>(bytes), mpi_.byte, peer, tag, communicator_,
-                      &requests_[slot]),
+    const int entry = take_head(ring(peer, tag, kOutgoing));
+    check(mpi_.issend(buffer(entry), static_cast<int>(bytes), mpi_.byte, peer, tag, communicator_,
+                      &requests_[entry]),
           peer);
   }
 
   void post_receive(int peer, int tag) {
-    const int slot = take_head(ring(peer, tag, kIncoming));
-    lengths_[slot] = 0;
-    check(mpi_.irecv(buffer(slot), kMessageBytes, mpi_.byte, peer, tag, communicator_,
-                     &requests_[slot]),
+    const int entry = take_head(ring(peer, tag, kIncoming));
+    lengths_[entry] = 0;
+    check(mpi_.irecv(buffer(entry), kMessageBytes, mpi_.byte, peer, tag, communicator_,
+                     &requests_[entry]),
           peer);
   }
 
@@ -206,12 +206,12 @@ class MpiTransport : public Transport {
         static_cast<char>(notice) + std::string(text.substr(0, kMessageBytes - 1));
     for (const Peer& peer : peers_) {
       const int notices = ring(peer.rank, kNoticeTag, kOutgoing);
-      const int slot = head(notices);
+      const int entry = head(notices);
       // Heartbeats go one at a time, which leaves room for the last notice.
       if (notice == Notice::kAlive && is_pending(newest(notices))) continue;
       // A rank that ends MPI waits to hear that the others are leaving too.
-      if (is_pending(slot) || (peer.has_left && !ends_mpi_)) continue;
-      std::memcpy(buffer(slot), message.data(), message.size());
+      if (is_pending(entry) || (peer.has_left && !ends_mpi_)) continue;
+      std::memcpy(buffer(entry), message.data(), message.size());
       post_send(peer.rank, kNoticeTag, message.size());
     }
   }
@@ -221,12 +221,12 @@ class MpiTransport : public Transport {
     const int code = mpi_.testsome(static_cast<int>(requests_.size()), requests_.data(), &count,
                                    finished_.data(), statuses_.data());
     for (int i = 0; i < count; ++i) {
-      const int slot = finished_[i];
-      if (code != mpi::kSuccess) check(statuses_[i].error, slot / (kTags * 2 * kDepth));
-      if (code != mpi::kSuccess || is_outgoing(slot)) continue;
+      const int entry = finished_[i];
+      if (code != mpi::kSuccess) check(statuses_[i].error, entry / (kTags * 2 * kDepth));
+      if (code != mpi::kSuccess || is_outgoing(entry)) continue;
       int bytes = 0;
       mpi_.get_count(&statuses_[i], mpi_.byte, &bytes);
-      lengths_[slot] = bytes;
+      lengths_[entry] = bytes;
     }
     if (code != mpi::kSuccess) note_fault("MPI failed: " + mpi_.describe(code));
   }
@@ -301,8 +301,8 @@ class MpiTransport : public Transport {
   }
 
   void cancel_receives() {
-    for (int slot = 0; slot < std::ssize(requests_); ++slot) {
-      if (!is_outgoing(slot) && is_pending(slot)) mpi_.cancel(&requests_[slot]);
+    for (int entry = 0; entry < std::ssize(requests_); ++entry) {
+      if (!is_outgoing(entry) && is_pending(entry)) mpi_.cancel(&requests_[entry]);
     }
     collect_finished();
   }

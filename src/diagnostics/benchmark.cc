@@ -314,7 +314,7 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
   {
     const auto start = Clock::now();
     EngineCore core(plan, ranks->load(std::move(checkpoint), planned, plan, progress));
-    const ScopedAffinity pinned = ranks->pin_to_front_node();
+    const ScopedAffinity pinned = ranks->pin_to_own_node();
     load_seconds = seconds_since(start);
     Workload workload(core, spec.vocab_size);
     const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;

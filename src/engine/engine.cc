@@ -23,8 +23,8 @@ struct Engine::Impl {
       : ranks(checkpoint, options),
         plan(make_plan(checkpoint, ranks.device(), ranks.options())),
         core(plan, ranks.load(std::move(checkpoint), ranks.options(), plan, progress)),
-        watch(ranks.watch_front(step_deadlines(plan.device))) {
-    const ScopedAffinity pinned = ranks.pin_to_front_node();
+        watch(ranks.watch_self(step_deadlines(plan.device))) {
+    const ScopedAffinity pinned = ranks.pin_to_own_node();
     std::optional<int64_t> max_requests = options.max_queued_requests;
     if (max_requests) *max_requests += int64_t{plan.ranks} * plan.limits.max_sequences;
     thread = std::make_unique<EngineThread>(core, max_requests);

@@ -48,7 +48,7 @@ std::string plan_with_placements(const Plan& plan) {
   return text.str();
 }
 
-// All that a worker needs to make the front's plan again, and to check that it has.
+// All that a worker needs to make rank 0's plan again, and to check that it has.
 struct WorkerConfig {
   template <typename Visit>
   void for_each_field(Visit visit) {
@@ -196,19 +196,19 @@ RankGroup::~RankGroup() {
   }
 }
 
-ScopedAffinity RankGroup::pin_to_front_node() const {
+ScopedAffinity RankGroup::pin_to_own_node() const {
   const int ranks = is_under_mpirun_ ? 1 : options().ep_size.value_or(1);
   return ScopedAffinity(numa_cpus_of_rank(0, ranks));
 }
 
-std::unique_ptr<StallWatchdog> RankGroup::watch_front(StallDeadlines deadlines) const {
+std::unique_ptr<StallWatchdog> RankGroup::watch_self(StallDeadlines deadlines) const {
   return is_under_mpirun_ ? std::make_unique<StallWatchdog>(*transport_, deadlines) : nullptr;
 }
 
 std::unique_ptr<Executor> RankGroup::load(Checkpoint checkpoint, const EngineOptions& options,
                                           const Plan& plan, const LoadProgress& progress) {
   check_can_run(plan);
-  const std::unique_ptr<StallWatchdog> watch = watch_front(kLoadDeadlines);
+  const std::unique_ptr<StallWatchdog> watch = watch_self(kLoadDeadlines);
   if (watch) note_progress_on_reads(checkpoint);
   if (plan.ranks > 1 && transport_ == nullptr) {
     const std::string name = concat("engine-", getpid(), '-', std::random_device()());
@@ -230,12 +230,12 @@ std::unique_ptr<Executor> RankGroup::load(Checkpoint checkpoint, const EngineOpt
     for (int rank = 1; rank < plan.ranks; ++rank) message.send(*transport_, rank);
   }
 
-  // A worker's failure need not wait for the end of the front's own loading.
+  // A worker's failure need not wait for the end of rank 0's own loading.
   const LoadProgress checked_progress = [&](int64_t done, int64_t total) {
     if (transport_ != nullptr) transport_->wait_until([] { return true; });
     if (progress) progress(done, total);
   };
-  const ScopedAffinity pinned = pin_to_front_node();
+  const ScopedAffinity pinned = pin_to_own_node();
   auto executor =
       std::make_unique<Executor>(std::move(checkpoint), plan, make_backend(plan, transport_.get()),
                                  transport_.get(), checked_progress);

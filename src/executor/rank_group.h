@@ -19,11 +19,11 @@ struct PlanInputs {
 // under a launcher whose processes cannot be one engine.
 PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& options);
 
-// The ranks of one engine, as the front sees them: itself alone, the workers that it starts, or
+// The ranks of one engine, as rank 0 sees them: itself alone, the workers that it starts, or
 // the processes of an mpirun.
 class RankGroup {
  public:
-  // Under mpirun, any rank but the first serves the front here, and then ends its process.
+  // Under mpirun, any rank but the first serves rank 0 here, and then ends its process.
   RankGroup(const Checkpoint& checkpoint, const EngineOptions& options);
   RankGroup(const RankGroup&) = delete;
   RankGroup& operator=(const RankGroup&) = delete;
@@ -39,10 +39,10 @@ class RankGroup {
                                  const Plan& plan, const LoadProgress& progress);
 
   // For the calling thread and those that it starts, while the result lives.
-  ScopedAffinity pin_to_front_node() const;
-  // A stuck front cannot report itself, but under mpirun the others can end the job. Elsewhere this
-  // is null. It must not outlive the group.
-  std::unique_ptr<StallWatchdog> watch_front(StallDeadlines deadlines) const;
+  ScopedAffinity pin_to_own_node() const;
+  // A stuck rank 0 cannot report itself, but under mpirun the others can end the job. Elsewhere
+  // this is null. It must not outlive the group.
+  std::unique_ptr<StallWatchdog> watch_self(StallDeadlines deadlines) const;
 
  private:
   void join_mpi(const Checkpoint& checkpoint);
@@ -54,7 +54,7 @@ class RankGroup {
   bool workers_are_ready_ = false;
 };
 
-// A worker's whole life. With no checkpoint of its own, it opens the front's.
+// A worker's whole life. With no checkpoint of its own, it opens rank 0's.
 void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint);
 
 }  // namespace sluice

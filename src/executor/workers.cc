@@ -38,12 +38,12 @@ pid_t spawn_worker(std::string group, int rank, int ranks) {
 
 WorkerProcesses::WorkerProcesses(const std::string& group, int ranks) {
   std::packaged_task<void()> spawn_all([&] {
-    // Ctrl-C and a service manager's SIGTERM reach every rank, but the front may want to drain.
-    sigset_t for_the_front;
-    sigemptyset(&for_the_front);
-    sigaddset(&for_the_front, SIGINT);
-    sigaddset(&for_the_front, SIGTERM);
-    pthread_sigmask(SIG_SETMASK, &for_the_front, nullptr);
+    // Ctrl-C and a service manager's SIGTERM reach every rank, but rank 0 may want to drain.
+    sigset_t for_rank_0;
+    sigemptyset(&for_rank_0);
+    sigaddset(&for_rank_0, SIGINT);
+    sigaddset(&for_rank_0, SIGTERM);
+    pthread_sigmask(SIG_SETMASK, &for_rank_0, nullptr);
     for (int rank = 1; rank < ranks; ++rank) processes_.push_back(spawn_worker(group, rank, ranks));
   });
   std::future<void> spawned = spawn_all.get_future();
@@ -82,7 +82,7 @@ int run_worker(const std::vector<std::string>& arguments) {
     serve_rank(*join_shared_memory(arguments[0], rank, ranks, kRankDeadline), std::nullopt);
     return 0;
   } catch (const std::exception&) {
-    return 1;  // the front reports the cause
+    return 1;  // rank 0 reports the cause
   }
 }
 

@@ -55,12 +55,12 @@ std::vector<std::vector<Token>> serve_clients(int ranks) {
       run_steps(*transport, runner);
     });
   }
-  Transport* const front = group.front().get();
-  EngineCore core(
-      plan, std::make_unique<Executor>(checkpoint(), plan, cpu::make_backend(plan, front), front));
+  Transport* const rank_0 = group.front().get();
+  EngineCore core(plan, std::make_unique<Executor>(checkpoint(), plan,
+                                                   cpu::make_backend(plan, rank_0), rank_0));
   std::vector<std::vector<Token>> replies(kClients);
   {
-    const StallWatchdog watchdog(*front, kLoadDeadlines);
+    const StallWatchdog watchdog(*rank_0, kLoadDeadlines);
     EngineThread thread(core, std::nullopt);
     std::vector<std::jthread> clients;
     clients.reserve(kClients);
@@ -69,7 +69,7 @@ std::vector<std::vector<Token>> serve_clients(int ranks) {
           [&, client] { replies[client] = run_client(thread, core.factory, client); });
     EXPECT_FALSE(thread.expert_load().empty());
   }
-  stop_workers(*front);
+  stop_workers(*rank_0);
   workers.clear();
   return replies;
 }

@@ -43,13 +43,13 @@ DeviceRates measure_rates(Context& context) {
     return best_rate(context.pool, 32 * context.pool.size(),
                      [&](int) { return kernels.spin_arithmetic(format, kRounds); });
   };
-  const auto reading_rate = [&](int streams) {
+  const auto reading_rate = [&](int ways) {
     return best_rate(context.pool, pieces, [&](int piece) {
-      kernels.read_memory(memory.data() + piece * kPieceBytes, kPieceBytes, streams);
+      kernels.read_memory(memory.data() + piece * kPieceBytes, kPieceBytes, ways);
       return static_cast<double>(kPieceBytes);
     });
   };
-  // Some CPUs keep more misses in flight with several streams, and some with one.
+  // Some CPUs keep more misses in flight with several interleaved runs, and some with one.
   return {.bytes_per_second = std::max(reading_rate(1), reading_rate(4)),
           .int8_ops_per_second = arithmetic_rate(DType::kInt8),
           .float_ops_per_second = arithmetic_rate(DType::kBf16)};

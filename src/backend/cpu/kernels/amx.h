@@ -10,7 +10,7 @@
 namespace sluice::cpu::SLUICE_ISA::amx {
 
 inline constexpr int kTileRows = kAmxTileRows;
-inline constexpr int kTileSteps = 16;  // a step is four bytes of each input and of each output
+inline constexpr int kTileSteps = 16;  // a K-step is four bytes of each input and of each output
 inline constexpr int kStepBytes = 4;
 
 // The eight registers: four of sums, then two of inputs and two of weights.
@@ -61,20 +61,20 @@ class Registers {
   Registers& operator=(const Registers&) = delete;
   ~Registers() { asm volatile("tilerelease"); }
 
-  // Fits them to `rows` rows and `steps` steps, so that no load passes the end of either. Rows past
-  // kTileRows go to the second tile of inputs and the last two of sums.
-  void shape(int rows, int steps) {
-    if (rows == rows_ && steps == steps_) return;
+  // Fits them to `rows` rows and `k_steps` K-steps, so that no load passes the end of either. Rows
+  // past kTileRows go to the second tile of inputs and the last two of sums.
+  void shape(int rows, int k_steps) {
+    if (rows == rows_ && k_steps == k_steps_) return;
     rows_ = rows;
-    steps_ = steps;
+    k_steps_ = k_steps;
     Config config;
     const int upper = std::min(rows, kTileRows);
     const int lower = rows > kTileRows ? rows - kTileRows : rows;
     for (int i = 0; i < 2; ++i) {
       config.set(i, upper, kVectorBytes);
       config.set(2 + i, lower, kVectorBytes);
-      config.set(kInputs + i, i == 0 ? upper : lower, steps * kStepBytes);
-      config.set(kWeights + i, steps, kVectorBytes);
+      config.set(kInputs + i, i == 0 ? upper : lower, k_steps * kStepBytes);
+      config.set(kWeights + i, k_steps, kVectorBytes);
     }
     asm volatile("ldtilecfg %0" ::"m"(config));
   }
@@ -94,7 +94,7 @@ class Registers {
   };
 
   int rows_ = 0;
-  int steps_ = 0;
+  int k_steps_ = 0;
 };
 
 }  // namespace sluice::cpu::SLUICE_ISA::amx

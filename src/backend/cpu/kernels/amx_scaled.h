@@ -15,7 +15,7 @@ class ScaledProduct {
  public:
   explicit ScaledProduct(const PanelProduct& product)
       : product_(product),
-        blocks_(product.steps / kBlockSteps),
+        blocks_(product.k_steps / kBlockSteps),
         span_blocks_(span_cols(product.scaling) / kScaleBlock),
         weights_(product.weights),
         prefetch_{product.upcoming,

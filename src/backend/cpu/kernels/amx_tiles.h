@@ -1,7 +1,7 @@
 #pragma once
 
-// INT8 and BF16 panels on AMX. Sixteen steps of one vector of a panel are a tile of weights as they
-// stand.
+// INT8 and BF16 panels on AMX. Sixteen K-steps of one vector of a panel are a tile of weights as
+// they stand.
 
 #include <type_traits>
 
@@ -13,7 +13,7 @@ namespace sluice::cpu::SLUICE_ISA::amx {
 inline constexpr size_t kWeightStride = kPanelStepBytes<Int8Format>;
 static_assert(kWeightStride == kPanelStepBytes<Bf16Format>);
 
-// Some rows times some steps of a panel.
+// Some rows times some K-steps of a panel.
 struct Block {
   const std::byte* weights;
   const std::byte* inputs;
@@ -100,23 +100,24 @@ inline size_t input_stride(const PanelProduct& product) {
   return product.rows > 1 ? product.inputs[1] - product.inputs[0] : 0;
 }
 
-// `steps` of the product's from `first_step` on: whole tiles, or less than one.
+// `k_steps` of the product's from `first_k_step` on: whole tiles, or less than one.
 template <Weights kKind>
-void multiply_steps(const PanelProduct& product, int first_step, int steps, Registers& registers) {
+void multiply_k_steps(const PanelProduct& product, int first_k_step, int k_steps,
+                      Registers& registers) {
   const int passes = ceil_div(product.rows, kTileRows);
-  const size_t round_bytes = std::min(steps, kTileSteps) * kWeightStride;
-  Prefetch prefetch = {product.upcoming + first_step * kWeightStride, round_bytes / passes};
+  const size_t round_bytes = std::min(k_steps, kTileSteps) * kWeightStride;
+  Prefetch prefetch = {product.upcoming + first_k_step * kWeightStride, round_bytes / passes};
   for (int row = 0; row < product.rows; row += 2 * kTileRows) {
     const int rows = std::min(2 * kTileRows, product.rows - row);
-    registers.shape(rows, std::min(steps, kTileSteps));
+    registers.shape(rows, std::min(k_steps, kTileSteps));
     const Block block = {
-        .weights = product.weights + first_step * kWeightStride,
-        .inputs = product.inputs[row] + product.input_offset + first_step * kStepBytes,
+        .weights = product.weights + first_k_step * kWeightStride,
+        .inputs = product.inputs[row] + product.input_offset + first_k_step * kStepBytes,
         .input_stride = input_stride(product),
         .sums = product.sums + row * product.sum_stride,
         .sum_stride = product.sum_stride,
-        .rounds = ceil_div(steps, kTileSteps),
-        .accumulate = product.accumulate || first_step > 0};
+        .rounds = ceil_div(k_steps, kTileSteps),
+        .accumulate = product.accumulate || first_k_step > 0};
     if (rows <= kTileRows) {
       multiply_short<kKind>(block, prefetch);
     } else {
@@ -130,10 +131,11 @@ template <typename Format>
 void multiply_panel(const PanelProduct& product) {
   constexpr bool kIsInt8 = std::is_same_v<Format, Int8Format>;
   constexpr Weights kKind = kIsInt8 ? Weights::kUnsignedBytes : Weights::kBf16;
-  const int rest = product.steps % kTileSteps;
+  const int rest = product.k_steps % kTileSteps;
   Registers registers;
-  if (product.steps > rest) multiply_steps<kKind>(product, 0, product.steps - rest, registers);
-  if (rest > 0) multiply_steps<kKind>(product, product.steps - rest, rest, registers);
+  if (product.k_steps > rest)
+    multiply_k_steps<kKind>(product, 0, product.k_steps - rest, registers);
+  if (rest > 0) multiply_k_steps<kKind>(product, product.k_steps - rest, rest, registers);
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA::amx

@@ -146,11 +146,11 @@ class TileAttention {
   }
 
   void score(const std::byte* keys, const std::byte* next_keys, int tokens, int first_row) const {
-    const int steps = ceil_div(dim_, Bf16Format::kGroup);
+    const int k_steps = ceil_div(dim_, Bf16Format::kGroup);
     for (int panel = 0; panel * kPanelWidth < tokens; ++panel) {
-      const size_t offset = kStepBytes * steps * panel;
+      const size_t offset = kStepBytes * k_steps * panel;
       multiply_panel<Bf16Format>({.weights = keys + offset,
-                                  .steps = steps,
+                                  .k_steps = k_steps,
                                   .inputs = queries_ + first_row,
                                   .rows = tile_.rows - first_row,
                                   .sums = state(first_row).scores + panel * kPanelWidth,
@@ -196,7 +196,7 @@ class TileAttention {
     for (int panel = 0; panel * kPanelWidth < dim_; ++panel) {
       const size_t offset = kStepBytes * (kPageTokens / Bf16Format::kGroup) * panel;
       multiply_panel<Bf16Format>({.weights = values + offset,
-                                  .steps = ceil_div(tokens, Bf16Format::kGroup),
+                                  .k_steps = ceil_div(tokens, Bf16Format::kGroup),
                                   .inputs = probabilities_ + first_row,
                                   .rows = tile_.rows - first_row,
                                   .sums = running(first_row).sums() + panel * kPanelWidth,

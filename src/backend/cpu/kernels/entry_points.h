@@ -38,7 +38,7 @@ void delta_mix(const DeltaRun& run, int block);
 void delta_recur(const DeltaRun& run, int strip);
 void delta_finish(const DeltaRun& run, int block);
 
-int32_t read_memory(const std::byte* data, size_t bytes, int streams);
+int32_t read_memory(const std::byte* data, size_t bytes, int ways);
 double spin_arithmetic(DType format, int rounds);
 
 extern const Kernels kKernels;

@@ -1,14 +1,14 @@
 #pragma once
 
-// The innermost step of a matrix product, for each weight format and instruction set: one group of
-// inputs from R rows times V vectors of a panel. A format says:
+// The innermost K-step of a matrix product, for each weight format and instruction set: one group
+// of inputs from R rows times V vectors of a panel. A format says:
 //   Sum            the accumulator vector
-//   kGroup         inputs per step
-//   kInputBytes    bytes of an encoded row per step
-//   kWeightBytes   bytes of one vector of weights per step
+//   kGroup         inputs per K-step
+//   kInputBytes    bytes of an encoded row per K-step
+//   kWeightBytes   bytes of one vector of weights per K-step
 //   kMaxRows       the tallest tile whose sums stay in registers
 //   kWideRows      the tallest tile that can span a whole panel; taller ones span half
-//   Rounds         optionally, a faster way through four steps
+//   Rounds         optionally, a faster way through four K-steps
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
@@ -66,8 +66,8 @@ struct PlainFloatFormat {
   static constexpr int kWideRows = kFloatWideRows;
 
   template <int R, int V>
-  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
-                                 const RowPointers<R>& inputs, size_t at) {
+  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
+                                   const RowPointers<R>& inputs, size_t at) {
     add_outer_product(sums, inputs, at, [&](int v) {
       const std::byte* vector = weights + v * kWeightBytes;
       return kDType == DType::kF16 ? from_f16(load<Halves>(vector)) : load(vector);
@@ -175,8 +175,8 @@ struct Bf16Format {
   }
 
   template <int R, int V>
-  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
-                                 const RowPointers<R>& inputs, size_t at) {
+  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
+                                   const RowPointers<R>& inputs, size_t at) {
     if constexpr (kHasBf16Dot) {
       add_dot_products(sums, weights, inputs, at, dot_bf16_pairs);
     } else {
@@ -215,8 +215,8 @@ struct Int8Format {
   }
 
   template <int R, int V>
-  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
-                                 const RowPointers<R>& inputs, size_t at) {
+  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
+                                   const RowPointers<R>& inputs, size_t at) {
     UnsignedShorts even[V];
     UnsignedShorts odd[V];
     SLUICE_UNROLL
@@ -260,8 +260,8 @@ struct Int8Format {
   }
 
   template <int R, int V>
-  static SLUICE_INLINE void step(Sum (&sums)[R][V], const std::byte* weights,
-                                 const RowPointers<R>& inputs, size_t at) {
+  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
+                                   const RowPointers<R>& inputs, size_t at) {
     add_dot_products(sums, weights, inputs, at, dot_byte_quads);
   }
 };

@@ -8,22 +8,23 @@ namespace sluice::cpu::SLUICE_ISA {
 namespace {
 
 // How a panel is walked: every row passes over a chunk, while as much is prefetched further on.
-struct Pace {
+struct PanelWalk {
   size_t chunk_bytes;
   size_t prefetch_distance;
-  int streams = 1;  // panels, far apart, that take turns a chunk at a time
+  int ways = 1;  // panels, far apart, that take turns a chunk at a time
 };
 
-// Zen 3 reads a few streams of memory faster than one. No such gain is known on newer cores.
+// Zen 3 reads a few interleaved runs of memory faster than one. No such gain is known on newer
+// cores.
 #if defined(SLUICE_PLAIN_AVX2)
-constexpr int kMaxRowsInStreams = 2;
+constexpr int kMaxInterleavedRows = 2;
 #else
-constexpr int kMaxRowsInStreams = 0;
+constexpr int kMaxInterleavedRows = 0;
 #endif
 
 template <typename Format>
-Pace pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kMaxRowsInStreams) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
+PanelWalk pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
+  if (rows <= kMaxInterleavedRows) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};
@@ -123,25 +124,25 @@ void multiply(const Gemm& gemm) {
   const int span_steps = Scaled<Format> ? span_cols(matrix.scaling) / Format::kGroup : 1;
   const size_t span_bytes =
       span_steps * kPanelStepBytes<Format> + kPanelWidth * span_scale_bytes(matrix.scaling);
-  const int steps =
+  const int k_steps =
       round_up(ceil_div(matrix.cols, Format::kGroup), Scaled<Format> ? kBlockSteps : 1);
-  const Pace pace = pace_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
-  const auto chunk_steps = static_cast<int>(pace.chunk_bytes / span_bytes) * span_steps;
-  alignas(64) float all_sums[kMaxGemmRows * kPanelWidth];  // [streams, rows, kPanelWidth]
+  const PanelWalk walk = pace_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
+  const auto chunk_k_steps = static_cast<int>(walk.chunk_bytes / span_bytes) * span_steps;
+  alignas(64) float all_sums[kMaxGemmRows * kPanelWidth];  // [ways, rows, kPanelWidth]
 
-  const int stream_panels = ceil_div(gemm.end_panel - gemm.first_panel, pace.streams);
-  for (int first = gemm.first_panel; first < gemm.first_panel + stream_panels; ++first) {
+  const int way_panels = ceil_div(gemm.end_panel - gemm.first_panel, walk.ways);
+  for (int first = gemm.first_panel; first < gemm.first_panel + way_panels; ++first) {
     size_t offset = 0;
-    for (int done = 0; done < steps; done += chunk_steps, offset += pace.chunk_bytes) {
-      const bool is_last_chunk = done + chunk_steps >= steps;
+    for (int done = 0; done < k_steps; done += chunk_k_steps, offset += walk.chunk_bytes) {
+      const bool is_last_chunk = done + chunk_k_steps >= k_steps;
       float* sums = all_sums;
-      for (int panel = first; panel < gemm.end_panel; panel += stream_panels) {
+      for (int panel = first; panel < gemm.end_panel; panel += way_panels) {
         const std::byte* weights = matrix.data[panel] + offset;
         const bool leads_on = gemm.next != nullptr && gemm.rows > kStreamingRows<Format> &&
                               panel + 1 == gemm.end_panel && is_last_chunk;
         multiply_panel<Format>(
             {.weights = weights,
-             .steps = std::min(chunk_steps, steps - done),
+             .k_steps = std::min(chunk_k_steps, k_steps - done),
              .inputs = gemm.inputs,
              .input_offset = sizeof(RowHeader) + static_cast<size_t>(done) * Format::kInputBytes,
              .rows = gemm.rows,
@@ -149,7 +150,7 @@ void multiply(const Gemm& gemm) {
              .sum_stride = kPanelWidth,
              .accumulate = done > 0,
              .upcoming = leads_on ? static_cast<const std::byte*>(gemm.next)
-                                  : weights + pace.prefetch_distance,
+                                  : weights + walk.prefetch_distance,
              .scaling = matrix.scaling});
         if (is_last_chunk) {
           if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
@@ -190,7 +191,7 @@ void find_output_terms(const PackedMatrix& matrix, int panel) {
   Words sums[1][kPanelVectors] = {};
   const std::byte* weights = matrix.data[panel];
   for (size_t at = 0; at < matrix.panel_bytes; at += kPanelStepBytes<Int8Format>) {
-    Int8Format::step(sums, weights + at, inputs, 0);
+    Int8Format::k_step(sums, weights + at, inputs, 0);
   }
   std::memcpy(matrix.output_terms + panel * kPanelWidth, sums, sizeof(sums));
 }

@@ -175,7 +175,7 @@ struct Kernels {
   void (*delta_finish)(const DeltaRun& run, int block);  // block 0 completes the state
 
   // Probes of the machine's limits. The first returns a checksum; the second, the ops that it did.
-  int32_t (*read_memory)(const std::byte* data, size_t bytes, int streams);
+  int32_t (*read_memory)(const std::byte* data, size_t bytes, int ways);
   double (*spin_arithmetic)(DType format, int rounds);
 };
 

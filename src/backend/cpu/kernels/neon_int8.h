@@ -1,6 +1,6 @@
 #pragma once
 
-// INT8 tiles for Arm, a round of four steps at a time: one load then serves a row for all four.
+// INT8 tiles for Arm, a round of four K-steps at a time: one load then serves a row for all four.
 
 #include "backend/cpu/kernels/simd.h"
 
@@ -62,17 +62,17 @@ struct NeonRounds {
   static SLUICE_INLINE void round(Words (&sums)[R][V], const std::byte* weights,
                                   const std::byte* const (&rows)[R], size_t at) {
     SLUICE_UNROLL
-    for (int step = 0; step < 4 && R > 1; step += 2) {
+    for (int k_step = 0; k_step < 4 && R > 1; k_step += 2) {
       int8x16_t pairs[R] = {};
       SLUICE_UNROLL
       for (int r = 0; r + 1 < R; r += 2) {
-        pairs[r] = vcombine_s8(load<int8x8_t>(rows[r] + at + 4 * step),
-                               load<int8x8_t>(rows[r + 1] + at + 4 * step));
+        pairs[r] = vcombine_s8(load<int8x8_t>(rows[r] + at + 4 * k_step),
+                               load<int8x8_t>(rows[r + 1] + at + 4 * k_step));
       }
       SLUICE_UNROLL
       for (int v = 0; v < V; ++v) {
-        const auto first = load<Words>(weights + step * kStepBytes + v * kVectorBytes);
-        const auto second = load<Words>(weights + (step + 1) * kStepBytes + v * kVectorBytes);
+        const auto first = load<Words>(weights + k_step * kStepBytes + v * kVectorBytes);
+        const auto second = load<Words>(weights + (k_step + 1) * kStepBytes + v * kVectorBytes);
         const Words low = __builtin_shufflevector(first, second, 0, 4, 1, 5);
         const Words high = __builtin_shufflevector(first, second, 2, 6, 3, 7);
         SLUICE_UNROLL

@@ -43,13 +43,13 @@ double spin_tiles(int rounds, int products_per_step) {
 
 }  // namespace
 
-int32_t read_memory(const std::byte* data, size_t bytes, int streams) {
+int32_t read_memory(const std::byte* data, size_t bytes, int ways) {
   constexpr size_t kAhead = 4096;
-  const size_t stream_bytes = bytes / streams;
+  const size_t way_bytes = bytes / ways;
   Ints checksum{};
-  for (size_t at = 0; at < stream_bytes; at += 64) {
-    for (int stream = 0; stream < streams; ++stream) {
-      const std::byte* line = data + stream * stream_bytes + at;
+  for (size_t at = 0; at < way_bytes; at += 64) {
+    for (int way = 0; way < ways; ++way) {
+      const std::byte* line = data + way * way_bytes + at;
       __builtin_prefetch(line + kAhead, 0, 2);
       checksum ^= load<Ints>(line);
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-// The innermost steps for FP8 and 4-bit weights, whose scales can change along a row. A step is
-// eight inputs and a block is four steps. Besides what formats.h lists, each format says:
+// The innermost K-steps for FP8 and 4-bit weights, whose scales can change along a row. A K-step is
+// eight inputs and a block is four K-steps. Besides what formats.h lists, each format says:
 //   kSumsBlocks    whether its sums must be scaled after every block, or only after a span
 //   kFactor        the power of two that its decoded codes are short of
 //   kVectorStride  bytes from one vector of outputs to the next
@@ -168,7 +168,7 @@ struct NibbleInputs {
   float scale;
 };
 
-// A panel is [steps, outputs] of words. Nibbles are small enough for AVX2's byte product, and a
+// A panel is [K-steps, outputs] of words. Nibbles are small enough for AVX2's byte product, and a
 // block's sums for 16 bits; so without a dot product, each output has two 16-bit sums.
 // With `kScalesRows`, every block of a row has the same scale, which is left for the end.
 template <typename Codes, bool kScalesRows = false>
@@ -205,7 +205,7 @@ struct NibbleFormat {
     out.scale = scale;
   }
 
-  // Each step has two halves: its low nibbles, then its high ones.
+  // Each K-step has two halves: its low nibbles, then its high ones.
   static SLUICE_INLINE Words decode(const std::byte* block, int half, int vector) {
     const auto nibbles = load<Words>(block + (half / 2 * kPanelVectors + vector) * kWeightBytes);
     return Codes::decode(nibbles >> half % 2 * 4 & 0x0F0F0F0F);

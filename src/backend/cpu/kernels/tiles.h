@@ -13,9 +13,9 @@ inline constexpr size_t kPanelStepBytes = size_t{kPanelVectors} * Format::kWeigh
 
 struct PanelProduct {
   const std::byte* weights = nullptr;
-  int steps = 0;
+  int k_steps = 0;
   const std::byte* const* inputs = nullptr;  // [rows]
-  size_t input_offset = 0;                   // in bytes, of the first step
+  size_t input_offset = 0;                   // in bytes, of the first K-step
   int rows = 0;
   float* sums = nullptr;  // [rows, kPanelWidth] of the format's sum type
   size_t sum_stride = 0;
@@ -23,7 +23,7 @@ struct PanelProduct {
   // As many weights again, which a later product will want. Their prefetches are spread evenly
   // over this one, so that memory and arithmetic are busy at the same time.
   const std::byte* upcoming = nullptr;
-  Scaling scaling{};  // of a Scaled format, whose steps start at a span and are whole blocks
+  Scaling scaling{};  // of a Scaled format, whose K-steps start at a span and are whole blocks
 };
 
 // Walks the upcoming weights at the pace of the tile that it is given to.
@@ -45,7 +45,7 @@ struct Prefetch {
   }
 };
 
-// Steps per round of a tile's loop.
+// K-steps per round of a tile's loop.
 inline constexpr int kRoundSteps = kBlockSteps;
 
 // What a round reads of a panel, with its share of the scales.
@@ -83,13 +83,13 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   const std::byte* weights = product.weights + first_vector * Format::kWeightBytes;
   size_t at = 0;
   const auto advance = [&]() __attribute__((always_inline)) {
-    Format::step(sums, weights, inputs, at);
+    Format::k_step(sums, weights, inputs, at);
     weights += kPanelStepBytes<Format>;
     at += Format::kInputBytes;
   };
   constexpr bool kHasRounds = requires { typename Format::Rounds; };
   if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
-  for (int round = product.steps / kRoundSteps; round > 0; --round) {
+  for (int round = product.k_steps / kRoundSteps; round > 0; --round) {
     prefetch.advance<kRoundLines, R <= kStreamingRows<Format>>();
     if constexpr (kHasRounds) {
       Format::Rounds::round(sums, weights, inputs, at);
@@ -97,12 +97,12 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
       at += kRoundSteps * Format::kInputBytes;
     } else {
       SLUICE_UNROLL
-      for (int step = 0; step < kRoundSteps; ++step) advance();
+      for (int k_step = 0; k_step < kRoundSteps; ++k_step) advance();
     }
   }
   if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
 #pragma GCC unroll 1
-  while (at < static_cast<size_t>(product.steps) * Format::kInputBytes) advance();
+  while (at < static_cast<size_t>(product.k_steps) * Format::kInputBytes) advance();
 
   SLUICE_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -143,7 +143,7 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   const Scaling scaling = product.scaling;
   const int vector_scale_bytes = kLanes * span_scale_bytes(scaling);
   const size_t span_inputs = span_cols(scaling) / Format::kGroup * Format::kInputBytes;
-  const size_t all_inputs = static_cast<size_t>(product.steps) * Format::kInputBytes;
+  const size_t all_inputs = static_cast<size_t>(product.k_steps) * Format::kInputBytes;
 
   Floats totals[R][V];
   RowPointers<R> inputs;
@@ -202,7 +202,7 @@ SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int
     constexpr int kHalf = kPanelVectors / 2;
     prefetch.bytes_per_round /= 2;
     multiply_tile<Format, R, kHalf>(product, first_row, 0, prefetch);
-    prefetch.next += prefetch.bytes_per_round * (product.steps / kRoundSteps);
+    prefetch.next += prefetch.bytes_per_round * (product.k_steps / kRoundSteps);
     multiply_tile<Format, R, kHalf>(product, first_row, kHalf, prefetch);
   } else {
     multiply_tile<Format, R, kPanelVectors>(product, first_row, 0, prefetch);
@@ -220,7 +220,7 @@ void multiply_in_vectors(const PanelProduct& product) {
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
     multiply_rows<Format>(product, row, rows, prefetch);
-    prefetch.next += prefetch.bytes_per_round * (product.steps / kRoundSteps);
+    prefetch.next += prefetch.bytes_per_round * (product.k_steps / kRoundSteps);
     row += rows;
   }
 }

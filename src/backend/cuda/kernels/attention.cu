@@ -143,12 +143,12 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   if (last_item < tile.first_item || first_page >= end_page) return;
 
   char* const queries = ptx::dynamic_shared() + uniform(warp_index() / 4) * kTiles * kTileBytes;
-  PagePipeline stream(layer, step.lists + sequence.first_page + first_page, end_page - first_page,
-                      kv_head, ptx::dynamic_shared() + block_queries * kDim * 2, buffers);
+  PagePipeline pipeline(layer, step.lists + sequence.first_page + first_page, end_page - first_page,
+                        kv_head, ptx::dynamic_shared() + block_queries * kDim * 2, buffers);
   ptx::fence_async_proxy();
   __syncthreads();
   await_inputs();
-  stream.fetch_ahead();
+  pipeline.fetch_ahead();
 
   // Two threads fetch each query. Spare places repeat the last one.
   const int first_item = tile.first_item + thread_index() / kWarpgroup * kTileRows;
@@ -170,28 +170,28 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   RunningSoftmax<kTiles> softmax;
   for (int pages = uniform(end_page - first_page); pages > 0; --pages) {
     float scores[1][32] = {};
-    const char* keys = stream.next();
+    const char* keys = pipeline.next();
     begin_products(scores);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
       add_product(scores[0], queries + i * kTileBytes, keys + i * kTileBytes);
     commit_products();
-    stream.fetch_ahead();
+    pipeline.fetch_ahead();
     await_products<0>(scores);
-    stream.release();
+    pipeline.release();
 
     LeftTile weights;
     softmax.weigh(scores[0], last_keys, layer.score_scale * kLog2E, weights);
     for (int& last_key : last_keys) last_key -= kPageTokens;
 
-    const char* values = stream.next();
+    const char* values = pipeline.next();
     begin_products(softmax.sums);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) add_product(softmax.sums[i], weights, values + i * kTileBytes);
     commit_products();
-    stream.fetch_ahead();
+    pipeline.fetch_ahead();
     await_products<0>(softmax.sums);
-    stream.release();
+    pipeline.release();
   }
 
 #pragma unroll

@@ -20,7 +20,7 @@ __global__ void embed_kernel(StepView step, MatrixView table, float scale, Rows<
 }
 
 // Loads go out in batches, since each would otherwise wait for the one before it.
-__device__ void add_expert_rows(const Branch& branch, int row, int col, Octet& stream) {
+__device__ void add_expert_rows(const Branch& branch, int row, int col, Octet& hidden) {
   constexpr int kAtOnce = 9;
   const int active_experts = branch.choices.active_experts;
   Octet sums = {};
@@ -43,31 +43,31 @@ __device__ void add_expert_rows(const Branch& branch, int row, int col, Octet& s
       for (int j = 0; j < kOctet; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
     }
   }
-  for (int j = 0; j < kOctet; ++j) stream[j] = fmaf(branch.scale, sums[j], stream[j]);
+  for (int j = 0; j < kOctet; ++j) hidden[j] = fmaf(branch.scale, sums[j], hidden[j]);
 }
 
 // Eight values of the residual stream, brought up to date in memory too. Padding reads as zero.
 __device__ void updated_stream(const Branch& branch, Rows<float> residual, int row, int col,
-                               Octet& stream) {
-  load_octet(residual[row] + col, stream);
+                               Octet& hidden) {
+  load_octet(residual[row] + col, hidden);
 #pragma unroll 4
   for (int split = 0; split < branch.splits; ++split) {
     Octet share;
     load_octet(branch.shares[split * gridDim.x + row] + col, share);
-    for (int j = 0; j < kOctet; ++j) stream[j] += share[j];
+    for (int j = 0; j < kOctet; ++j) hidden[j] += share[j];
   }
-  if (branch.choices.active_experts > 0) add_expert_rows(branch, row, col, stream);
-  for (int j = 0; j < kOctet; ++j) stream[j] = col + j < residual.cols ? stream[j] : 0;
+  if (branch.choices.active_experts > 0) add_expert_rows(branch, row, col, hidden);
+  for (int j = 0; j < kOctet; ++j) hidden[j] = col + j < residual.cols ? hidden[j] : 0;
   if (branch.splits > 0 || branch.choices.active_experts > 0)
-    store_octet(residual[row] + col, stream);
+    store_octet(residual[row] + col, hidden);
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
     add_branch_kernel(Branch branch, Rows<float> residual) {
   await_inputs();
   for_each_octet(residual.cols, [&](int col) {
-    Octet stream;
-    updated_stream(branch, residual, static_cast<int>(blockIdx.x), col, stream);
+    Octet hidden;
+    updated_stream(branch, residual, static_cast<int>(blockIdx.x), col, hidden);
   });
 }
 
@@ -86,13 +86,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
   float squares = 0;
   for_each_octet(residual.cols, [&](int col) {
-    Octet stream;
+    Octet hidden;
     Octet values;
-    updated_stream(branch, residual, row, col, stream);
+    updated_stream(branch, residual, row, col, hidden);
     load_octet(weighted + col, values);
     for (int j = 0; j < kOctet; ++j) {
-      squares += stream[j] * stream[j];
-      values[j] *= stream[j];
+      squares += hidden[j] * hidden[j];
+      values[j] *= hidden[j];
     }
     store_octet(weighted + col, values);
   });
