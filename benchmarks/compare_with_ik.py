@@ -2,8 +2,8 @@
 
     compare_with_ik.py bin/llama-batched-bench --w8a8 q8_0.gguf --bf16 bf16.gguf --w4a8 q4_0.gguf
 
-Each GGUF file must hold the shapes of Qwen3.5-35B-A3B with 8 layers. docs/performance.md says how
-the peer has to be changed. The plot needs matplotlib.
+Each GGUF file must hold the shapes of Qwen3.5-35B-A3B with 8 layers.
+docs/internals/performance.md says how the peer has to be changed. The plot needs matplotlib.
 """
 
 import argparse

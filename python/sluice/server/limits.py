@@ -1,4 +1,4 @@
-"""What a client may ask for. docs/serving.md lists these."""
+"""What a client may ask for. docs/operating/serving.md lists these."""
 
 MIB = 1 << 20
 
@@ -24,7 +24,7 @@ PREPARING_REQUESTS = 1024
 PREPARING_BYTES = 512 * MIB
 
 # Of all replies that are generated and not yet sent.
-BACKLOG_BYTES = 1024 * MIB
+UNSENT_BYTES = 1024 * MIB
 
 CONNECTIONS = 16384  # or as many as there are descriptors for
 SPARE_CONNECTIONS = 64  # of those, for /health and for refusals
