@@ -1,233 +1,628 @@
-"""The C++ API, bound in src/bindings/module.cc and documented in include/sluice/."""
-
+from collections.abc import Callable, Mapping, Sequence
+import datetime
 import enum
-from collections.abc import Callable, Sequence
-from datetime import timedelta
-from pathlib import Path
+import os
+import pathlib
+from typing import Annotated
 
-import numpy as np
+import numpy
 from numpy.typing import NDArray
 
+
 class EngineOptions:
-    device: str
-    threads: int | None
-    quantize: str
-    cache_memory: str | None
-    max_model_len: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    enable_prefix_caching: bool
-    inter_token_latency_ms: int | None
-    max_queued_requests: int | None
-    num_speculative_tokens: int | None
-    ep_size: int | None
-    moe: str
-    dispatch_mode: str
-    dispatch_dtype: str
-    expert_placement: str | None
-    hf_overrides: str | None
-    gpu_memory_utilization: float | None
+    def __init__(self) -> None: ...
+
+    @property
+    def device(self) -> str: ...
+
+    @device.setter
+    def device(self, arg: str, /) -> None: ...
+
+    @property
+    def threads(self) -> int | None: ...
+
+    @threads.setter
+    def threads(self, arg: int | None, /) -> None: ...
+
+    @property
+    def quantize(self) -> str: ...
+
+    @quantize.setter
+    def quantize(self, arg: str, /) -> None: ...
+
+    @property
+    def cache_memory(self) -> str | None: ...
+
+    @cache_memory.setter
+    def cache_memory(self, arg: str | None, /) -> None: ...
+
+    @property
+    def max_model_len(self) -> int | None: ...
+
+    @max_model_len.setter
+    def max_model_len(self, arg: int | None, /) -> None: ...
+
+    @property
+    def max_num_seqs(self) -> int | None: ...
+
+    @max_num_seqs.setter
+    def max_num_seqs(self, arg: int | None, /) -> None: ...
+
+    @property
+    def max_num_batched_tokens(self) -> int | None: ...
+
+    @max_num_batched_tokens.setter
+    def max_num_batched_tokens(self, arg: int | None, /) -> None: ...
+
+    @property
+    def enable_prefix_caching(self) -> bool: ...
+
+    @enable_prefix_caching.setter
+    def enable_prefix_caching(self, arg: bool, /) -> None: ...
+
+    @property
+    def inter_token_latency_ms(self) -> int | None: ...
+
+    @inter_token_latency_ms.setter
+    def inter_token_latency_ms(self, arg: int | None, /) -> None: ...
+
+    @property
+    def max_queued_requests(self) -> int | None: ...
+
+    @max_queued_requests.setter
+    def max_queued_requests(self, arg: int | None, /) -> None: ...
+
+    @property
+    def num_speculative_tokens(self) -> int | None: ...
+
+    @num_speculative_tokens.setter
+    def num_speculative_tokens(self, arg: int | None, /) -> None: ...
+
+    @property
+    def ep_size(self) -> int | None: ...
+
+    @ep_size.setter
+    def ep_size(self, arg: int | None, /) -> None: ...
+
+    @property
+    def moe(self) -> str: ...
+
+    @moe.setter
+    def moe(self, arg: str, /) -> None: ...
+
+    @property
+    def dispatch_mode(self) -> str: ...
+
+    @dispatch_mode.setter
+    def dispatch_mode(self, arg: str, /) -> None: ...
+
+    @property
+    def dispatch_dtype(self) -> str: ...
+
+    @dispatch_dtype.setter
+    def dispatch_dtype(self, arg: str, /) -> None: ...
+
+    @property
+    def expert_placement(self) -> str | None: ...
+
+    @expert_placement.setter
+    def expert_placement(self, arg: str | None, /) -> None: ...
+
+    @property
+    def hf_overrides(self) -> str | None: ...
+
+    @hf_overrides.setter
+    def hf_overrides(self, arg: str | None, /) -> None: ...
+
+    @property
+    def gpu_memory_utilization(self) -> float | None: ...
+
+    @gpu_memory_utilization.setter
+    def gpu_memory_utilization(self, arg: float | None, /) -> None: ...
 
 class SamplingParams:
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    seed: int | None
-    max_tokens: int | None
-    stop_token_ids: list[int]
-    ignore_eos: bool
-    logit_bias: dict[int, float]
-    logprobs: int | None
-    prompt_logprobs: int | None
+    def __init__(self) -> None: ...
+
+    @property
+    def temperature(self) -> float | None: ...
+
+    @temperature.setter
+    def temperature(self, arg: float | None, /) -> None: ...
+
+    @property
+    def top_k(self) -> int | None: ...
+
+    @top_k.setter
+    def top_k(self, arg: int | None, /) -> None: ...
+
+    @property
+    def top_p(self) -> float | None: ...
+
+    @top_p.setter
+    def top_p(self, arg: float | None, /) -> None: ...
+
+    @property
+    def min_p(self) -> float | None: ...
+
+    @min_p.setter
+    def min_p(self, arg: float | None, /) -> None: ...
+
+    @property
+    def repetition_penalty(self) -> float | None: ...
+
+    @repetition_penalty.setter
+    def repetition_penalty(self, arg: float | None, /) -> None: ...
+
+    @property
+    def presence_penalty(self) -> float | None: ...
+
+    @presence_penalty.setter
+    def presence_penalty(self, arg: float | None, /) -> None: ...
+
+    @property
+    def frequency_penalty(self) -> float | None: ...
+
+    @frequency_penalty.setter
+    def frequency_penalty(self, arg: float | None, /) -> None: ...
+
+    @property
+    def seed(self) -> int | None: ...
+
+    @seed.setter
+    def seed(self, arg: int | None, /) -> None: ...
+
+    @property
+    def max_tokens(self) -> int | None: ...
+
+    @max_tokens.setter
+    def max_tokens(self, arg: int | None, /) -> None: ...
+
+    @property
+    def stop_token_ids(self) -> list[int]: ...
+
+    @stop_token_ids.setter
+    def stop_token_ids(self, arg: Sequence[int], /) -> None: ...
+
+    @property
+    def ignore_eos(self) -> bool: ...
+
+    @ignore_eos.setter
+    def ignore_eos(self, arg: bool, /) -> None: ...
+
+    @property
+    def logit_bias(self) -> dict[int, float]: ...
+
+    @logit_bias.setter
+    def logit_bias(self, arg: Mapping[int, float], /) -> None: ...
+
+    @property
+    def logprobs(self) -> int | None: ...
+
+    @logprobs.setter
+    def logprobs(self, arg: int | None, /) -> None: ...
+
+    @property
+    def prompt_logprobs(self) -> int | None: ...
+
+    @prompt_logprobs.setter
+    def prompt_logprobs(self, arg: int | None, /) -> None: ...
 
 class Thinking:
-    start: int
-    end: int
-    open: bool
-    budget: int | None
-    before_end: list[int]
-    def __init__(
-        self, start: int, end: int, open: bool, budget: int | None, before_end: Sequence[int]
-    ) -> None: ...
+    def __init__(self, start: int, end: int, open: bool, budget: int | None, before_end: Sequence[int]) -> None: ...
 
 class Request:
-    thinking: Thinking | None
-    guided: bool
-    interactive: bool
-    grammar_triggers: list[int]
-    cache_salt: int
     def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
+
+    @property
+    def thinking(self) -> Thinking | None: ...
+
+    @thinking.setter
+    def thinking(self, arg: Thinking | None, /) -> None: ...
+
+    @property
+    def guided(self) -> bool: ...
+
+    @guided.setter
+    def guided(self, arg: bool, /) -> None: ...
+
+    @property
+    def interactive(self) -> bool: ...
+
+    @interactive.setter
+    def interactive(self, arg: bool, /) -> None: ...
+
+    @property
+    def grammar_triggers(self) -> list[int]: ...
+
+    @grammar_triggers.setter
+    def grammar_triggers(self, arg: Sequence[int], /) -> None: ...
+
+    @property
+    def cache_salt(self) -> int: ...
+
+    @cache_salt.setter
+    def cache_salt(self, arg: int, /) -> None: ...
+
+class Logprobs:
+    @property
+    def logprob(self) -> float: ...
+
+    @property
+    def top(self) -> list[tuple[int, float]]: ...
+
+    def __getstate__(self) -> tuple[float, bytes]: ...
+
+    def __setstate__(self, arg: tuple[float, bytes], /) -> None: ...
 
 class FinishReason(enum.Enum):
     NONE = 0
+
     STOP = 1
+
     LENGTH = 2
+
     CANCELLED = 3
+
     ERROR = 4
 
-class Logprobs:
-    logprob: float
-    top: list[tuple[int, float]]
-
 class Output:
-    index: int
-    tokens: list[int]
-    finish_reason: FinishReason
-    error: str
-    logprobs: list[Logprobs]
-    prompt_logprobs: list[Logprobs]
-    cached_tokens: int
-    matched_tokens: int
-    queue_seconds: float
-    wants_mask: bool
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def finish_reason(self) -> FinishReason: ...
+
+    @property
+    def error(self) -> str: ...
+
+    @property
+    def logprobs(self) -> list[Logprobs]: ...
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs]: ...
+
+    @property
+    def cached_tokens(self) -> int: ...
+
+    @property
+    def matched_tokens(self) -> int: ...
+
+    @property
+    def queue_seconds(self) -> float: ...
+
+    @property
+    def wants_mask(self) -> bool: ...
 
 class Stats:
-    running: int
-    waiting: int
-    steps: int
-    step_seconds: float
-    computed_tokens: int
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    preemptions: int
-    drafted_tokens: int
-    accepted_tokens: int
-    pages: int
-    used_pages: int
-    cached_pages: int
-    slots: int
-    used_slots: int
-    cached_slots: int
-    failure: str
+    @property
+    def running(self) -> int: ...
 
-class Doorbell:
+    @property
+    def waiting(self) -> int: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def step_seconds(self) -> float: ...
+
+    @property
+    def computed_tokens(self) -> int: ...
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    @property
+    def cached_tokens(self) -> int: ...
+
+    @property
+    def generated_tokens(self) -> int: ...
+
+    @property
+    def preemptions(self) -> int: ...
+
+    @property
+    def drafted_tokens(self) -> int: ...
+
+    @property
+    def accepted_tokens(self) -> int: ...
+
+    @property
+    def pages(self) -> int: ...
+
+    @property
+    def used_pages(self) -> int: ...
+
+    @property
+    def cached_pages(self) -> int: ...
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def used_slots(self) -> int: ...
+
+    @property
+    def cached_slots(self) -> int: ...
+
+    @property
+    def failure(self) -> str: ...
+
+class OutputNotifier:
+    def __init__(self) -> None: ...
+
     def fileno(self) -> int: ...
+
     def take(self) -> list[int]: ...
 
 class Stream:
-    def next(self, timeout: timedelta) -> list[Output]: ...
+    def next(self, timeout: datetime.timedelta) -> list[Output]: ...
+
     def cancel(self, index: int) -> None: ...
+
     def allow(self, index: int, mask: bytes) -> None: ...
+
     def allow_any(self, index: int) -> None: ...
 
 class Engine:
-    def __init__(
-        self, model: str, options: EngineOptions, progress: Callable[[int, int], None]
-    ) -> None: ...
-    def submit(
-        self, requests: Sequence[Request], doorbell: Doorbell | None = None, key: int = 0
-    ) -> Stream: ...
+    def __init__(self, model: str | os.PathLike, options: EngineOptions, progress: Callable[[int, int], None]) -> None: ...
+
+    def submit(self, requests: Sequence[Request], notifier: OutputNotifier | None = None, key: int = 0) -> Stream: ...
+
     def stats(self) -> Stats: ...
+
     def max_model_len(self) -> int: ...
-    def logits(self, tokens: Sequence[int]) -> NDArray[np.float32]: ...
+
+    def logits(self, tokens: Sequence[int]) -> Annotated[NDArray[numpy.float32], dict(shape=(None, None))]: ...
+
     def expert_load(self) -> list[list[int]]: ...
+
     def vocab_size(self) -> int: ...
+
     def plan_json(self) -> str: ...
+
     def close(self) -> None: ...
 
 def launcher_rank(options: EngineOptions) -> int: ...
-def plan_json(model: Path, options: EngineOptions) -> str: ...
-def quantize_checkpoint(
-    source: Path, out: Path, to: str, rotate: bool, progress: Callable[[int, int], None]
-) -> None: ...
+
+def plan_json(model: str | os.PathLike, options: EngineOptions) -> str: ...
+
+def quantize_checkpoint(source: str | os.PathLike, out: str | os.PathLike, to: str, rotate: bool, progress: Callable[[int, int], None]) -> None: ...
 
 class Imbalance:
-    before: float
-    after: float
+    @property
+    def before(self) -> float: ...
 
-def write_placement(
-    file: Path, load: Sequence[Sequence[int]], ep_size: int, redundant: int
-) -> Imbalance: ...
+    @property
+    def after(self) -> float: ...
+
+def write_placement(file: str | os.PathLike, load: Sequence[Sequence[int]], ep_size: int, redundant: int) -> Imbalance: ...
 
 class BenchmarkOptions:
-    model: Path
-    shape: str
-    layers: int | None
-    prefill: int
-    decode: int
-    depth: int
-    batch: int
-    repeat: int
-    profile: bool
+    def __init__(self) -> None: ...
 
-def run_benchmarks(
-    benchmarks: list[BenchmarkOptions], options: EngineOptions, progress: Callable[[int, int], None]
-) -> list[str]: ...
+    @property
+    def model(self) -> pathlib.Path: ...
+
+    @model.setter
+    def model(self, arg: str | os.PathLike, /) -> None: ...
+
+    @property
+    def shape(self) -> str: ...
+
+    @shape.setter
+    def shape(self, arg: str, /) -> None: ...
+
+    @property
+    def layers(self) -> int | None: ...
+
+    @layers.setter
+    def layers(self, arg: int | None, /) -> None: ...
+
+    @property
+    def prefill(self) -> int: ...
+
+    @prefill.setter
+    def prefill(self, arg: int, /) -> None: ...
+
+    @property
+    def decode(self) -> int: ...
+
+    @decode.setter
+    def decode(self, arg: int, /) -> None: ...
+
+    @property
+    def depth(self) -> int: ...
+
+    @depth.setter
+    def depth(self, arg: int, /) -> None: ...
+
+    @property
+    def batch(self) -> int: ...
+
+    @batch.setter
+    def batch(self, arg: int, /) -> None: ...
+
+    @property
+    def repeat(self) -> int: ...
+
+    @repeat.setter
+    def repeat(self, arg: int, /) -> None: ...
+
+    @property
+    def profile(self) -> bool: ...
+
+    @profile.setter
+    def profile(self, arg: bool, /) -> None: ...
+
+def run_benchmarks(benchmarks: Sequence[BenchmarkOptions], options: EngineOptions, progress: Callable[[int, int], None]) -> list[str]: ...
 
 class OpCheck:
-    name: str
-    error: float
-    limit: float
-    failure: str
-    passed: bool
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def error(self) -> float: ...
+
+    @property
+    def limit(self) -> float: ...
+
+    @property
+    def failure(self) -> str: ...
+
+    @property
+    def passed(self) -> bool: ...
 
 class SelftestReport:
-    device: str
-    facts: str
-    checks: list[OpCheck]
+    @property
+    def device(self) -> str: ...
 
-def draft_logits(model: Path, options: EngineOptions, tokens: list[int]) -> list[float]: ...
+    @property
+    def facts(self) -> str: ...
+
+    @property
+    def checks(self) -> list[OpCheck]: ...
+
 def run_selftest(options: EngineOptions) -> SelftestReport: ...
 
 class MoeOptions:
-    threads: int | None
-    quantize: str
-    moe: str
-    dispatch_mode: str
-    dispatch_dtype: str
-    max_num_batched_tokens: int
+    def __init__(self) -> None: ...
+
+    @property
+    def threads(self) -> int | None: ...
+
+    @threads.setter
+    def threads(self, arg: int | None, /) -> None: ...
+
+    @property
+    def quantize(self) -> str: ...
+
+    @quantize.setter
+    def quantize(self, arg: str, /) -> None: ...
+
+    @property
+    def moe(self) -> str: ...
+
+    @moe.setter
+    def moe(self, arg: str, /) -> None: ...
+
+    @property
+    def dispatch_mode(self) -> str: ...
+
+    @dispatch_mode.setter
+    def dispatch_mode(self, arg: str, /) -> None: ...
+
+    @property
+    def dispatch_dtype(self) -> str: ...
+
+    @dispatch_dtype.setter
+    def dispatch_dtype(self, arg: str, /) -> None: ...
+
+    @property
+    def max_num_batched_tokens(self) -> int: ...
+
+    @max_num_batched_tokens.setter
+    def max_num_batched_tokens(self, arg: int, /) -> None: ...
 
 class Tensor:
-    shape: list[int]
-    def __init__(self, name: str, array: object, holds_bf16: bool) -> None: ...
+    def __init__(self, name: str, array: Annotated[NDArray, dict(writable=False)], holds_bf16: bool) -> None: ...
+
+    @property
+    def shape(self) -> list[int]: ...
 
 class MoeGroup:
     def __init__(self, options: MoeOptions) -> None: ...
+
     @staticmethod
-    def join(
-        name: str, rank: int, size: int, options: MoeOptions, timeout: timedelta
-    ) -> MoeGroup: ...
+    def join(name: str, rank: int, size: int, options: MoeOptions, timeout: datetime.timedelta) -> MoeGroup: ...
+
     @staticmethod
     def join_mpi(communicator: int, options: MoeOptions) -> MoeGroup: ...
+
     def rank(self) -> int: ...
+
     def size(self) -> int: ...
+
     def local_experts(self, experts: int) -> tuple[int, int]: ...
-    def pack(
-        self,
-        experts: int,
-        top_k: int,
-        routed: Sequence[tuple[Tensor, Tensor | None]],
-        shared: Sequence[tuple[Tensor, Tensor | None]] | None,
-    ) -> int: ...
-    def dispatch_ffn_combine(
-        self,
-        layer: int,
-        hidden: Tensor,
-        expert_ids: Tensor,
-        weights: Tensor,
-        shared_weights: Tensor | None,
-        out: NDArray[np.float32],
-    ) -> None: ...
+
+    def pack(self, experts: int, top_k: int, routed: Sequence[tuple[Tensor, Tensor | None]], shared: Sequence[tuple[Tensor, Tensor | None]] | None) -> int: ...
+
+    def dispatch_ffn_combine(self, layer: int, hidden: Tensor, expert_ids: Tensor, weights: Tensor, shared_weights: Tensor | None, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')]) -> None: ...
+
     def refuse(self, reason: str) -> None: ...
 
 class MoeBenchmarkOptions:
-    hidden_size: int
-    width: int
-    shared_width: int
-    experts: int
-    top_k: int
-    ranks: list[int]
-    tokens: list[int]
-    skew: list[float]
-    link: float
-    repeat: int
-    trace: bool
+    def __init__(self) -> None: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @hidden_size.setter
+    def hidden_size(self, arg: int, /) -> None: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @width.setter
+    def width(self, arg: int, /) -> None: ...
+
+    @property
+    def shared_width(self) -> int: ...
+
+    @shared_width.setter
+    def shared_width(self, arg: int, /) -> None: ...
+
+    @property
+    def experts(self) -> int: ...
+
+    @experts.setter
+    def experts(self, arg: int, /) -> None: ...
+
+    @property
+    def top_k(self) -> int: ...
+
+    @top_k.setter
+    def top_k(self, arg: int, /) -> None: ...
+
+    @property
+    def ranks(self) -> list[int]: ...
+
+    @ranks.setter
+    def ranks(self, arg: Sequence[int], /) -> None: ...
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @tokens.setter
+    def tokens(self, arg: Sequence[int], /) -> None: ...
+
+    @property
+    def skew(self) -> list[float]: ...
+
+    @skew.setter
+    def skew(self, arg: Sequence[float], /) -> None: ...
+
+    @property
+    def link(self) -> float: ...
+
+    @link.setter
+    def link(self, arg: float, /) -> None: ...
+
+    @property
+    def repeat(self) -> int: ...
+
+    @repeat.setter
+    def repeat(self, arg: int, /) -> None: ...
+
+    @property
+    def trace(self) -> bool: ...
+
+    @trace.setter
+    def trace(self, arg: bool, /) -> None: ...
 
 def run_moe_benchmark(benchmark: MoeBenchmarkOptions, options: MoeOptions) -> str: ...
-def replace_file(file: Path, content: str) -> None: ...
-def through_wire(format: str, row: Sequence[float]) -> tuple[bytes, list[float]]: ...
+
+def replace_file(file: str | os.PathLike, content: str) -> None: ...

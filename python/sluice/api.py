@@ -6,17 +6,17 @@ import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from sluice import _core
 from sluice.errors import DeviceError, RequestError
-from sluice.generation import ChatCompletion, Completion, follow
+from sluice.generation import PlainPrompt, RequestState, run_requests
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, SamplingParams, core_options
 from sluice.outputs import CompletionOutput, RequestOutput
 from sluice.progress import loading_bar
-from sluice.text.grammar import StrictCalls
-from sluice.text.model import ChatPrompt, TextModel
+from sluice.text.processor import TextProcessor
+from sluice.text.prompt import ChatPrompt
 from sluice.text.template import Message, Tool
 
 if TYPE_CHECKING:
@@ -25,14 +25,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 BatchParams = SamplingParams | Sequence[SamplingParams] | None
-
-
-class _PlainPrompt(NamedTuple):
-    text: str | None
-    token_ids: list[int]
-
-
-_Encoded = _PlainPrompt | ChatPrompt
+_Encoded = PlainPrompt | ChatPrompt
 
 
 class LLM:
@@ -43,7 +36,7 @@ class LLM:
         native_options = core_options(options)
         folder = locate_model(model, options)
         # The small files come first, so that a damaged one is reported without a long wait.
-        self._text = TextModel(folder)
+        self._text = TextProcessor(folder)
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
             self._engine = _core.Engine(os.fspath(folder), native_options, progress)
@@ -120,22 +113,19 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts were given {len(each)} sampling_params")
-        completions = list(map(self._completion, prompts, each))
-        for completion in completions:
-            completion.request.interactive = False  # nobody sees the pace of its tokens
-        results = [RequestOutput(p.text, p.token_ids, [CompletionOutput()]) for p in prompts]
-        stream = self._engine.submit([completion.request for completion in completions])
-        with closing(follow(stream, completions)) as pieces:
-            for index, piece in pieces:
-                _append(results[index].outputs[0], piece)
+        states = list(map(self._request_state, prompts, each))
+        for state in states:
+            state.request.interactive = False  # nobody sees the pace of its tokens
 
-        for result, completion in zip(results, completions, strict=True):
-            result.prompt_logprobs = completion.prompt_logprobs
-            result.num_cached_tokens = completion.cached_tokens
-        for index, completion in enumerate(completions):
-            if completion.error is not None:
+        stream = self._engine.submit([state.request for state in states])
+        with closing(run_requests(stream, states)) as updates:
+            for _ in updates:
+                pass
+        results = [state.take_output() for state in states]
+        for index, state in enumerate(states):
+            if state.finish_reason == "error":
                 self._check_device()
-                error = RequestError(f"prompt {index} failed: {completion.error}")
+                error = RequestError(f"prompt {index} failed: {state.error}")
                 error.outputs = results
                 raise error
         return results
@@ -143,52 +133,32 @@ class LLM:
     def _stream(
         self, prompt: _Encoded, params: SamplingParams | None
     ) -> Generator[CompletionOutput, None, None]:
-        completion = self._completion(prompt, params)
+        state = self._request_state(prompt, params)
         if params and params.prompt_logprobs is not None:
             raise RequestError("a stream has no place for prompt_logprobs; use generate or chat")
-        stream = self._engine.submit([completion.request])
-        with closing(follow(stream, [completion])) as pieces:
-            for _, piece in pieces:
-                if completion.error is not None:
+        with closing(run_requests(self._engine.submit([state.request]), [state])) as updates:
+            for _ in updates:
+                if state.finish_reason == "error":
                     self._check_device()
-                    raise RequestError(completion.error)
-                yield piece
+                    raise RequestError(state.error)
+                yield state.take_output().outputs[0]
 
     def _check_device(self) -> None:
         if failure := self._engine.stats().failure:
             raise DeviceError(failure)
 
-    def _completion(self, prompt: _Encoded, params: SamplingParams | None) -> Completion:
-        params = SamplingParams() if params is None else params
+    def _request_state(self, prompt: _Encoded, params: SamplingParams | None) -> RequestState:
         vocab_size = self._engine.vocab_size()
-        eos_token_ids = [token for token in self._text.eos_token_ids if token < vocab_size]
-        if not isinstance(prompt, ChatPrompt):
-            return Completion(prompt.token_ids, params, self._text.tokenizer, eos_token_ids)
-        strict = prompt.strict_tools
-        grammar = self._text.grammar(prompt, StrictCalls(strict)) if strict else None
-        tokenizer = self._text.require_tokenizer()
-        return ChatCompletion(prompt, params, tokenizer, eos_token_ids, grammar)
+        eos = [token for token in self._text.eos_token_ids if token < vocab_size]
+        return RequestState(self._text, prompt, SamplingParams() if params is None else params, eos)
 
-    def _encode(self, prompt: Prompt) -> _PlainPrompt:
+    def _encode(self, prompt: Prompt) -> PlainPrompt:
         if not isinstance(prompt, str):
-            return _PlainPrompt(None, _token_ids(prompt, self._engine.vocab_size()))
+            return PlainPrompt(None, _token_ids(prompt, self._engine.vocab_size()))
         tokenizer = self._text.require_tokenizer()
         if not prompt:
             raise RequestError("the prompt is empty")
-        return _PlainPrompt(prompt, tokenizer.encode(prompt, add_special_tokens=True))
-
-
-def _append(whole: CompletionOutput, piece: CompletionOutput) -> None:
-    whole.text += piece.text
-    whole.reasoning += piece.reasoning
-    whole.content += piece.content
-    whole.tool_calls += piece.tool_calls
-    whole.token_ids += piece.token_ids
-    whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
-    if piece.logprobs is not None:
-        whole.logprobs = whole.logprobs or []
-        whole.logprobs += piece.logprobs
-        whole.cumulative_logprob = piece.cumulative_logprob
+        return PlainPrompt(prompt, tokenizer.encode(prompt, add_special_tokens=True))
 
 
 def _as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Any]:

@@ -17,7 +17,7 @@ from sluice.errors import CheckpointError, Error, PlanError
 from sluice.files import read_json_object
 from sluice.hub_hashes import expected_hash, has_hash
 from sluice.progress import loading_bar
-from sluice.text.config import TEMPLATE_FILES
+from sluice.text.tokenizer_config import TEMPLATE_FILES
 from sluice.units import format_bytes, format_parameters
 
 _CONFIG_FILES = (

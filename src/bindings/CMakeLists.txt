@@ -17,5 +17,10 @@ if(TARGET sluice_cuda)
   add_dependencies(_core sluice_cuda)
 endif()
 
+add_custom_command(TARGET _core POST_BUILD BYPRODUCTS _core.pyi
+  COMMAND Python::Interpreter -m nanobind.stubgen -q -i $<TARGET_FILE_DIR:_core> -m _core -o _core.pyi)
+
 # Installed only when the component is named, so that a C++ install holds nothing of Python.
 install(TARGETS _core LIBRARY DESTINATION sluice COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION sluice
+  COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,9 +1,10 @@
-// The module sluice._core: the C++ API, name for name. python/sluice/_core.pyi mirrors it.
+// The module sluice._core: the C++ API, name for name.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/chrono.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -13,15 +14,15 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <span>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
-#include "bindings/doorbell.h"
 #include "bindings/moe.h"
+#include "bindings/output_notifier.h"
 #include "convert/quantize.h"
 #include "diagnostics/benchmark.h"
-#include "diagnostics/draft_logits.h"
 #include "diagnostics/selftest.h"
 #include "engine/launcher.h"
 #include "sluice/engine.h"
@@ -35,8 +36,8 @@ using nb::literals::operator""_a;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Messages quote file and tensor names, which can hold any bytes.
-nb::object decode(std::string_view text) {
-  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "backslashreplace");
+nb::str decode(std::string_view text) {
+  return nb::str(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "backslashreplace"));
 }
 
 void set_error(const char* type, std::string_view message) {
@@ -72,35 +73,21 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-// Each report is also the moment at which Ctrl-C ends a load. `report` must outlive the result.
-LoadProgress forward_progress(nb::handle report) {
-  return [report](int64_t done, int64_t total) {
-    const nb::gil_scoped_acquire locked;
-    check_signals();
-    report(done, total);
-  };
-}
-
-// The stepping thread may drop the last reference, so Python's object must not be the owner.
-struct SharedDoorbell {
-  std::shared_ptr<Doorbell> bell = std::make_shared<Doorbell>();
-};
-
 // An Engine that one Python thread may close while others are inside it. The GIL guards `engine_`.
 class ClosableEngine {
  public:
   ClosableEngine(const std::filesystem::path& model, const EngineOptions& options,
-                 const nb::callable& progress) {
+                 const LoadProgress& progress) {
+    // Python runs its signal handlers in each call of `progress`, so Ctrl-C ends a load there.
     const nb::gil_scoped_release unlocked;
-    engine_ = std::make_shared<Engine>(model, options, forward_progress(progress));
+    engine_ = std::make_shared<Engine>(model, options, progress);
   }
 
-  Stream submit(std::vector<Request> requests, const SharedDoorbell* doorbell, int64_t key) const {
+  Stream submit(std::vector<Request> requests, const OutputNotifier* notifier, int64_t key) const {
     const auto engine = open();
-    std::function<void()> on_news;
-    if (doorbell != nullptr) on_news = [bell = doorbell->bell, key] { bell->ring(key); };
+    const auto on_output = notifier != nullptr ? notifier->callback_for(key) : nullptr;
     const nb::gil_scoped_release unlocked;
-    return engine->submit(std::move(requests), on_news);
+    return engine->submit(std::move(requests), on_output);
   }
 
   nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens) const {
@@ -184,15 +171,27 @@ void bind_options(nb::module_& module) {
       .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
 }
 
+std::vector<std::pair<Token, float>> top_pairs(const Logprobs& logprobs) {
+  std::vector<std::pair<Token, float>> pairs;
+  for (const auto& [token, logprob] : logprobs.top) pairs.emplace_back(token, logprob);
+  return pairs;
+}
+
+// The server pickles the logprobs that wait for a slow client, so the form is compact.
+std::pair<float, nb::bytes> pickle_logprobs(const Logprobs& logprobs) {
+  return {logprobs.logprob, nb::bytes(logprobs.top.data(), std::span(logprobs.top).size_bytes())};
+}
+
+void unpickle_logprobs(Logprobs& logprobs, const std::pair<float, nb::bytes>& state) {
+  const auto& [logprob, bytes] = state;
+  const auto* top = static_cast<const TokenLogprob*>(bytes.data());
+  new (&logprobs) Logprobs{logprob, {top, top + bytes.size() / sizeof(*top)}};
+}
+
 void bind_requests(nb::module_& module) {
   nb::class_<Thinking>(module, "Thinking")
       .def(nb::init<Token, Token, bool, std::optional<int>, std::vector<Token>>(), "start"_a,
-           "end"_a, "open"_a, "budget"_a.none(), "before_end"_a)
-      .def_ro("start", &Thinking::start)
-      .def_ro("end", &Thinking::end)
-      .def_ro("open", &Thinking::open)
-      .def_ro("budget", &Thinking::budget)
-      .def_ro("before_end", &Thinking::before_end);
+           "end"_a, "open"_a, "budget"_a.none(), "before_end"_a);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<std::vector<Token>, SamplingParams>(), "prompt"_a, "params"_a)
@@ -204,11 +203,9 @@ void bind_requests(nb::module_& module) {
 
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("logprob", &Logprobs::logprob)
-      .def_prop_ro("top", [](const Logprobs& logprobs) {
-        nb::list pairs;
-        for (const auto& [token, logprob] : logprobs.top) pairs.append(std::pair(token, logprob));
-        return pairs;
-      });
+      .def_prop_ro("top", &top_pairs)
+      .def("__getstate__", &pickle_logprobs)
+      .def("__setstate__", &unpickle_logprobs);
 
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("NONE", FinishReason::kNone)
@@ -260,10 +257,10 @@ void allow_bytes(Stream& stream, size_t index, const nb::bytes& mask) {
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<SharedDoorbell>(module, "Doorbell")
+  nb::class_<OutputNotifier>(module, "OutputNotifier")
       .def(nb::init<>())
-      .def("fileno", [](const SharedDoorbell& shared) { return shared.bell->fileno(); })
-      .def("take", [](const SharedDoorbell& shared) { return shared.bell->take(); });
+      .def("fileno", &OutputNotifier::fileno)
+      .def("take", &OutputNotifier::take);
 
   nb::class_<Stream>(module, "Stream")
       .def("next", &Stream::next, "timeout"_a, WithoutGil())
@@ -272,9 +269,9 @@ void bind_engine(nb::module_& module) {
       .def("allow_any", &Stream::allow_any, "index"_a, WithoutGil());
 
   nb::class_<ClosableEngine>(module, "Engine")
-      .def(nb::init<const std::filesystem::path&, const EngineOptions&, const nb::callable&>(),
+      .def(nb::init<const std::filesystem::path&, const EngineOptions&, const LoadProgress&>(),
            "model"_a, "options"_a, "progress"_a)
-      .def("submit", &ClosableEngine::submit, "requests"_a, "doorbell"_a.none() = nb::none(),
+      .def("submit", &ClosableEngine::submit, "requests"_a, "notifier"_a.none() = nb::none(),
            "key"_a = 0)
       .def("stats", &ClosableEngine::stats)
       .def("max_model_len", &ClosableEngine::max_model_len)
@@ -286,13 +283,8 @@ void bind_engine(nb::module_& module) {
 
   module.def("launcher_rank", &launcher_rank, "options"_a);
   module.def("plan_json", &plan_json, "model"_a, "options"_a, WithoutGil());
-  module.def(
-      "quantize_checkpoint",
-      [](const std::filesystem::path& source, const std::filesystem::path& out,
-         const std::string& to, bool rotate, const nb::callable& progress) {
-        quantize_checkpoint(source, out, to, rotate, forward_progress(progress));
-      },
-      "source"_a, "out"_a, "to"_a, "rotate"_a, "progress"_a, WithoutGil());
+  module.def("quantize_checkpoint", &quantize_checkpoint, "source"_a, "out"_a, "to"_a, "rotate"_a,
+             "progress"_a, WithoutGil());
 }
 
 void bind_placement(nb::module_& module) {
@@ -317,13 +309,8 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("repeat", &BenchmarkOptions::repeat)
       .def_rw("profile", &BenchmarkOptions::profile);
 
-  module.def(
-      "run_benchmarks",
-      [](const std::vector<BenchmarkOptions>& benchmarks, const EngineOptions& options,
-         const nb::callable& progress) {
-        return run_benchmarks(benchmarks, options, forward_progress(progress));
-      },
-      "benchmarks"_a, "options"_a, "progress"_a, WithoutGil());
+  module.def("run_benchmarks", &run_benchmarks, "benchmarks"_a, "options"_a, "progress"_a,
+             WithoutGil());
 
   nb::class_<OpCheck>(module, "OpCheck")
       .def_ro("name", &OpCheck::name)
@@ -337,7 +324,6 @@ void bind_diagnostics(nb::module_& module) {
       .def_prop_ro("facts", [](const SelftestReport& report) { return decode(report.facts); })
       .def_ro("checks", &SelftestReport::checks);
 
-  module.def("draft_logits", &draft_logits, "model"_a, "options"_a, "tokens"_a, WithoutGil());
   module.def("run_selftest", &run_selftest, "options"_a, WithoutGil());
 }
 

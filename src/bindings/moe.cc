@@ -13,8 +13,6 @@
 #include <array>
 #include <utility>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/isa.h"
 #include "base/files.h"
 #include "diagnostics/moe_benchmark.h"
 #include "sluice/moe.h"
@@ -24,6 +22,7 @@ namespace {
 
 namespace nb = nanobind;
 using nb::literals::operator""_a;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using AnyArray = nb::ndarray<nb::ro>;
 
 // A view that keeps its array alive.
@@ -77,22 +76,7 @@ FfnView ffn_of(const std::vector<HeldMatrix>& matrices) {
   return {matrix(0), matrix(1), matrix(2)};
 }
 
-// A row's bytes on the wire, and the row that they decode to.
-std::pair<nb::bytes, std::vector<float>> through_wire(const std::string& name,
-                                                      std::vector<float> row) {
-  const auto* format = std::ranges::find(kWireFormats, name, wire_name);
-  if (format == kWireFormats.end()) throw PlanError(name + " is not a wire format");
-  const cpu::Kernels& kernels = *cpu::isa_named(cpu::find_device().isa).kernels;
-  const auto cols = static_cast<int>(row.size());
-  std::vector<std::byte> wire(wire_row_bytes(*format, cols));
-  kernels.to_wire(*format, row.data(), cols, wire.data());
-  kernels.from_wire(*format, wire.data(), cols, row.data());
-  return {nb::bytes(wire.data(), wire.size()), std::move(row)};
-}
-
 void bind_group(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
   nb::class_<MoeOptions>(module, "MoeOptions")
       .def(nb::init<>())
       .def_rw("threads", &MoeOptions::threads)
@@ -109,8 +93,8 @@ void bind_group(nb::module_& module) {
   nb::class_<MoeGroup>(module, "MoeGroup")
       .def(nb::init<const MoeOptions&>(), "options"_a)
       .def_static("join", &MoeGroup::join, "name"_a, "rank"_a, "size"_a, "options"_a, "timeout"_a,
-                  Unlocked())
-      .def_static("join_mpi", &MoeGroup::join_mpi, "communicator"_a, "options"_a, Unlocked())
+                  WithoutGil())
+      .def_static("join_mpi", &MoeGroup::join_mpi, "communicator"_a, "options"_a, WithoutGil())
       .def("rank", &MoeGroup::rank)
       .def("size", &MoeGroup::size)
       .def(
@@ -127,7 +111,7 @@ void bind_group(nb::module_& module) {
             return group.pack({experts, top_k, ffn_of(routed),
                                shared ? std::optional(ffn_of(*shared)) : std::nullopt});
           },
-          "experts"_a, "top_k"_a, "routed"_a, "shared"_a.none(), Unlocked())
+          "experts"_a, "top_k"_a, "routed"_a, "shared"_a.none(), WithoutGil())
       .def(
           "dispatch_ffn_combine",
           [](MoeGroup& group, int layer, const HeldTensor& hidden, const HeldTensor& expert_ids,
@@ -138,8 +122,8 @@ void bind_group(nb::module_& module) {
                 {out.data(), out.size()});
           },
           "layer"_a, "hidden"_a, "expert_ids"_a, "weights"_a, "shared_weights"_a.none(),
-          "out"_a.noconvert(), Unlocked())
-      .def("refuse", &MoeGroup::refuse, "reason"_a, Unlocked());
+          "out"_a.noconvert(), WithoutGil())
+      .def("refuse", &MoeGroup::refuse, "reason"_a, WithoutGil());
 }
 
 }  // namespace
@@ -161,10 +145,8 @@ void bind_moe(nb::module_& module) {
       .def_rw("repeat", &MoeBenchmarkOptions::repeat)
       .def_rw("trace", &MoeBenchmarkOptions::trace);
 
-  module.def("run_moe_benchmark", &run_moe_benchmark, "benchmark"_a, "options"_a,
-             nb::call_guard<nb::gil_scoped_release>());
+  module.def("run_moe_benchmark", &run_moe_benchmark, "benchmark"_a, "options"_a, WithoutGil());
   module.def("replace_file", &replace_file, "file"_a, "content"_a);
-  module.def("through_wire", &through_wire, "format"_a, "row"_a);
 }
 
 }  // namespace sluice::bindings

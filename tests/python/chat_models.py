@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from sluice.text.model import TextModel
-from sluice.text.reply import CallArguments, CallStart, Reasoning, ReplyParser, Text
+from sluice.text.events import CallArguments, CallStart, Reasoning, Text
+from sluice.text.parser import ChatParser
+from sluice.text.processor import TextProcessor
 from synthetic.text import CHAT_TEMPLATE, JSON_CHAT_TEMPLATE, write_text_files
 
 PUBLISHED = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
@@ -45,7 +46,7 @@ def text_model(kind, *, special_tags=False):
         pytest.skip("needs SLUICE_TEST_DATA, a folder with oracle/ and published/")
     with TemporaryDirectory() as folder:
         write_text_files(Path(folder), special_tags=special_tags)
-        model = TextModel(Path(folder), source)
+        model = TextProcessor(Path(folder), source)
         assert model.eos_token_ids  # read while the folder is there
     return model
 
@@ -95,5 +96,5 @@ def collect(events):
 
 
 def read_reply(model, prompt, tokens, *, cut=False, **options):
-    parser = ReplyParser(model.tokenizer, prompt, **options)
+    parser = ChatParser(model.tokenizer, prompt, **options)
     return collect([event for t in tokens for event in parser.push(t)] + parser.finish(cut=cut))

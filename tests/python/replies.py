@@ -3,7 +3,7 @@
 import random
 
 from chat_models import HI, collect, encode, read_reply, text_model, tool
-from sluice.text.calls.scanner import CallScanner
+from sluice.text.tool_calls.parser import ToolParser
 from synthetic.text import THINK_END, THINK_START
 
 STRING = {"type": "string"}
@@ -28,7 +28,7 @@ def in_bytes(model, token):
 
 
 def scan(prompt, pieces, cut):
-    scanner = CallScanner(prompt.call_format, prompt.tools)
+    scanner = ToolParser(prompt.call_format, prompt.tools)
     return collect([e for piece in pieces for e in scanner.push(piece)] + scanner.finish(cut=cut))
 
 

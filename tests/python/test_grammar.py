@@ -12,8 +12,8 @@ from tokenizers import normalizers
 
 from chat_models import HI, Reply, encode, read_reply, strict_json, text_model, tool
 from sluice import RequestError
-from sluice.text.grammar import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
-from sluice.text.model import TextModel
+from sluice.text.grammar.constraints import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
+from sluice.text.processor import TextProcessor
 from synthetic.storage import write_json
 from synthetic.text import END_OF_TURN, THINK_END, THINK_START, sentencepiece_tokenizer
 
@@ -71,8 +71,8 @@ def walk(model, grammar, rng, opening=()):
     """Chooses at random among the allowed tokens, with a liking for those that end things."""
     closing = encode(model, "\n</parameter>\n")
     liked = set(encode(model, '"}],') + closing)
-    guide, tokens = grammar.start(), list(opening)
-    options = allowed(guide.advance(tokens))
+    matcher, tokens = grammar.start(), list(opening)
+    options = allowed(matcher.advance(tokens))
     for _ in range(3000):
         assert max(options) < model.tokenizer.size
         if THINK_START in options:
@@ -85,14 +85,14 @@ def walk(model, grammar, rng, opening=()):
         if token in model.eos_token_ids:
             return tokens
         tokens.append(token)
-        options = allowed(guide.advance([token]))
+        options = allowed(matcher.advance([token]))
     pytest.fail(f"no end: {model.tokenizer.decode(tokens)!r}")
 
 
 def accepts(model, grammar, text):
     try:
-        guide = grammar.start()
-        masks = [guide.advance([token]) for token in encode(model, text)]
+        matcher = grammar.start()
+        masks = [matcher.advance([token]) for token in encode(model, text)]
         return END_OF_TURN in allowed(masks[-1])
     except RequestError as error:
         if "does not allow" not in str(error):
@@ -304,14 +304,14 @@ def test_a_discriminated_union_with_a_64_bit_integer_is_enforced(kind):
 
 def passes(model, grammar, text):
     """As the engine would: it asks again after each mask, and otherwise only at a trigger."""
-    guide, unguided = grammar.start(), []
-    mask = guide.advance([])
+    matcher, pending = grammar.start(), []
+    mask = matcher.advance([])
     for token in [*encode(model, text), END_OF_TURN]:
         if mask is not None and token not in allowed(mask):
             return False
-        unguided.append(token)
+        pending.append(token)
         if mask is not None or token in grammar.triggers:
-            mask, unguided = guide.advance(unguided), []
+            mask, pending = matcher.advance(pending), []
     return True
 
 
@@ -362,7 +362,7 @@ def test_sentencepiece_with_a_normalizer(tmp_path):
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [0]})
-    model = TextModel(tmp_path, "a")
+    model = TextProcessor(tmp_path, "a")
     prompt, schema = model.chat_prompt(HI), {"const": {"a b": "中 ae\u0301"}}
     tokens = walk(model, model.grammar(prompt, JsonAnswer(schema)), random.Random(0))
     assert strict_json(read_reply(model, prompt, tokens).text) == schema["const"]

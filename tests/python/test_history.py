@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from chat_models import HI, PUBLISHED, Reply, encode, read_reply, text_model, tool
 from sluice import CheckpointError, RequestError
-from sluice.text.model import TextModel
+from sluice.text.processor import TextProcessor
 from synthetic.text import THINK_END, THINK_START, sentencepiece_tokenizer, write_text_files
 
 TOOLS = [tool("f", {"n": {"type": "integer"}})]
@@ -54,7 +54,7 @@ def test_a_template_that_demands_alternation(tmp_path):
         {%- if m.role != loop.cycle("user", "assistant") %}{{ raise_exception("no") }}{% endif -%}
         [{{ m.content }}]{% endfor %}"""
     messages = [say("system", "a"), *HI, say("assistant", "b"), say("system", "c"), *HI]
-    assert TextModel(tmp_path, source).chat_prompt(messages).text == "[a\n\nhi][b][c\n\nhi]"
+    assert TextProcessor(tmp_path, source).chat_prompt(messages).text == "[a\n\nhi][b][c\n\nhi]"
 
 
 @each_template
@@ -120,7 +120,7 @@ def test_a_role_that_the_template_would_drop():
 
 def test_a_given_template_is_checked_at_once(tmp_path):
     with pytest.raises(CheckpointError, match="given chat template"):
-        TextModel(tmp_path, "{% for %}")
+        TextProcessor(tmp_path, "{% for %}")
 
 
 @pytest.mark.parametrize("kind", THINKERS)
@@ -180,7 +180,7 @@ class TestQuotedControlTokens:
 
     def test_sentencepiece_gains_no_space(self, tmp_path):
         sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
-        model = TextModel(tmp_path, "{{ messages[0].content }}<s>{{ messages[0].content }}")
+        model = TextProcessor(tmp_path, "{{ messages[0].content }}<s>{{ messages[0].content }}")
         token_ids = model.chat_prompt([say("user", "a<s>b")]).token_ids
         assert token_ids.count(0) == 1
         assert model.tokenizer.decode(token_ids) == "a<s>b" * 2
@@ -189,7 +189,7 @@ class TestQuotedControlTokens:
 @pytest.mark.parametrize("unit", ["q", " ", "e\u0301"])
 def test_long_runs_with_a_published_pretokenizer(test_data, unit):
     """Backtracking without bound would not finish, or would overflow the stack."""
-    model = TextModel(test_data / "oracle/checkpoints/moe-bf16")
+    model = TextProcessor(test_data / "oracle/checkpoints/moe-bf16")
     text = f"<|image_pad|>{unit * 200_000}."
     token_ids = model.chat_prompt([say("user", text)]).token_ids
     assert text.replace("e\u0301", "é") in model.tokenizer.decode(token_ids)

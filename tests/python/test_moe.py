@@ -22,8 +22,9 @@ from moe_layer import (
     result_of_one_rank,
 )
 from reference import import_transformers
-from sluice import DeviceError, Error, PlanError, RequestError, _core
+from sluice import DeviceError, Error, PlanError, RequestError
 from sluice.moe import Ffn, Group, Int8
+from wire_formats import decoded
 
 # Each rounding to BF16 adds an error of about 2^-9; each to INT8, about 1% of a normal row.
 BF16_ERROR, W8A8_ERROR = 0.006, 0.03
@@ -85,8 +86,8 @@ def test_every_slot_may_name_one_expert():
 @pytest.mark.parametrize("wire", ["int8", "fp8", "mxfp8", "mxfp4"])
 def test_lossy_wire_gives_the_result_of_the_decoded_rows(wire):
     result = result_of_one_rank(TOKENS, shared=None, dispatch_dtype=wire)
-    decoded = np.array([_core.through_wire(wire, row.tolist())[1] for row in TOKENS.hidden])
-    assert relative_error(result, exact_result(replace(TOKENS, hidden=decoded), None)) < BF16_ERROR
+    hidden = np.array([decoded(wire, row) for row in TOKENS.hidden])
+    assert relative_error(result, exact_result(replace(TOKENS, hidden=hidden), None)) < BF16_ERROR
     assert_array_equal(
         result_of_ranks(TOKENS, [0, 20, 50], dispatch_dtype=wire),
         result_of_one_rank(TOKENS, dispatch_dtype=wire),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from chat_models import HI, PUBLISHED, Reply, collect, encode, read_reply, text_model, tool
 from replies import LS, STRING, TOOLS, json_call, read, scan, xml_call
-from sluice.text.calls.scanner import CallScanner
-from sluice.text.reply import ReplyParser
+from sluice.text.parser import ChatParser
+from sluice.text.tool_calls.parser import ToolParser
 from synthetic.text import END_OF_TURN, THINK_END
 
 
@@ -25,7 +25,7 @@ class TestThinking:
         model = text_model("xml")
         prompt = model.chat_prompt(HI, None, {"enable_thinking": True})
         tokens = model.tokenizer.encode_plain("a</think>🦀")[:-1]
-        parser = ReplyParser(model.tokenizer, prompt)
+        parser = ChatParser(model.tokenizer, prompt)
         events = [e for t in [*tokens, THINK_END, *encode(model, "b")] for e in parser.push(t)]
         assert collect(events) == Reply("b", reasoning="a</think>\ufffd")
         assert parser.reasoning_tokens == len(tokens)
@@ -41,7 +41,7 @@ class TestThinking:
         assert read(f"{text}</think>{text}", thinking=True) == Reply(text, reasoning=text)
         model = text_model("xml")
         prompt = model.chat_prompt(HI, TOOLS, {"enable_thinking": True})
-        parser = ReplyParser(model.tokenizer, prompt)
+        parser = ChatParser(model.tokenizer, prompt)
         assert collect(e for t in encode(model, text) for e in parser.push(t)).reasoning == text
 
 
@@ -166,7 +166,7 @@ def test_a_cut_call_never_passes_for_a_smaller_one(kind, call):
 )
 def test_a_long_argument_flows_as_it_is_written(kind, schema, frame):
     prompt = text_model(kind).chat_prompt(HI, [tool("f", {"a": schema})])
-    scanner = CallScanner(prompt.call_format, prompt.tools)
+    scanner = ToolParser(prompt.call_format, prompt.tools)
     scanner.push(frame.partition("%s")[0])
     piece = "if a<b: " + "x" * 992
     for _ in range(1000):

@@ -7,7 +7,7 @@ import pytest
 from reference import reference_tokenizer
 from sluice import LLM, CheckpointError, RequestError, SamplingParams
 from sluice.text import sandbox
-from sluice.text.model import TextModel
+from sluice.text.processor import TextProcessor
 from synthetic.storage import edit_json, write_json
 from synthetic.text import CHAT_TEMPLATE, JSON_CHAT_TEMPLATE, write_text_files
 
@@ -62,14 +62,14 @@ def use_template(folder, source):
 
 
 def render(folder, messages=HI, tools=None, **variables):
-    return TextModel(folder).chat_prompt(messages, tools, variables).text
+    return TextProcessor(folder).chat_prompt(messages, tools, variables).text
 
 
 def assert_as_transformers(folder, messages, tools=None, **variables):
     expected = reference_tokenizer(folder).apply_chat_template(
         messages, tools, tokenize=False, add_generation_prompt=True, **variables
     )
-    prompt = TextModel(folder).chat_prompt(messages, tools, variables)
+    prompt = TextProcessor(folder).chat_prompt(messages, tools, variables)
     assert prompt.text == expected
     assert prompt.token_ids == reference_tokenizer(folder).encode(expected)
 
@@ -109,7 +109,7 @@ def test_where_the_template_comes_from(folder):
     ]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert (render(folder), render(folder, tools=TOOLS)) == ("plain", "weather")
-    assert TextModel(folder, "given").chat_prompt(HI).text == "given"
+    assert TextProcessor(folder, "given").chat_prompt(HI).text == "given"
 
 
 def test_special_tokens_of_an_older_save(folder):
@@ -197,7 +197,7 @@ def test_a_template_that_would_run_for_ever_is_stopped(folder, monkeypatch, sour
 
 def test_the_call_format_is_that_of_the_prompt_as_rendered(folder):
     either = "{% if as_json %}" + JSON_CHAT_TEMPLATE + "{% else %}" + CHAT_TEMPLATE + "{% endif %}"
-    model = TextModel(folder, either)
+    model = TextProcessor(folder, either)
     for as_json in (False, True, False):
         prompt = model.chat_prompt(HI, TOOLS, {"as_json": as_json})
         assert prompt.call_format.is_xml != as_json

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from server.scripted import Output
 from sluice import SamplingParams
 from sluice._core import FinishReason
-from sluice.generation import Completion
-from sluice.text.stops import StopScanner
-from sluice.text.tokenizer import Detokenizer, Tokenizer
+from sluice.generation import PlainPrompt, RequestState
+from sluice.text.stop_checker import StopChecker
+from sluice.text.tokenizer import IncrementalDetokenizer, Tokenizer
 from synthetic.configs import EOS, VOCAB_SIZE
 from synthetic.text import byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -40,7 +41,7 @@ def encode(tokenizer, text):
 
 
 def detokenize(tokenizer, tokens, prompt=()):
-    detokenizer = Detokenizer(tokenizer, prompt)
+    detokenizer = IncrementalDetokenizer(tokenizer, prompt)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -97,19 +98,19 @@ def test_saved_truncation_and_padding_are_ignored(tmp_path, byte_level):
 
 @given(text=texts, stops=stop_lists, cuts=st.lists(st.integers(0, 40)))
 def test_stops_do_not_depend_on_the_pieces(text, stops, cuts):
-    scanner = StopScanner(stops)
+    scanner = StopChecker(stops)
     shown = "".join(map(scanner.push, split(text, cuts))) + scanner.flush()
     assert (shown, scanner.matched) == until_first_stop(text, stops)
 
 
 def test_only_a_possible_stop_is_held_back():
-    scanner = StopScanner(["END"])
+    scanner = StopChecker(["END"])
     assert [scanner.push(piece) for piece in ("an E", "N", "E", "x")] == ["an ", "", "EN", "Ex"]
 
 
 def test_many_long_stops_that_almost_match():
     """Trying each stop at each held position would take hours."""
-    scanner = StopScanner(["a" * 2000 + str(number) + "." for number in range(16)])
+    scanner = StopChecker(["a" * 2000 + str(number) + "." for number in range(16)])
     shown = "".join(scanner.push("aaaa") for _ in range(25_000)) + scanner.push("15.x")
     assert (shown, scanner.matched) == ("a" * 98_000, "a" * 2000 + "15.")
 
@@ -123,12 +124,13 @@ def test_token_bytes(byte_level, sentencepiece):
 
 
 def run_scripted(tokenizer, stops, groups, finish):
-    completion = Completion([1], SamplingParams(stop=stops), tokenizer, [])
+    prompt, params = PlainPrompt(None, [1]), SamplingParams(stop=stops)
+    state = RequestState(SimpleNamespace(tokenizer=tokenizer), prompt, params, [])
     text, token_ids = "", []
     for count, group in enumerate(groups, 1):
         reason = finish if count == len(groups) else FinishReason.NONE
-        output = SimpleNamespace(tokens=list(group), finish_reason=reason, cached_tokens=0)
-        piece = completion.advance(output)
+        state.update(Output(list(group), reason))
+        [piece] = state.take_output().outputs
         text, token_ids = text + piece.text, token_ids + piece.token_ids
         if piece.finish_reason:
             break

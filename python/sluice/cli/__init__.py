@@ -7,17 +7,17 @@ from typing import Annotated
 
 import typer
 
+from sluice.cli.argument_parser import FlexibleCommand
 from sluice.cli.balance import balance
 from sluice.cli.bench import bench
 from sluice.cli.bench_moe import bench_moe
 from sluice.cli.eval import evaluate
-from sluice.cli.launch_line import ServeCommand
 from sluice.cli.plan import plan
 from sluice.cli.quantize import quantize
 from sluice.cli.run import run
 from sluice.cli.selftest import selftest
 from sluice.cli.serve import serve
-from sluice.cli.spelling import FlexibleCommand
+from sluice.cli.serve_args import ServeCommand
 from sluice.cli.terminal import print_error
 from sluice.errors import Error
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sluice.api import LLM
-from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, FlagGroup
+from sluice.cli.flags import ENGINE_FLAGS, FlagGroup, ModelArgument
 from sluice.cli.terminal import printable
 from sluice.errors import Error, PlanError, RequestError
 from sluice.files import read_text, refuse_to_overwrite
@@ -27,7 +27,7 @@ _FLAGS = FlagGroup(
 
 @_FLAGS.passed_as("engine")
 def balance(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     *,
     text: Annotated[Path, typer.Option(help="UTF-8 text that is typical of your requests.")],
     ep_size: Annotated[int, typer.Option(min=1, max=1024, help="The ranks to place experts on.")],

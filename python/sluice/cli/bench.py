@@ -7,7 +7,7 @@ import typer
 
 from sluice import _core
 from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, FlagGroup, JsonFlag
-from sluice.cli.terminal import die_on_interrupt, print_table
+from sluice.cli.terminal import die_on_interrupt, print_result, print_table
 from sluice.errors import PlanError
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, core_options, fill
@@ -52,13 +52,10 @@ def bench(
     die_on_interrupt()
     with loading_bar() as progress:
         result = json.loads(_core.run_benchmarks([benchmark], options, progress)[0])
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        _print_result(result)
+    print_result(result, _print_tables, as_json=as_json)
 
 
-def _print_result(result: dict[str, Any]) -> None:
+def _print_tables(result: dict[str, Any]) -> None:
     model = f"{result['layers']} layers"
     if result["experts"]:
         model += f", {result['experts']} {result['expert_format']} experts"

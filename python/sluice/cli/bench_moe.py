@@ -11,13 +11,12 @@ import typer
 
 from sluice import _core
 from sluice.cli.flags import FlagGroup, JsonFlag
-from sluice.cli.terminal import die_on_interrupt, print_table
+from sluice.cli.terminal import Result, die_on_interrupt, print_result, print_table
 from sluice.errors import PlanError
 from sluice.options import fill
 from sluice.units import format_bytes
 
 Item = TypeVar("Item")
-Result = dict[str, Any]
 
 _DEFAULTS = _core.MoeBenchmarkOptions()
 _SWEEP_DEFAULTS = {
@@ -100,10 +99,7 @@ def bench_moe(
     for options in formats:
         results += json.loads(_core.run_moe_benchmark(benchmark, options))
     events = _take_trace_events(results) if trace is not None else []
-    if as_json:
-        print(json.dumps({"results": results}, indent=2))
-    else:
-        _print_results(results)
+    print_result({"results": results}, _print_results, as_json=as_json)
     if trace is not None:
         _core.replace_file(trace, json.dumps({"traceEvents": events}))
 
@@ -136,7 +132,8 @@ def _take_trace_events(results: list[Result]) -> list[dict[str, Any]]:
     return events
 
 
-def _print_results(results: list[Result]) -> None:
+def _print_results(report: Result) -> None:
+    results = report["results"]
     columns: dict[str, Callable[[Result], object]] = {
         "Experts": lambda result: result["expert_format"],
         "Wire": lambda result: result["dispatch_dtype"],

@@ -1,6 +1,5 @@
 """`sluice eval`: perplexity on a text, and the distance from a reference model."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,8 +10,8 @@ import typer
 from tqdm import tqdm
 
 from sluice.api import LLM
-from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, FlagGroup, JsonFlag
-from sluice.cli.terminal import print_note, print_table
+from sluice.cli.flags import ENGINE_FLAGS, FlagGroup, JsonFlag, ModelArgument
+from sluice.cli.terminal import print_note, print_result, print_table
 from sluice.errors import Error, RequestError
 from sluice.files import read_text
 from sluice.locate import locate_model, plan_model
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from sluice.evaluation import Logits, Scores
 
 DEFAULT_WINDOW = 512
-_LONGEST_TOKEN = 64  # in characters, on average: how much of a long file is worth tokenizing
+_MAX_TOKEN_LENGTH = 64  # in characters, on average: how much of a long file is worth tokenizing
 
 _REFERENCE_FLAGS = FlagGroup(
     "Reference (by default, as stored, with a lossless wire; other options are shared)",
@@ -39,7 +38,7 @@ _REFERENCE_FLAGS = FlagGroup(
 @ENGINE_FLAGS.passed_as("engine")
 @_REFERENCE_FLAGS.passed_as("changes")
 def evaluate(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     *,
     text: Annotated[Path, typer.Option(help="UTF-8 text that is typical of your requests.")],
     against: Annotated[
@@ -56,7 +55,7 @@ def evaluate(
     """Measure perplexity and, against a reference, KL divergence and top-1 agreement."""
     from sluice.evaluation import Scores, cut_windows
 
-    sample = read_text(text)[: max_tokens * _LONGEST_TOKEN]
+    sample = read_text(text)[: max_tokens * _MAX_TOKEN_LENGTH]
     runs = [(model, cast(EngineOptions, {"max_num_seqs": 1, **engine}))]
     if against is not None or changes:
         own = {name.removeprefix("against_"): value for name, value in changes.items()}
@@ -84,10 +83,7 @@ def evaluate(
             scores.add(tokens, logits)
     else:
         _compare(passes[0], passes[1], windows, scores)
-    if as_json:
-        print(json.dumps(scores.summary(), indent=2))
-    else:
-        _print_summary(scores.summary())
+    print_result(scores.summary(), _print_summary, as_json=as_json)
 
 
 def _tokenize(text: str, folders: Sequence[Path]) -> tuple[list[int], list[int]]:

@@ -13,6 +13,7 @@ from sluice.cli.values import parse_count, parse_length, parse_object
 Command = Callable[..., None]
 
 MODEL_HELP = "A checkpoint folder or a hub id."
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON object.")]
 
 # SGLang's and vLLM's names for the same choices.

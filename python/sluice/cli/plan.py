@@ -1,12 +1,9 @@
 """`sluice plan`: what would run, why, and in how much memory."""
 
-import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, JsonFlag
-from sluice.cli.terminal import print_table
+from sluice.cli.flags import ENGINE_FLAGS, JsonFlag, ModelArgument
+from sluice.cli.terminal import print_result, print_table
 from sluice.locate import plan_model
 from sluice.options import EngineOptions
 from sluice.units import format_bytes, format_parameters
@@ -14,17 +11,13 @@ from sluice.units import format_bytes, format_parameters
 
 @ENGINE_FLAGS.passed_as("engine")
 def plan(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     *,
     as_json: JsonFlag = False,
     engine: EngineOptions,
 ) -> None:
     """Show what would run, why, and in how much memory. Loads no weights."""
-    result = plan_model(model, engine)
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        _print_plan(result)
+    print_result(plan_model(model, engine), _print_plan, as_json=as_json)
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

@@ -1,30 +1,24 @@
 """`sluice quantize`: a W8A8 or W4A8 checkpoint, in the compressed-tensors format."""
 
-import enum
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from sluice import _core
-from sluice.cli.flags import MODEL_HELP
+from sluice.cli.flags import ModelArgument
 from sluice.cli.terminal import printable
 from sluice.locate import locate_source
 from sluice.progress import loading_bar
 from sluice.units import format_bytes
 
 
-class Target(enum.StrEnum):
-    W8A8 = "w8a8"
-    W4A8 = "w4a8"
-
-
 def quantize(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     out: Annotated[Path, typer.Argument(help="The folder to make, or an empty one to fill.")],
     *,
-    to: Annotated[Target, typer.Option(help="w4a8 has the routed experts in 4 bits.")],
+    to: Annotated[Literal["w8a8", "w4a8"], typer.Option(help="w4a8 has 4-bit routed experts.")],
     rotate: Annotated[
         bool,
         typer.Option(help="Rotate as --quantize does: more accurate, but only for sluice."),
@@ -40,7 +34,7 @@ def quantize(
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit)
     with loading_bar("Converting") as progress:
-        _core.quantize_checkpoint(source, out, to.value, rotate, progress)
+        _core.quantize_checkpoint(source, out, to, rotate, progress)
     size = sum(shard.stat().st_size for shard in out.resolve().glob("*.safetensors"))
     print(f"Wrote {printable(str(out))}, with {format_bytes(size)} of weights.")
 

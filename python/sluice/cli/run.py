@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sluice.api import LLM
-from sluice.cli.flags import ENGINE_FLAGS, MODEL_HELP, SAMPLING_FLAGS
+from sluice.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, ModelArgument
 from sluice.cli.terminal import print_error, print_generated, print_note
 from sluice.errors import RequestError
 from sluice.options import EngineOptions, SamplingParams
@@ -21,7 +21,7 @@ Pieces = Generator[CompletionOutput, None, None]
 @ENGINE_FLAGS.passed_as("engine")
 @SAMPLING_FLAGS.passed_as("sampling")
 def run(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     prompt: Annotated[
         str | None, typer.Argument(help="What to answer; - reads it from standard input.")
     ] = None,

@@ -1,20 +1,13 @@
 """`sluice serve`: OpenAI's and Anthropic's APIs over HTTP."""
 
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from sluice.cli.flags import (
-    ENGINE_FLAGS,
-    JSON_OBJECT,
-    MODEL_HELP,
-    SAMPLING_FLAGS,
-    FlagGroup,
-)
-from sluice.cli.launch_line import VLLM_FLAGS
+from sluice.cli.flags import ENGINE_FLAGS, JSON_OBJECT, SAMPLING_FLAGS, FlagGroup, ModelArgument
+from sluice.cli.serve_args import VLLM_FLAGS
 from sluice.cli.values import parse_strings
 from sluice.cli.vllm_flags import translate
 from sluice.errors import PlanError
@@ -56,11 +49,6 @@ CHAT_FLAGS = FlagGroup(
 )
 
 
-class Images(StrEnum):
-    REFUSE = "refuse"
-    PLACEHOLDER = "placeholder"
-
-
 @ENGINE_FLAGS.passed_as("engine")
 @SAMPLING_FLAGS.passed_as("sampling")
 @TLS_FLAGS.passed_as("tls")
@@ -68,7 +56,7 @@ class Images(StrEnum):
 @CHAT_FLAGS.passed_as("chat")
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelArgument,
     *,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
@@ -80,8 +68,9 @@ def serve(
         int | None, typer.Option(min=0, help="The most thinking tokens, unless a request says.")
     ] = None,
     images: Annotated[
-        Images, typer.Option(help="Refuse requests with images, or put a note in place of each.")
-    ] = Images.REFUSE,
+        Literal["refuse", "placeholder"],
+        typer.Option(help="Refuse requests with images, or put a note in place of each."),
+    ] = "refuse",
     max_queued_requests: Annotated[
         int, typer.Option(min=0, max=1 << 20, help="Sequences that may wait; more get a 429.")
     ] = 1024,
@@ -124,7 +113,7 @@ def serve(
         allowed_headers=_strings(access, "allowed_headers", ["*"]),
         allow_credentials=access.get("allow_credentials", False),
         tls=tls_context(**tls),
-        image_placeholders=images == Images.PLACEHOLDER,
+        image_placeholders=images == "placeholder",
         sampling=vllm.sampling | sampling,
         max_tokens_cap=vllm.max_tokens_cap,
         checkpoint_limits_tokens=vllm.checkpoint_limits_tokens,

@@ -1,12 +1,16 @@
 """Output for people. Text from models, files and users is shown as text, never interpreted."""
 
+import json
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+Result = dict[str, Any]  # as --json prints it
 
 _UNLIMITED_WIDTH = 10_000
 
@@ -43,6 +47,13 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
         table.add_row(*row)
     # In a pipe or a file, a row stays on one line.
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def print_result(result: Result, print_tables: Callable[[Result], None], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        print_tables(result)
 
 
 def die_on_interrupt() -> None:

@@ -7,7 +7,7 @@ This covers vLLM 0.36, and flags of earlier versions that published lines still 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from sluice.cli.spelling import Spelling, Takes, switch_spellings
+from sluice.cli.argument_parser import FlagSpec, Nargs, switch_specs
 
 # vllm_flags.py turns these into sluice's options.
 _TRANSLATED = """
@@ -281,18 +281,18 @@ def _reasons(table: Mapping[str, str]) -> dict[str, str]:
     return {_name(entry): why for why, entries in table.items() for entry in entries.split()}
 
 
-def _spellings() -> dict[str, Spelling]:
+def _specs() -> dict[str, FlagSpec]:
     lists = [_TRANSLATED, *_IGNORED.values(), *_REFUSED.values(), *(f"{n}=" for n in _ONLY)]
-    spellings = {}
+    specs = {}
     for entry in " ".join(lists).split():
-        if takes := {"=": Takes.ONE, "+": Takes.SEVERAL, "?": Takes.OPTIONAL}.get(entry[-1]):
-            spellings[_name(entry)] = Spelling(_name(entry), takes)
+        if nargs := {"=": Nargs.ONE, "+": Nargs.SEVERAL, "?": Nargs.OPTIONAL}.get(entry[-1]):
+            specs[_name(entry)] = FlagSpec(_name(entry), nargs)
         else:
-            spellings |= switch_spellings(_name(entry))
-    return spellings | {short: spellings[name] for short, name in _SHORT.items()}
+            specs |= switch_specs(_name(entry))
+    return specs | {short: specs[name] for short, name in _SHORT.items()}
 
 
 IGNORED = _reasons(_IGNORED)
 REFUSED = _reasons(_REFUSED)
 RESTRICTED = {_name(name): Restriction(ok.split(), why) for name, (ok, why) in _ONLY.items()}
-SPELLINGS = _spellings()
+SPECS = _specs()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sluice.cli.spelling import Flag
+from sluice.cli.argument_parser import Flag
 from sluice.cli.values import parse_count, parse_member, parse_object
 from sluice.cli.vllm_catalog import IGNORED, REFUSED, RESTRICTED
 from sluice.errors import PlanError

@@ -1,5 +1,5 @@
 """The HTTP server. Only `sluice serve` imports it, since its packages are slow to load.
 
-A protocol reads a body into a `Request`, `prepare` turns that into the engine's requests, a `Job`
-turns the engine's tokens into `Delta`s, and the protocol's `Writer` puts those on the wire.
+A protocol reads a body into a `GenerateInput`, which the `InputProcessor` turns into the engine's
+requests. An `AsyncRequest` gathers their `Delta`s, and the protocol's `Writer` sends those.
 """

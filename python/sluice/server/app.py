@@ -13,37 +13,41 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sluice.server.access import SitePolicy, matched_key
-from sluice.server.errors import ApiError, unavailable
-from sluice.server.exchange import (
-    Exchange,
+from sluice.server.context import (
+    ServeContext,
     error_response,
     escaped,
+    is_anthropic,
     json_response,
     logger,
-    speaks_anthropic,
 )
+from sluice.server.errors import ApiError, unavailable
 from sluice.server.generate import generate
-from sluice.server.protocols.base import GenerationBody
-from sluice.server.protocols.chat import ChatBody
-from sluice.server.protocols.completions import CompletionBody
+from sluice.server.inputs import Conversation, Json
+from sluice.server.protocols.base import GenerationRequest
+from sluice.server.protocols.chat import ChatCompletionRequest
+from sluice.server.protocols.completions import CompletionRequest
 from sluice.server.protocols.encoding import to_json
-from sluice.server.protocols.messages import CountTokensBody, MessagesBody
+from sluice.server.protocols.messages import CountTokensRequest, MessagesRequest
 from sluice.server.protocols.openai import TokenNames
-from sluice.server.protocols.responses import ResponsesBody
-from sluice.server.protocols.tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
-from sluice.server.request import Conversation, Json
-from sluice.server.service import Service
+from sluice.server.protocols.responses import ResponsesRequest
+from sluice.server.protocols.tokenize import (
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeTextRequest,
+)
+from sluice.server.state import ServerState
 
-Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
+Handler = Callable[[ServeContext], Coroutine[Any, Any, None]]
 
 
 _EXPOSED_HEADERS = ("request-id", "retry-after", "x-request-id", "x-sluice-ignored")
 
 
-def make_app(service: Service, *, on_loopback: bool) -> ASGIApp:
-    settings = service.settings
+def make_app(state: ServerState, *, on_loopback: bool) -> ASGIApp:
+    settings = state.settings
     policy = SitePolicy(settings, on_loopback=on_loopback)
-    routes: ASGIApp = _make_routes(service)
+    routes: ASGIApp = _make_routes(state)
     if settings.allowed_origins:
         routes = CORSMiddleware(
             routes,
@@ -68,41 +72,41 @@ def make_app(service: Service, *, on_loopback: bool) -> ASGIApp:
     return app
 
 
-def _make_routes(service: Service) -> FastAPI:
+def _make_routes(state: ServerState) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_exception_handler(ApiError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
 
     @app.get("/health")
     async def health() -> Response:
-        problem = "shutting down" if service.draining else await service.monitor.problem()
+        problem = "shutting down" if state.draining else await state.monitor.problem()
         if problem:
             raise unavailable(problem)
         return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        await service.monitor.probe()
-        text = await asyncio.to_thread(generate_latest, service.metrics.registry)
+        await state.monitor.probe()
+        text = await asyncio.to_thread(generate_latest, state.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def check_key(request: Request) -> None:
-        keys = service.settings.api_keys
+        keys = state.settings.api_keys
         request.state.api_key = matched_key(request.headers, keys) if keys else ""
         if request.state.api_key is None:
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     api = APIRouter(dependencies=[Depends(check_key)])
-    _add_model_routes(api, service)
+    _add_model_routes(api, state)
     for path, handler in _POST_ROUTES.items():
-        api.add_api_route(path, _endpoint(service, handler), methods=["POST"])
+        api.add_api_route(path, _endpoint(state, handler), methods=["POST"])
     app.include_router(api)
     return app
 
 
-def _endpoint(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(state: ServerState, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
-        return Exchange(service, handler, request.state.api_key)
+        return ServeContext(state, handler, request.state.api_key)
 
     return endpoint
 
@@ -119,25 +123,25 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(request, error, headers)
 
 
-def _add_model_routes(api: APIRouter, service: Service) -> None:
-    names = service.settings.model_names
+def _add_model_routes(api: APIRouter, state: ServerState) -> None:
+    names = state.settings.model_names
 
     def describe(name: str, request: Request) -> Json:
-        if speaks_anthropic(request):
+        if is_anthropic(request):
             return {
                 "id": name,
                 "type": "model",
                 "display_name": name,
-                "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
+                "created_at": datetime.fromtimestamp(state.created, UTC).isoformat(),
                 "lifecycle": "active",
-                "max_input_tokens": service.context - 1,
+                "max_input_tokens": state.max_model_len - 1,
             }
         return {
             "id": name,
             "object": "model",
-            "created": service.created,
+            "created": state.created,
             "owned_by": "sluice",
-            "max_model_len": service.context,
+            "max_model_len": state.max_model_len,
         }
 
     @api.get("/v1/models")
@@ -148,56 +152,56 @@ def _add_model_routes(api: APIRouter, service: Service) -> None:
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Json:
-        service.settings.check_model(name)
+        state.settings.check_model(name)
         return describe(name, request)
 
     @api.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
         """With this, lm-eval tokenises through the server."""
-        return dict(service.settings.tokenizer_info)
+        return dict(state.settings.tokenizer_info)
 
 
-async def _answer(work: Callable[[Exchange, Json], Json], exchange: Exchange) -> None:
-    await exchange.send_json(await exchange.prepare(lambda fields: to_json(work(exchange, fields))))
+async def _answer(work: Callable[[ServeContext, Json], Json], ctx: ServeContext) -> None:
+    await ctx.send_json(await ctx.prepare(lambda fields: to_json(work(ctx, fields))))
 
 
-def _count_tokens(kind: type[GenerationBody], exchange: Exchange, fields: Json) -> Json:
-    request = exchange.read(kind, fields).request(exchange.reading)
+def _count_tokens(kind: type[GenerationRequest], ctx: ServeContext, fields: Json) -> Json:
+    request = ctx.read(kind, fields).to_input(ctx.parsing)
     assert isinstance(request.source, Conversation)
-    prompt = exchange.service.preparer.chat_prompt(request.source, request.source_field)
-    label = {"object": "response.input_tokens"} if kind is ResponsesBody else {}
+    prompt = ctx.state.input_processor.chat_prompt(request.source)
+    label = {"object": "response.input_tokens"} if kind is ResponsesRequest else {}
     return {**label, "input_tokens": len(prompt.token_ids)}
 
 
-def _tokenize(exchange: Exchange, fields: Json) -> Json:
-    preparer, tokenizer = exchange.service.preparer, exchange.service.text.require_tokenizer()
-    body: TokenizeChatBody | TokenizeTextBody
+def _tokenize(ctx: ServeContext, fields: Json) -> Json:
+    input_processor, tokenizer = ctx.state.input_processor, ctx.state.text.require_tokenizer()
+    body: TokenizeChatRequest | TokenizeTextRequest
     if "messages" in fields:
-        body = exchange.read(TokenizeChatBody, fields)
-        tokens = preparer.chat_prompt(body.conversation(exchange.reading), "messages").token_ids
+        body = ctx.read(TokenizeChatRequest, fields)
+        tokens = input_processor.chat_prompt(body.conversation(ctx.parsing)).token_ids
     else:
-        body = exchange.read(TokenizeTextBody, fields)
+        body = ctx.read(TokenizeTextRequest, fields)
         tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-    result = {"tokens": tokens, "count": len(tokens), "max_model_len": exchange.service.context}
+    result = {"tokens": tokens, "count": len(tokens), "max_model_len": ctx.state.max_model_len}
     if body.return_token_strs:
         result["token_strs"] = list(map(TokenNames(tokenizer).name, tokens))
     return result
 
 
-def _detokenize(exchange: Exchange, fields: Json) -> Json:
-    tokens = exchange.read(DetokenizeBody, fields).tokens
-    exchange.service.preparer.check_tokens(tokens, "tokens")
-    tokenizer = exchange.service.text.require_tokenizer()
+def _detokenize(ctx: ServeContext, fields: Json) -> Json:
+    tokens = ctx.read(DetokenizeRequest, fields).tokens
+    ctx.state.input_processor.check_tokens(tokens, "tokens")
+    tokenizer = ctx.state.text.require_tokenizer()
     return {"prompt": tokenizer.decode(tokens, skip_special_tokens=False)}
 
 
 _POST_ROUTES: dict[str, Handler] = {
-    "/v1/chat/completions": partial(generate, ChatBody),
-    "/v1/completions": partial(generate, CompletionBody),
-    "/v1/responses": partial(generate, ResponsesBody),
-    "/v1/messages": partial(generate, MessagesBody),
-    "/v1/responses/input_tokens": partial(_answer, partial(_count_tokens, ResponsesBody)),
-    "/v1/messages/count_tokens": partial(_answer, partial(_count_tokens, CountTokensBody)),
+    "/v1/chat/completions": partial(generate, ChatCompletionRequest),
+    "/v1/completions": partial(generate, CompletionRequest),
+    "/v1/responses": partial(generate, ResponsesRequest),
+    "/v1/messages": partial(generate, MessagesRequest),
+    "/v1/responses/input_tokens": partial(_answer, partial(_count_tokens, ResponsesRequest)),
+    "/v1/messages/count_tokens": partial(_answer, partial(_count_tokens, CountTokensRequest)),
     "/tokenize": partial(_answer, _tokenize),
     "/detokenize": partial(_answer, _detokenize),
 }

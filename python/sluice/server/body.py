@@ -7,7 +7,7 @@ from typing import Any
 
 from sluice.server import limits
 from sluice.server.errors import ApiError, invalid
-from sluice.server.request import Json
+from sluice.server.inputs import Json
 
 _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} deep"
 

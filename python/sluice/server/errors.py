@@ -6,7 +6,7 @@ import traceback
 
 from sluice.errors import CheckpointError, Error, QueueFullError, RequestError
 
-_LONGEST_MESSAGE = 2000  # a message may quote the request
+_MAX_MESSAGE_LENGTH = 2000  # a message may quote the request
 _LEADING_FIELD = re.compile(r"(messages|tools|tool_choice|chat_template_kwargs)[\w.\[\]]*")
 
 
@@ -15,9 +15,9 @@ class ApiError(Exception):
         self, message: str, *, status: int = 400, field: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.message = message[:_LONGEST_MESSAGE]
+        self.message = message[:_MAX_MESSAGE_LENGTH]
         self.status = status
-        self.field = field and field[:_LONGEST_MESSAGE]
+        self.field = field and field[:_MAX_MESSAGE_LENGTH]
         self.code = code
 
 

@@ -1,4 +1,4 @@
-"""The handler of every route that generates: it sends a job's deltas as a stream or as a whole."""
+"""The handler of every route that generates: it sends a request's deltas, streamed or whole."""
 
 import asyncio
 import time
@@ -7,135 +7,141 @@ from contextlib import suppress
 from dataclasses import asdict
 from itertools import chain
 
+from sluice.server.context import ServeContext
 from sluice.server.errors import ContextOverflowError, as_api_error
-from sluice.server.events import Reply, Usage
-from sluice.server.exchange import Exchange
-from sluice.server.job import Job
-from sluice.server.prepare import Batch
-from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.input_processor import EngineInputs
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import GenerationRequest, ResponseInfo, Usage, Writer
 from sluice.server.protocols.encoding import json_pieces
-from sluice.server.protocols.responses import ResponsesBody
-from sluice.server.request import Json
+from sluice.server.protocols.responses import ResponsesRequest
+from sluice.server.request_tracker import AsyncRequest
 
-_SHORTEST_GAP_SECONDS = 0.02  # between writes; tokens that come faster share one
+_MIN_GAP_SECONDS = 0.02  # between writes; tokens that come faster share one
 _CHUNK_CHARACTERS = 1 << 16  # a few milliseconds of writing
+_EVENT_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # nginx would hold events back
+}
 
 
-async def generate(kind: type[GenerationBody], exchange: Exchange) -> None:
-    service = exchange.service
+async def generate(kind: type[GenerationRequest], ctx: ServeContext) -> None:
+    state = ctx.state
 
-    def prepare(fields: Json) -> tuple[GenerationBody, Batch | ContextOverflowError]:
-        body = exchange.read(kind, fields)
+    def prepare(fields: Json) -> tuple[GenerationRequest, EngineInputs | ContextOverflowError]:
+        body = ctx.read(kind, fields)
         try:
-            request = body.request(exchange.reading)
-            request.cache_salt = body.cache_salt
-            if (cap := service.settings.max_tokens_cap) and "max_tokens" in request.sampling:
-                request.sampling["max_tokens"] = min(request.sampling["max_tokens"], cap)
-            return body, service.preparer.batch(request, exchange.api_key)
+            source = body.to_input(ctx.parsing)
+            source.cache_salt = body.cache_salt
+            if (cap := state.settings.max_tokens_cap) and "max_tokens" in source.sampling:
+                source.sampling["max_tokens"] = min(source.sampling["max_tokens"], cap)
+            return body, state.input_processor.process(source, ctx.api_key)
         except ContextOverflowError as overflow:
             # Codex compacts its history only if it gets this error inside the stream.
-            is_codex = exchange.request.headers.get("originator", "").lower().startswith("codex")
-            if is_codex and body.stream and kind is ResponsesBody:
+            is_codex = ctx.request.headers.get("originator", "").lower().startswith("codex")
+            if is_codex and body.stream and kind is ResponsesRequest:
                 return body, overflow
             raise
 
-    body, batch = await exchange.prepare(prepare)
-    if isinstance(batch, ContextOverflowError):
-        exchange.error = batch
-        writer = _writer(exchange, body, Batch(1), Usage())
-        await exchange.start_events()
-        await exchange.send_piece("".join([*writer.start(), *writer.fail(batch)]), last=True)
+    body, inputs = await ctx.prepare(prepare)
+    if isinstance(inputs, ContextOverflowError):
+        ctx.error = inputs
+        writer = _writer(ctx, body, EngineInputs(1), Usage())
+        await ctx.start(_EVENT_HEADERS)
+        await ctx.send_piece("".join([*writer.start(), *writer.fail(inputs)]), last=True)
         return
 
-    job = service.dispatcher.submit(batch, exchange.arrival)
+    request = state.tracker.submit(inputs, ctx.arrival)
     try:
         send = _send_stream if body.stream else _send_whole
-        await send(exchange, job, _writer(exchange, body, batch, job.usage))
+        await send(ctx, request, _writer(ctx, body, inputs, request.usage))
     finally:
-        service.dispatcher.release(job)
-        exchange.notes = asdict(job.usage) | {"finish": ",".join(sorted(job.finishes))}
-        if job.first_token_seconds is not None:
-            exchange.notes["first_token"] = f"{job.first_token_seconds:.3f}"
-    service.metrics.duration.observe(time.monotonic() - exchange.arrival)
+        state.tracker.release(request)
+        ctx.notes = asdict(request.usage) | {"finish": ",".join(sorted(request.finishes))}
+        if request.first_token_seconds is not None:
+            ctx.notes["first_token"] = f"{request.first_token_seconds:.3f}"
+    state.metrics.duration.observe(time.monotonic() - ctx.arrival)
 
 
-def _writer(exchange: Exchange, body: GenerationBody, batch: Batch, usage: Usage) -> Writer:
-    reply = Reply(
-        id=body.ID_PREFIX + exchange.id,
-        model=body.model or exchange.service.settings.model_names[0],
+def _writer(
+    ctx: ServeContext, body: GenerationRequest, inputs: EngineInputs, usage: Usage
+) -> Writer:
+    info = ResponseInfo(
+        id=body.ID_PREFIX + ctx.id,
+        model=body.model or ctx.state.settings.model_names[0],
         created=int(time.time()),
-        prompts=batch.prompts,
-        echoes=batch.echoes,
+        prompts=inputs.prompts,
+        echoes=inputs.echoes,
         usage=usage,
-        tokenizer=exchange.service.text.tokenizer,
+        tokenizer=ctx.state.text.tokenizer,
     )
-    return body.writer(reply)
+    return body.writer(info)
 
 
-async def _send_whole(exchange: Exchange, job: Job, writer: Writer) -> None:
-    await job.ended.wait()
-    if job.error:
-        raise job.error
-    deltas = job.backlog.by_choice()
+async def _send_whole(ctx: ServeContext, request: AsyncRequest, writer: Writer) -> None:
+    await request.ended.wait()
+    if request.error:
+        raise request.error
+    deltas = request.collector.by_choice()
 
     def pieces() -> Iterator[str]:
         yield from json_pieces(writer.whole(deltas))
 
     is_first = True
-    async for text, is_last in _chunks(exchange, pieces(), is_short=job.backlog.is_short):
-        if job.error:  # it was dropped meanwhile, so deltas are missing
-            raise job.error
+    async for text, is_last in _chunks(ctx, pieces(), is_short=request.collector.is_short):
+        if request.error:  # it was dropped meanwhile, so deltas are missing
+            raise request.error
         if is_first and is_last:
-            await exchange.send_json(text)
+            await ctx.send_json(text)
             return
         if is_first:
-            await exchange.start_json()
+            await ctx.start({"content-type": "application/json"})
             is_first = False
-        await exchange.send_piece(text, last=is_last)
+        await ctx.send_piece(text, last=is_last)
 
 
-async def _send_stream(exchange: Exchange, job: Job, writer: Writer) -> None:
-    silence = exchange.service.settings.keep_alive_seconds
+async def _send_stream(ctx: ServeContext, request: AsyncRequest, writer: Writer) -> None:
+    silence = ctx.state.settings.keep_alive_seconds
     # The status is held back for a while, so that an early failure can still have its own.
-    await _wait(job.news, silence)
-    if job.error and job.first_token_seconds is None:
-        raise job.error
-    await exchange.start_events()
+    await _wait(request.updated, silence)
+    if request.error and request.first_token_seconds is None:
+        raise request.error
+    await ctx.start(_EVENT_HEADERS)
     try:
-        await _send_events(exchange, writer.start())
+        await _send_events(ctx, writer.start())
         written = -silence
-        while job.backlog or not job.ended.is_set():
-            job.news.clear()
-            is_short = job.backlog.is_short
-            events = chain.from_iterable(map(writer.write, job.backlog.take()))
-            if await _send_events(exchange, events, is_short=is_short):
+        while request.collector or not request.ended.is_set():
+            request.updated.clear()
+            is_short = request.collector.is_short
+            events = chain.from_iterable(map(writer.write, request.collector.take()))
+            if await _send_events(ctx, events, is_short=is_short):
                 written = time.monotonic()
             elif time.monotonic() >= written + silence:
-                await _send_events(exchange, writer.keep_alive())
+                await _send_events(ctx, writer.keep_alive())
                 written = time.monotonic()
-            if job.backlog.is_short and not job.ended.is_set():
-                if not job.backlog:
-                    await _wait(job.news, written + silence - time.monotonic())
-                await _wait(job.ended, written + _SHORTEST_GAP_SECONDS - time.monotonic())
-        exchange.error = job.error
+            if request.collector.is_short and not request.ended.is_set():
+                if not request.collector:
+                    await _wait(request.updated, written + silence - time.monotonic())
+                await _wait(request.ended, written + _MIN_GAP_SECONDS - time.monotonic())
+        ctx.error = request.error
     except Exception as error:
-        exchange.error = as_api_error(error)
-    await _send_events(exchange, writer.fail(exchange.error) if exchange.error else writer.end())
-    await exchange.send_piece("", last=True)
+        ctx.error = as_api_error(error)
+    await _send_events(ctx, writer.fail(ctx.error) if ctx.error else writer.end())
+    await ctx.send_piece("", last=True)
 
 
-async def _send_events(exchange: Exchange, pieces: Iterable[str], *, is_short: bool = True) -> bool:
+async def _send_events(ctx: ServeContext, pieces: Iterable[str], *, is_short: bool = True) -> bool:
     """Returns whether there were any."""
     any_sent = False
-    async for text, _ in _chunks(exchange, iter(pieces), is_short=is_short):
+    async for text, _ in _chunks(ctx, iter(pieces), is_short=is_short):
         if text:
-            await exchange.send_piece(text)
+            await ctx.send_piece(text)
             any_sent = True
     return any_sent
 
 
 async def _chunks(
-    exchange: Exchange, pieces: Iterator[str], *, is_short: bool
+    ctx: ServeContext, pieces: Iterator[str], *, is_short: bool
 ) -> AsyncIterator[tuple[str, bool]]:
     """Text to send, and whether it is the last. The event loop itself writes only a little."""
     is_last = False
@@ -144,7 +150,7 @@ async def _chunks(
         yield text, is_last
     loop = asyncio.get_running_loop()
     while not is_last:
-        text, is_last = await loop.run_in_executor(exchange.service.writers, _gather, pieces)
+        text, is_last = await loop.run_in_executor(ctx.state.writers, _gather, pieces)
         yield text, is_last
 
 

@@ -10,7 +10,7 @@ from sluice.errors import Error
 _PROBE_WAIT_SECONDS = 0.25
 
 
-class Monitor:
+class HealthMonitor:
     def __init__(self, engine: _core.Engine, stall_seconds: float) -> None:
         self._engine = engine
         self._stall_seconds = stall_seconds

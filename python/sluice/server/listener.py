@@ -13,7 +13,7 @@ from sluice.errors import Error
 from sluice.server import limits
 from sluice.server.app import make_app
 from sluice.server.connections import Acceptor, connection_limit
-from sluice.server.service import Service
+from sluice.server.state import ServerState
 
 _IDLE_CONNECTION_SECONDS = 120  # longer than clients and proxies keep one, so that they close it
 _LAST_WRITE_SECONDS = 2
@@ -50,8 +50,8 @@ class _Server(uvicorn.Server):
 
 
 class Listener:
-    def __init__(self, service: Service, port: socket.socket) -> None:
-        self._service = service
+    def __init__(self, state: ServerState, port: socket.socket) -> None:
+        self._state = state
         self._port = port
         self._stop_requests = 0
         self._stopping = asyncio.Event()
@@ -59,13 +59,13 @@ class Listener:
     def stop(self) -> None:
         """The first call lets requests finish. The second does not."""
         self._stop_requests += 1
-        self._service.draining = True
+        self._state.draining = True
         self._stopping.set()
 
     async def serve(self) -> None:
         """Returns some time after `stop`."""
         config = uvicorn.Config(
-            make_app(self._service, on_loopback=is_loopback(self._port)),
+            make_app(self._state, on_loopback=is_loopback(self._port)),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -74,8 +74,8 @@ class Listener:
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=_LAST_WRITE_SECONDS,
         )
-        server, tls, limit = _Server(config), self._service.settings.tls, connection_limit()
-        self._service.most_exchanges = limit - min(limits.SPARE_CONNECTIONS, limit // 2)
+        server, tls, limit = _Server(config), self._state.settings.tls, connection_limit()
+        self._state.max_open_requests = limit - min(limits.SPARE_CONNECTIONS, limit // 2)
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.listen(config.backlog)
         host, port = self._port.getsockname()[:2]
@@ -86,14 +86,14 @@ class Listener:
             accepting = tasks.create_task(Acceptor(server, self._port, tls, limit).run())
             await self._stopping.wait()
             await self._drain()
-            self._service.close()
+            self._state.close()
             accepting.cancel()
             server.should_exit = True
 
     async def _drain(self) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
-        seconds = service.settings.shutdown_seconds
-        logger.info("Stopping: %d requests have %g seconds to finish", service.exchanges, seconds)
+        state, loop = self._state, asyncio.get_running_loop()
+        seconds = state.settings.shutdown_seconds
+        logger.info("Stopping: %d requests have %g seconds to finish", state.open_requests, seconds)
         deadline = loop.time() + seconds
-        while service.exchanges and self._stop_requests == 1 and loop.time() < deadline:
+        while state.open_requests and self._stop_requests == 1 and loop.time() < deadline:
             await asyncio.sleep(0.02)

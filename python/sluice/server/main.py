@@ -11,25 +11,23 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import timedelta
 
 from sluice import _core
 from sluice.errors import CheckpointError, PlanError, RequestError
+from sluice.generation import MAX_WAIT
 from sluice.locate import locate_model
 from sluice.options import EngineOptions, core_options
 from sluice.progress import loading_bar
 from sluice.server.connections import raise_descriptor_limit
 from sluice.server.errors import ApiError
+from sluice.server.inputs import AnswerFormat, Conversation, GenerateInput, Json, Prompts
 from sluice.server.listener import Listener, is_loopback, reserve_port
 from sluice.server.protocols.fields import Sampling
-from sluice.server.request import AnswerFormat, Conversation, Json, Prompts, Request
-from sluice.server.service import Service
 from sluice.server.settings import Settings
-from sluice.text.config import TextConfig
-from sluice.text.model import TextModel
+from sluice.server.state import ServerState
+from sluice.text.processor import TextProcessor
 from sluice.units import format_bytes, format_parameters
 
-_LONGEST_WAIT = timedelta(milliseconds=50)  # Python handles Ctrl-C only between waits
 _EXIT_SECONDS = 30  # for the step in flight and the worker threads, once requests have ended
 
 logger = logging.getLogger(__name__)
@@ -60,12 +58,10 @@ def serve(
     raise_descriptor_limit()
 
     folder = locate_model(model, options)
-    text = TextModel(folder, chat_template)
-    config = TextConfig.read(folder)
-    template = chat_template or config.chat_templates().get("default", "")
-    settings = replace(
-        settings, tokenizer_info=config.special_tokens() | {"chat_template": template}
-    )
+    text = TextProcessor(folder, chat_template)
+    template = chat_template or text.config.chat_templates().get("default", "")
+    tokenizer_info = text.config.special_tokens() | {"chat_template": template}
+    settings = replace(settings, tokenizer_info=tokenizer_info)
     if is_front:
         logger.info("Loading %s", folder)
     with loading_bar() as progress:
@@ -96,11 +92,11 @@ def _without_path(settings: Settings, model: str) -> Settings:
 
 
 async def _run(
-    engine: _core.Engine, text: TextModel, settings: Settings, port: socket.socket
+    engine: _core.Engine, text: TextProcessor, settings: Settings, port: socket.socket
 ) -> None:
-    service = Service(engine, text, settings)
-    _warm_up(service)
-    listener = Listener(service, port)
+    state = ServerState(engine, text, settings)
+    _warm_up(state)
+    listener = Listener(state, port)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, listener.stop)
     gc.freeze()  # what has been loaded need never be scanned again
@@ -109,27 +105,25 @@ async def _run(
     signal.alarm(_EXIT_SECONDS)  # a stalled engine must not keep the process alive
 
 
-def _warm_up(service: Service) -> None:
+def _warm_up(state: ServerState) -> None:
     """Does what the first request would otherwise pay for, and tries the server's defaults."""
     greeting = Conversation(
         messages=[{"role": "user", "content": "Hello"}], answer=AnswerFormat(None, "the format")
     )
     try:
-        service.preparer.batch(Request(source=greeting, source_field="messages", sampling={}))
+        state.input_processor.process(GenerateInput(source=greeting, sampling={}))
     except (ApiError, CheckpointError, RequestError) as error:
         logger.warning("A short chat with a JSON answer fails: %a", str(error))
 
-    prompt = [0] * min(16, service.context - 1)
-    request = Request(
-        source=Prompts(items=[prompt]), source_field="prompt", sampling={"max_tokens": 2}
-    )
+    prompt = [0] * min(16, state.max_model_len - 1)
+    request = GenerateInput(source=Prompts(items=[prompt]), sampling={"max_tokens": 2})
     try:
-        stream = service.dispatcher.engine.submit(service.preparer.batch(request).requests)
+        stream = state.tracker.engine.submit(state.input_processor.process(request).requests)
     except (ApiError, RequestError) as error:
         raise PlanError(f"a trial request was refused: {error}") from None
     finished = False
     while not finished:
-        for output in stream.next(_LONGEST_WAIT):
+        for output in stream.next(MAX_WAIT):
             finished = output.finish_reason != _core.FinishReason.NONE
             if output.error:
                 logger.warning("A trial request failed: %s", output.error)

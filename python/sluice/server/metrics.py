@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sluice import _core
-from sluice.server.health import Monitor
-from sluice.server.vllm_metrics import Ending, VllmMetrics
+from sluice.outputs import FinishReason
+from sluice.server.health import HealthMonitor
+from sluice.server.vllm_metrics import VllmMetrics
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 2.5, 5)]
 
@@ -39,7 +40,7 @@ _COUNTERS = {
 
 
 @dataclass(slots=True)
-class Progress:
+class SequenceStats:
     """Of one sequence. Times are those of `time.monotonic`."""
 
     arrival: float
@@ -52,7 +53,7 @@ class Progress:
 
 
 class Metrics:
-    def __init__(self, engine: _core.Engine, monitor: Monitor, model_name: str) -> None:
+    def __init__(self, engine: _core.Engine, monitor: HealthMonitor, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self._vllm = VllmMetrics(engine, model_name, self.registry)
         self.registry.register(_EngineCollector(engine, monitor))
@@ -67,42 +68,41 @@ class Metrics:
         self._inter_token = self._seconds("inter_token", "Between the tokens of a sequence.")
         self.duration = self._seconds("request", "From arrival to the end of a generated reply.")
 
-    def advance(self, sequence: Progress, tokens: int) -> None:
+    def advance(self, sequence: SequenceStats, tokens: int) -> None:
         now, gaps = time.monotonic(), tokens
         if sequence.first_token is None:
             sequence.first_token = sequence.last_token = now
-            self._vllm.first_token.observe(now - sequence.arrival)
+            self._vllm.observe("time_to_first_token_seconds", now - sequence.arrival)
             gaps -= 1
         for _ in range(gaps):
             seconds = (now - sequence.last_token) / gaps
             self._inter_token.observe(seconds)
-            self._vllm.inter_token.observe(seconds)
+            self._vllm.observe("inter_token_latency_seconds", seconds)
         sequence.tokens += tokens
         sequence.last_token = now
 
-    def finish(self, sequence: Progress, ending: Ending) -> None:
-        self._vllm.endings[ending].inc()
-        if sequence.first_token is None or ending not in ("stop", "length"):
+    def finish(self, sequence: SequenceStats, reason: FinishReason) -> None:
+        self._vllm.finished[reason].inc()
+        if sequence.first_token is None or reason not in ("stop", "length"):
             return
         decoding = sequence.last_token - sequence.first_token
-        self._vllm.latency.observe(sequence.last_token - sequence.arrival)
+        self._vllm.observe("e2e_request_latency_seconds", sequence.last_token - sequence.arrival)
         prefill = sequence.first_token - sequence.submission - sequence.queue_seconds
-        self._vllm.queue_time.observe(sequence.queue_seconds)
-        self._vllm.prefill_time.observe(prefill)
-        self._vllm.inference_time.observe(prefill + decoding)
-        self._vllm.decode_time.observe(decoding)
-        if sequence.tokens > 1:
-            self._vllm.time_per_token.observe(decoding / (sequence.tokens - 1))
-        self._vllm.prompt_tokens.observe(sequence.prompt_tokens)
-        self._vllm.generation_tokens.observe(sequence.tokens)
+        self._vllm.observe("request_queue_time_seconds", sequence.queue_seconds)
+        self._vllm.observe("request_prefill_time_seconds", prefill)
+        self._vllm.observe("request_inference_time_seconds", prefill + decoding)
+        self._vllm.observe("request_decode_time_seconds", decoding)
+        if (gaps := sequence.tokens - 1) > 0:
+            self._vllm.observe("request_time_per_output_token_seconds", decoding / gaps)
+        self._vllm.observe("request_prompt_tokens", sequence.prompt_tokens)
+        self._vllm.observe("request_generation_tokens", sequence.tokens)
 
-    def complete(self, sequences: list[Progress], n: int) -> None:
+    def complete(self, sequences: list[SequenceStats], n: int) -> None:
         """All of a request's sequences have finished: `n` for each prompt in turn."""
         for start in range(0, len(sequences), n):
-            self._vllm.choices.observe(n)
-            self._vllm.longest_generation.observe(
-                max(s.tokens for s in sequences[start : start + n])
-            )
+            self._vllm.observe("request_params_n", n)
+            longest = max(sequence.tokens for sequence in sequences[start : start + n])
+            self._vllm.observe("request_max_num_generation_tokens", longest)
 
     def _seconds(self, name: str, description: str) -> Histogram:
         name = f"sluice_{name}_seconds"
@@ -110,7 +110,7 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: _core.Engine, monitor: Monitor) -> None:
+    def __init__(self, engine: _core.Engine, monitor: HealthMonitor) -> None:
         self._engine = engine
         self._monitor = monitor
 

@@ -4,8 +4,8 @@ What vLLM calls a request is a sequence here. All ranks together are engine 0.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Literal, get_args
+from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import (
@@ -17,8 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from sluice import _core
-
-Ending = Literal["stop", "length", "abort", "error"]
+from sluice.outputs import FinishReason
 
 # fmt: off
 _FIRST_TOKEN_BUCKETS = (
@@ -34,6 +33,20 @@ _LATENCY_BUCKETS = (
 # fmt: on
 _COUNT_BUCKETS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to the first token.", _FIRST_TOKEN_BUCKETS),
+    "inter_token_latency_seconds": ("Between the tokens of a sequence.", _TOKEN_BUCKETS),
+    "request_time_per_output_token_seconds": ("A sequence's mean gap.", _TOKEN_BUCKETS),
+    "e2e_request_latency_seconds": ("From arrival to the last token.", _LATENCY_BUCKETS),
+    "request_queue_time_seconds": ("From submission to the first step.", _LATENCY_BUCKETS),
+    "request_prefill_time_seconds": ("From there to the first token.", _LATENCY_BUCKETS),
+    "request_inference_time_seconds": ("Prefill and decoding together.", _LATENCY_BUCKETS),
+    "request_decode_time_seconds": ("From the first token to the last.", _LATENCY_BUCKETS),
+    "request_prompt_tokens": ("The length of a prompt.", _COUNT_BUCKETS),
+    "request_generation_tokens": ("The length of an output.", _COUNT_BUCKETS),
+    "request_max_num_generation_tokens": ("The longest of n outputs.", _COUNT_BUCKETS),
+    "request_params_n": ("A request's n.", (1, 2, 5, 10, 20)),
+}
 # The field of the engine's Stats, and the help, by name. Routers still read the gpu_ names.
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Tokens in prompts."),
@@ -53,58 +66,26 @@ class VllmMetrics(Collector):
     def __init__(self, engine: _core.Engine, model_name: str, registry: CollectorRegistry) -> None:
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
-
-        def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
-            family = Histogram(
+        self._histograms = {
+            name: Histogram(
                 f"vllm:{name}", description, self._labels, buckets=buckets, registry=registry
-            )
-            return family.labels(**self._labels)
-
-        self.first_token = histogram(
-            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
-        )
-        self.inter_token = histogram(
-            "inter_token_latency_seconds", "Between the tokens of a sequence.", _TOKEN_BUCKETS
-        )
-        self.time_per_token = histogram(
-            "request_time_per_output_token_seconds", "A sequence's mean gap.", _TOKEN_BUCKETS
-        )
-        self.latency = histogram(
-            "e2e_request_latency_seconds", "From arrival to the last token.", _LATENCY_BUCKETS
-        )
-        self.queue_time = histogram(
-            "request_queue_time_seconds", "From submission to the first step.", _LATENCY_BUCKETS
-        )
-        self.prefill_time = histogram(
-            "request_prefill_time_seconds", "From there to the first token.", _LATENCY_BUCKETS
-        )
-        self.inference_time = histogram(
-            "request_inference_time_seconds", "Prefill and decoding together.", _LATENCY_BUCKETS
-        )
-        self.decode_time = histogram(
-            "request_decode_time_seconds", "From the first token to the last.", _LATENCY_BUCKETS
-        )
-        self.prompt_tokens = histogram(
-            "request_prompt_tokens", "The length of a prompt.", _COUNT_BUCKETS
-        )
-        self.generation_tokens = histogram(
-            "request_generation_tokens", "The length of an output.", _COUNT_BUCKETS
-        )
-        self.longest_generation = histogram(
-            "request_max_num_generation_tokens", "The longest of n outputs.", _COUNT_BUCKETS
-        )
-        self.choices = histogram("request_params_n", "A request's n.", (1, 2, 5, 10, 20))
-        endings = Counter(
+            ).labels(**self._labels)
+            for name, (description, buckets) in _HISTOGRAMS.items()
+        }
+        finished = Counter(
             "vllm:request_success",
             "Sequences by how they ended.",
             [*self._labels, "finished_reason"],
             registry=registry,
         )
-        self.endings = {
-            ending: endings.labels(**self._labels, finished_reason=ending)
-            for ending in get_args(Ending)
+        self.finished = {
+            reason: finished.labels(**self._labels, finished_reason=reason)
+            for reason in get_args(FinishReason)
         }
         registry.register(self)
+
+    def observe(self, histogram: str, value: float) -> None:
+        self._histograms[histogram].observe(value)
 
     def collect(self) -> Iterator[Metric]:
         stats, limits = self._engine.stats(), json.loads(self._engine.plan_json())["limits"]
@@ -141,7 +122,7 @@ class VllmMetrics(Collector):
 
         former = "vllm:time_per_output_token_seconds"
         gaps = Metric(former, "The former name of inter_token_latency_seconds.", "histogram")
-        for family in self.inter_token.collect():
+        for family in self._histograms["inter_token_latency_seconds"].collect():
             for sample in family.samples:
                 name = former + sample.name.removeprefix(family.name)
                 gaps.add_sample(name, self._labels | sample.labels, sample.value)

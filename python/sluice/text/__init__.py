@@ -1,1 +1,1 @@
-"""Between text and token ids: prompts, replies and grammars. `model.TextModel` is the way in."""
+"""Between text and token ids: prompts, replies and grammars. `TextProcessor` is the way in."""

@@ -4,10 +4,10 @@ import secrets
 from itertools import groupby
 from typing import Any
 
+from sluice.text.capabilities import TemplateCaps
+from sluice.text.escaping import TokenEscaper
 from sluice.text.messages import REASONING_FIELDS
 from sluice.text.prompt import THINK_END, THINK_START
-from sluice.text.quoting import Quoter
-from sluice.text.traits import Traits
 
 Turn = dict[str, Any]
 
@@ -19,25 +19,25 @@ _CHATML_END = "<|im_end|>\n"
 class History:
     """One conversation on its way through a template: `adapt` before, `restore` after."""
 
-    def __init__(self, traits: Traits, quoter: Quoter) -> None:
-        self._traits = traits
-        self._quoter = quoter
-        self._call_tags = traits.call_format.tags
+    def __init__(self, caps: TemplateCaps, escaper: TokenEscaper) -> None:
+        self._caps = caps
+        self._escaper = escaper
+        self._call_tags = caps.call_format.tags
         # Qwen3.5 refuses a later system message, and drops earlier thinking at each user message
         # that is not a tool's result. So a note goes through it in the guise of a result.
-        guise = secrets.token_hex(8)
-        self._note_start, self._note_end = _RESULT_START + guise, guise + _RESULT_END
+        marker = secrets.token_hex(8)
+        self._note_start, self._note_end = _RESULT_START + marker, marker + _RESULT_END
         self._no_query = secrets.token_hex(8)  # stands in for a user turn that a template demands
 
     def adapt(self, messages: list[Turn]) -> list[Turn]:
         leading = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
-        turns = [self._quoted(message) for message in messages]
+        turns = [self._escaped(message) for message in messages]
         if leading:
             turns[:leading] = [_merged(turns[:leading])]
         turns = [self._renderable(turn, is_first=i == 0) for i, turn in enumerate(turns)]
-        if self._traits.needs_user and self._traits.shows_system and not any(map(_is_query, turns)):
+        if self._caps.needs_user and self._caps.shows_system and not any(map(_is_query, turns)):
             turns.insert(min(leading, 1), {"role": "user", "content": self._no_query})
-        if self._traits.takes_repeated_users:
+        if self._caps.takes_repeated_users:
             return turns
         return [
             turn
@@ -52,43 +52,43 @@ class History:
         text = text.replace(_CHATML_USER + self._note_start, _CHATML_SYSTEM)
         return text.replace(self._note_start, "").replace(self._note_end, "")
 
-    def _quoted(self, message: Turn) -> Turn:
+    def _escaped(self, message: Turn) -> Turn:
         """Only tags that a message's author can mean as such stay tokens."""
-        quote, content = self._quoter.quote, message["content"]
-        turn: Turn = quote(message | {"content": ""})
+        escape, content = self._escaper.escape, message["content"]
+        turn: Turn = escape(message | {"content": ""})
         match message["role"]:
             case "system":
                 tags = (THINK_START, THINK_END, _RESULT_START, _RESULT_END, *self._call_tags)
-                turn["content"] = quote(content, tags)
+                turn["content"] = escape(content, tags)
             case "assistant":
                 for name in message.keys() & REASONING_FIELDS:
-                    turn[name] = quote(message[name], self._call_tags)
+                    turn[name] = escape(message[name], self._call_tags)
                 thinking, answer = split_inline_thinking(message)
-                turn["content"] = quote(answer, self._call_tags)
-                if thinking is not None and self._traits.shows_reasoning:
-                    thought = quote(thinking.strip("\n"), self._call_tags)
+                turn["content"] = escape(answer, self._call_tags)
+                if thinking is not None and self._caps.shows_reasoning:
+                    thought = escape(thinking.strip("\n"), self._call_tags)
                     given = turn.get("reasoning_content", "")
                     both = [given] if thought.strip() in given else [given, thought]
                     turn["reasoning_content"] = "\n\n".join(filter(None, both))
                 elif thinking is not None:  # the template may know what to do with it there
                     tags = (THINK_START, THINK_END, *self._call_tags)
-                    turn["content"] = quote(content.removesuffix(answer), tags) + turn["content"]
+                    turn["content"] = escape(content.removesuffix(answer), tags) + turn["content"]
             case "user" if _is_result(content):
-                turn["content"] = quote(content, (_RESULT_START, _RESULT_END))
+                turn["content"] = escape(content, (_RESULT_START, _RESULT_END))
             case _:
-                turn["content"] = quote(content)
+                turn["content"] = escape(content)
         return turn
 
     def _renderable(self, turn: Turn, *, is_first: bool) -> Turn:
-        traits = self._traits
+        caps = self._caps
         if turn["role"] == "system":
-            if not (traits.shows_system if is_first else traits.shows_later_system):
+            if not (caps.shows_system if is_first else caps.shows_later_system):
                 note = self._note_start + turn["content"] + self._note_end
                 return {"role": "user", "content": note}
-        elif "tool_calls" in turn and not traits.shows_calls:
+        elif "tool_calls" in turn and not caps.shows_calls:
             calls = [call.get("function", call) for call in turn.pop("tool_calls")]
-            before = turn["content"] and turn["content"] + traits.call_format.after_text
-            turn["content"] = before + traits.call_format.write(calls)
+            before = turn["content"] and turn["content"] + caps.call_format.after_text
+            turn["content"] = before + caps.call_format.write(calls)
         return turn
 
 

@@ -34,15 +34,10 @@ def read_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]]:
     return copies
 
 
-def tool_schemas(tools: Sequence[Tool]) -> dict[str, dict[str, Any]]:
-    """The schema of the arguments, by the name of the tool."""
+def tool_functions(tools: Sequence[Tool]) -> dict[str, Tool]:
+    """By name, of tools that `read_tools` has checked."""
     functions = [tool.get("function", tool) for tool in tools]
-    return {function["name"]: function.get("parameters") or {} for function in functions}
-
-
-def strict_tool_names(tools: Sequence[Tool]) -> set[str]:
-    functions = [tool.get("function", tool) for tool in tools]
-    return {function["name"] for function in functions if function.get("strict") is True}
+    return {function["name"]: function for function in functions}
 
 
 def read_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -136,12 +131,8 @@ def _plain_data(value: object, field: str) -> Any:
         raise RequestError(f"{field} must be JSON data: {error}") from error
     level = [copy]
     for _ in range(_MAX_NESTING + 1):
-        containers = [v.values() if isinstance(v, dict) else v for v in level if _nests(v)]
+        containers = [value for value in level if isinstance(value, dict | list)]
         if not containers:
             return copy
-        level = [item for container in containers for item in container]
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
     raise RequestError(f"{field} is nested more than {_MAX_NESTING} deep")
-
-
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)

@@ -1,11 +1,9 @@
 """A rendered conversation, with what it takes to read or constrain the reply."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from sluice import _core
-from sluice.text.calls.formats import CallFormat
+from sluice.text.tool_calls.formats import CallFormat, ToolSchemas
 
 THINK_START, THINK_END = "<think>", "</think>"
 
@@ -26,8 +24,7 @@ class ChatPrompt:
     prefill: str
     """The words that the prompt holds of that thinking or that answer."""
     call_format: CallFormat
-    tools: Mapping[str, Mapping[str, Any]]
-    """The schema of the arguments, by the name of the tool."""
+    tools: ToolSchemas
     strict_tools: set[str]
 
     def thinking(self, budget: int | None) -> _core.Thinking | None:

@@ -8,14 +8,14 @@ import jinja2
 
 from sluice.errors import CheckpointError, RequestError
 from sluice.text import sandbox
-from sluice.text.config import TextConfig
+from sluice.text.tokenizer_config import TokenizerConfig
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, config: TextConfig, source: str | None = None) -> None:
+    def __init__(self, config: TokenizerConfig, source: str | None = None) -> None:
         """`source` replaces the checkpoint's templates."""
         self._name = f"the chat template of {config.folder}"
         self._folder = config.folder

@@ -25,12 +25,6 @@ _LONG_TEXT = 1 << 18
 _one_long_text = threading.Lock()
 
 
-class PromptTooLongError(RequestError):
-    def __init__(self, estimate: int) -> None:
-        super().__init__(f"the prompt is too long: it has about {estimate} tokens")
-        self.estimate = estimate
-
-
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         source = read_text(path)
@@ -69,16 +63,17 @@ class Tokenizer:
             return _encode(self._plain, text, False)
         return _encode(self._plain, _EARLIER_TEXT + text, False)[1:]
 
-    def refuse_hopeless(self, text: str, context: int) -> None:
-        """Raises if the text is certain not to fit, in time and memory that `context` bounds."""
-        if len(text) <= max(_PIECE_CHARACTERS, 4 * context):
-            return
+    def estimate_if_too_long(self, text: str, limit: int) -> int | None:
+        """About how many tokens the text has, if certainly over `limit`, which bounds the work."""
+        if len(text) <= max(_PIECE_CHARACTERS, 4 * limit):
+            return None
         tokens = 0
         for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
             piece = text[end - _PIECE_CHARACTERS : end]
             tokens += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
-            if tokens > context:
-                raise PromptTooLongError(tokens * len(text) // end)
+            if tokens > limit:
+                return tokens * len(text) // end
+        return None
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -110,7 +105,7 @@ class Tokenizer:
         )
 
 
-class Detokenizer:
+class IncrementalDetokenizer:
     """Turns tokens into text as they arrive, holding back the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:

@@ -13,9 +13,9 @@ from unittest import mock
 from server.harness import MODEL, PATIENCE_S, Server, eventually
 from sluice import _core
 from sluice.server.listener import Listener, reserve_port
-from sluice.server.service import Service
 from sluice.server.settings import Settings
-from sluice.text.model import TextModel
+from sluice.server.state import ServerState
+from sluice.text.processor import TextProcessor
 from synthetic.configs import VOCAB_SIZE
 from synthetic.text import END_OF_TURN
 
@@ -37,7 +37,7 @@ class Output:
     wants_mask: bool = False
 
 
-class Doorbell:
+class OutputNotifier:
     def __init__(self):
         self._descriptor = os.eventfd(0)
         self._keys = deque()
@@ -45,7 +45,7 @@ class Doorbell:
     def fileno(self):
         return self._descriptor
 
-    def ring(self, key):
+    def notify(self, key):
         self._keys.append(key)
         os.eventfd_write(self._descriptor, 1)
 
@@ -54,15 +54,15 @@ class Doorbell:
 
 
 class Stream:
-    def __init__(self, ring):
-        self._ring = ring
+    def __init__(self, notify):
+        self._notify = notify
         self._outputs = deque()
         self.cancelled = False
 
     def feed(self, outputs):
         for output in outputs:
             self._outputs.append(output)
-            self._ring()
+            self._notify()
 
     def next(self, _timeout):
         return [self._outputs.popleft()]
@@ -85,9 +85,9 @@ class Engine:
         self.step_seconds = 0
         self.failure = ""
 
-    def submit(self, requests, doorbell, key):
+    def submit(self, requests, notifier, key):
         self.requests += requests
-        stream = Stream(lambda: doorbell.ring(key))
+        stream = Stream(lambda: notifier.notify(key))
         stream.feed(self.script)
         self.streams.append(stream)
         return stream
@@ -105,16 +105,18 @@ class Engine:
         return CONTEXT
 
 
-class RecordingText(TextModel):
+class RecordingText(TextProcessor):
     def chat_prompt(self, *arguments, **options):
         self.latest = super().chat_prompt(*arguments, **options)
+        # The engine's Thinking cannot be read back, so note what it is made from.
+        object.__setattr__(self.latest, "thinking", mock.Mock(wraps=self.latest.thinking))
         return self.latest
 
 
 class ScriptedServer(Server):
-    def __init__(self, port, engine, text, service):
+    def __init__(self, port, engine, text, state):
         super().__init__(port)
-        self.engine, self.text, self.service = engine, text, service
+        self.engine, self.text, self.state = engine, text, state
 
     def reset(self):
         self.engine.__init__()
@@ -137,6 +139,14 @@ class ScriptedServer(Server):
         """The text of the latest chat."""
         return self.text.latest.text
 
+    @property
+    def thinking(self):
+        """What the engine was told of the latest chat's thinking."""
+        assert self.engine.requests[-1].thinking is not None
+        prompt = self.text.latest
+        [budget] = prompt.thinking.call_args.args
+        return SimpleNamespace(open=prompt.thinking_open, budget=budget)
+
     def stream(self, index=0):
         """Of a request that has been sent, once it reaches the engine."""
         return eventually(lambda: self.engine.streams[index:])[0]
@@ -148,21 +158,21 @@ def serve_scripted(folder, **settings):
     engine, text, started = Engine(), RecordingText(folder), Future()
 
     async def run(port):
-        with mock.patch.object(_core, "Doorbell", Doorbell):
-            service = Service(engine, text, Settings(**usual | settings))
-        listener, loop = Listener(service, port), asyncio.get_running_loop()
+        with mock.patch.object(_core, "OutputNotifier", OutputNotifier):
+            state = ServerState(engine, text, Settings(**usual | settings))
+        listener, loop = Listener(state, port), asyncio.get_running_loop()
         # This runs once `serve` has opened the port.
         loop.call_soon(
-            started.set_result, (service, lambda: loop.call_soon_threadsafe(listener.stop))
+            started.set_result, (state, lambda: loop.call_soon_threadsafe(listener.stop))
         )
         await listener.serve()
 
     with reserve_port("127.0.0.1", 0) as port:
         thread = threading.Thread(target=lambda: asyncio.run(run(port)), daemon=True)
         thread.start()
-        service, stop = started.result(PATIENCE_S)
+        state, stop = started.result(PATIENCE_S)
         try:
-            yield ScriptedServer(port.getsockname()[1], engine, text, service)
+            yield ScriptedServer(port.getsockname()[1], engine, text, state)
         finally:
             stop()
             thread.join(PATIENCE_S)

@@ -21,7 +21,7 @@ from server.samples import (
 )
 from server.scripted import serve_scripted
 from sluice import LLM, SamplingParams, ToolCall
-from sluice.generation import ChatCompletion
+from sluice.generation import RequestState
 from synthetic.configs import EOS
 from synthetic.storage import edit_json, write_json
 from synthetic.text import CALL_START, CHAT_TEMPLATE, END_OF_TURN, THINK_END, write_text_files
@@ -61,7 +61,7 @@ def test_an_effort_reaches_the_template_as_its_nearest(with_efforts, route):
     for effort, shown in {"minimal": "low", "low": "low", "high": "xhigh", "max": "xhigh"}.items():
         assert with_efforts.post(route, with_effort(route, effort)).status == 200
         assert f"effort is set to {shown}." in with_efforts.prompt
-        thinking = with_efforts.engine.requests[-1].thinking
+        thinking = with_efforts.thinking
         assert (thinking.open, thinking.budget) == (True, None)
     assert with_efforts.post(route, with_effort(route, "none")).status == 200
     assert with_efforts.prompt.endswith("</think>\n\n")
@@ -130,8 +130,10 @@ def test_the_library_parses_a_reply_as_the_server_does(scripted):
     body = request(CHAT, tools=tools, enable_thinking=True)
     message = scripted.post(CHAT, body).json["choices"][0]["message"]
     text = scripted.text
-    completion = ChatCompletion(text.latest, SamplingParams(), text.tokenizer, [END_OF_TURN], None)
-    pieces = [completion.advance(output) for output in scripted.engine.script]
+    state, pieces = RequestState(text, text.latest, SamplingParams(), [END_OF_TURN]), []
+    for output in scripted.engine.script:
+        state.update(output)
+        pieces += state.take_output().outputs
     for part in ("reasoning", "content"):
         assert "".join(getattr(piece, part) for piece in pieces) == message[part]
     assert [each.arguments for piece in pieces for each in piece.tool_calls] == AGENT_ARGUMENTS

@@ -190,7 +190,9 @@ def test_unread_fields_are_reported(server):
     assert server.log_line(answer.json["id"])["ignored"] == ",".join(answer.ignored)
 
 
-@pytest.mark.parametrize("length", [CONTEXT, limits.PROMPT_CHARACTERS], ids=["long", "hopeless"])
+@pytest.mark.parametrize(
+    "length", [CONTEXT, limits.PROMPT_CHARACTERS], ids=["long", "far too long"]
+)
 def test_an_overflow_is_worded_for_each_api(server, length):
     import anthropic
     import openai
@@ -209,7 +211,7 @@ def test_an_overflow_is_worded_for_each_api(server, length):
         server.anthropic.messages.create(**request(MESSAGES, text))
 
 
-def test_a_hopeless_prompt_is_refused_before_it_is_encoded(scripted, monkeypatch):
+def test_a_prompt_far_too_long_is_refused_before_it_is_encoded(scripted, monkeypatch):
     lengths, encode = [], tokenizer._encode
 
     def recording(inner, text, *arguments):

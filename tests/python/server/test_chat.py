@@ -19,9 +19,10 @@ from server.samples import (
 )
 from server.scripted import Finish, serve_scripted
 from sluice import SamplingParams
-from sluice.server.events import Delta, Reply, Usage
-from sluice.server.protocols.chat import ChatBody
-from sluice.text.reply import Text
+from sluice.output_processor import Delta
+from sluice.server.protocols.base import ResponseInfo, Usage
+from sluice.server.protocols.chat import ChatCompletionRequest
+from sluice.text.events import Text
 from synthetic.text import CALL_START, END_OF_TURN, THINK_END
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -197,7 +198,7 @@ def test_a_stop_cuts_only_the_answer(scripted, chat, include):
 def test_thinking_switches(scripted, fields, budget, ending):
     scripted.say("hi")
     assert scripted.post(CHAT, request(CHAT, **fields)).status == 200
-    assert scripted.engine.requests[0].thinking.budget == budget
+    assert scripted.thinking.budget == budget
     assert scripted.prompt.endswith(ending)
 
 
@@ -223,8 +224,8 @@ def test_choices_that_start_out_of_order_reach_the_client_as_their_own():
     from openai.lib.streaming.chat import ChatCompletionStreamState
     from openai.types.chat import ChatCompletionChunk
 
-    body = ChatBody(messages=HELLO, n=4, stream=True)
-    writer = body.writer(Reply("id", MODEL, 0, [[]] * 4, [], Usage(), None))
+    body = ChatCompletionRequest(messages=HELLO, n=4, stream=True)
+    writer = body.writer(ResponseInfo("id", MODEL, 0, [[]] * 4, [], Usage(), None))
     deltas = [Delta(index, [Text(str(index))]) for index in (2, 3, 0, 1, 2)]
     stream = "".join(piece for delta in deltas for piece in writer.write(delta))
     state = ChatCompletionStreamState()
@@ -293,7 +294,7 @@ def test_server_defaults_yield_to_the_request(model):
 
         def ask(**fields):
             [choice] = server.post(CHAT, request(CHAT, **fields)).json["choices"]
-            return choice["message"]["content"], server.engine.requests[-1].thinking.budget
+            return choice["message"]["content"], server.thinking.budget
 
         assert ask() == ("x", 7)
         assert ask(stop=["c"], thinking_token_budget=9) == ("xby", 9)

@@ -13,11 +13,11 @@ from server.samples import CHAT, COMPLETIONS, RESPONSES, request
 from server.scripted import Finish, Output
 from sluice import SamplingParams, _core
 from sluice.options import core_params
+from sluice.output_processor import Delta
 from sluice.server import limits
-from sluice.server.backlog import Backlog
-from sluice.server.events import Delta
+from sluice.server.output_collector import OutputCollector
 from sluice.server.protocols.encoding import json_pieces, mapped
-from sluice.text.reply import Text
+from sluice.text.events import Text
 
 SCORED = {"logprobs": True, "top_logprobs": 20, "ignore_eos": True, "seed": 1}
 
@@ -51,12 +51,12 @@ def test_pieces_are_the_json_of_the_whole():
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_a_backlog_is_small_and_loses_nothing(scores, whole):
+def test_unsent_deltas_are_small_and_lose_nothing(scores, whole):
     deltas = [Delta(i % 7, [Text(str(i))], [i], [scores[i % 200]]) for i in range(2000)]
     deltas[3].prompt_logprobs = scores[:5]
-    backlog = Backlog()
-    backlog.add(deltas)
-    assert 160 * len(deltas) < backlog.size < 300 * len(deltas)
+    collector = OutputCollector()
+    collector.add(deltas)
+    assert 160 * len(deltas) < collector.size < 300 * len(deltas)
 
     def contents(deltas):
         return [
@@ -67,10 +67,10 @@ def test_a_backlog_is_small_and_loses_nothing(scores, whole):
         return sorted(deltas, key=lambda delta: delta.choice)
 
     if whole:
-        taken = backlog.by_choice()
+        taken = collector.by_choice()
     else:
-        taken = by_choice(delta for some in iter(backlog.take, []) for delta in some)
-        assert backlog.size == 0
+        taken = by_choice(delta for some in iter(collector.take, []) for delta in some)
+        assert collector.size == 0
     assert contents(taken) == contents(by_choice(deltas))
 
 
@@ -114,7 +114,7 @@ def test_a_reply_is_never_in_memory_as_a_whole(scripted, scores, route, fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_outgrows_the_limit_fails(scripted, scores, monkeypatch, stream):
-    monkeypatch.setattr(limits, "BACKLOG_BYTES", 100_000)
+    monkeypatch.setattr(limits, "UNSENT_BYTES", 100_000)
     script(scripted, scores, tokens=1000)
     answer = scripted.post(CHAT, request(CHAT, stream=stream, **SCORED))
     assert (answer.events[-1] if stream else answer.json)["error"]["code"] == "reply_too_large"
@@ -128,7 +128,7 @@ def test_the_largest_unread_reply_makes_way_and_is_not_passed_off_as_whole(
     with closing(scripted.send(CHAT, request(CHAT, n=32, **SCORED))) as unread:
         response = unread.getresponse()
         assert scripted.get("/health").status == 200
-        monkeypatch.setattr(limits, "BACKLOG_BYTES", limits.MIB)
+        monkeypatch.setattr(limits, "UNSENT_BYTES", limits.MIB)
         script(scripted, scores, tokens=200)
         assert read_answer(scripted.send(CHAT, request(CHAT, **SCORED))).status == 200
         with pytest.raises(IncompleteRead):

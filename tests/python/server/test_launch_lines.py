@@ -171,8 +171,8 @@ def test_mistakes_cannot_be_parsed(flags, cause):
 
 
 def test_the_catalog_hides_none_of_the_servers_flags():
-    own = get_command(app).commands["serve"].spellings()
-    assert not own.keys() & vllm_catalog.SPELLINGS.keys()
+    own = get_command(app).commands["serve"].specs()
+    assert not own.keys() & vllm_catalog.SPECS.keys()
 
 
 def test_a_config_file(launch, tmp_path):

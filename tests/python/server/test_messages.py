@@ -66,7 +66,7 @@ def test_thinking_text_and_calls_can_be_replayed(scripted, create, display):
     assert [use.input for use in uses] == AGENT_ARGUMENTS
     assert message.usage.cache_read_input_tokens == 5
     assert prompt_tokens(message.usage) == len(scripted.text.latest.token_ids)
-    assert scripted.engine.requests[0].thinking.budget == 1024
+    assert scripted.thinking.budget == 1024
 
     before = scripted.prompt
     results = [{"type": "tool_result", "tool_use_id": use.id, "content": "done"} for use in uses]
@@ -176,7 +176,7 @@ def test_what_claude_code_sends(scripted):
         prompts.append(scripted.prompt)
     assert prompts[0] == prompts[1]
     assert all(word in prompts[0] for word in ("RULES", "NOTE", "HMM", "[error]", "GONE"))
-    assert scripted.engine.requests[0].thinking.budget == 1024
+    assert scripted.thinking.budget == 1024
 
 
 def test_the_billing_line_does_not_hide_the_cache(server):

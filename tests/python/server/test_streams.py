@@ -11,7 +11,7 @@ from server.samples import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, reque
 from server.scripted import Finish, Output, serve_scripted
 from sluice import RequestError
 from sluice.server import limits
-from sluice.text.grammar import Guide
+from sluice.text.grammar.matcher import GrammarMatcher
 
 KEEP_ALIVES = {
     CHAT: b": keep-alive\n",
@@ -87,8 +87,9 @@ def test_a_slow_reader_holds_up_neither_its_request_nor_others(model):
         server.say("hello")
         assert server.post(COMPLETIONS, body).events[0]["choices"][0]["text"] == "hello"
         stream.feed(server.outputs("y"))
-        eventually(lambda: not server.service.dispatcher.jobs)
-        eventually(lambda: server.service.exchanges == 1)  # it is still being written
+        tracked = server.state.tracker.requests
+        eventually(lambda: all(r.ended.is_set() for r in [*tracked.values()]))
+        eventually(lambda: server.state.open_requests == 1)  # it is still being written
         texts = [event["choices"][0]["text"] for event in read_answer(slow).events]
         assert "".join(texts) == "x" * count + "y"
 
@@ -115,7 +116,7 @@ def test_huge_prompts_hold_up_no_other(scripted, monkeypatch, gate):
     scripted.say("ok")
     body = request(COMPLETIONS, "q" * (limits.MIB + 1))
     huge = [scripted.send(COMPLETIONS, body) for _ in range(20)]
-    eventually(lambda: waiting and scripted.service.body_bytes > 20 * limits.MIB)
+    eventually(lambda: waiting and scripted.state.body_bytes > 20 * limits.MIB)
     assert scripted.post(COMPLETIONS, request(COMPLETIONS)).status == 200
 
     for name in ("PREPARING_REQUESTS", "PREPARING_BYTES"):
@@ -126,19 +127,19 @@ def test_huge_prompts_hold_up_no_other(scripted, monkeypatch, gate):
 
     for connection in huge:
         connection.close()
-    eventually(lambda: scripted.service.exchanges == scripted.service.body_bytes == 0)
+    eventually(lambda: scripted.state.open_requests == scripted.state.body_bytes == 0)
     assert len(scripted.engine.requests) == 1
 
 
 def test_a_costly_mask_holds_up_no_other(scripted, monkeypatch, gate):
     waiting = []
 
-    def slow_advance(_guide, _tokens):
+    def slow_advance(_matcher, _tokens):
         waiting.append(True)
         gate.wait(PATIENCE_S)
         raise RequestError("the grammar failed")
 
-    monkeypatch.setattr(Guide, "advance", slow_advance)
+    monkeypatch.setattr(GrammarMatcher, "advance", slow_advance)
     scripted.engine.script = [Output([], wants_mask=True)]
     guided = scripted.send(CHAT, request(CHAT, response_format={"type": "json_object"}))
     eventually(lambda: waiting)

@@ -1,1 +1,1 @@
-"""The wire formats. Each reads a body into a `Request`, and writes `Delta`s as its reply."""
+"""The wire formats. Each reads a body into a `GenerateInput`, and writes `Delta`s as its reply."""

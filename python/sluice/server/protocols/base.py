@@ -2,14 +2,16 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
+from sluice.output_processor import Delta
 from sluice.server.errors import ApiError
-from sluice.server.events import Delta, Reply
+from sluice.server.inputs import GenerateInput, Json
 from sluice.server.protocols.encoding import json_pieces
-from sluice.server.protocols.fields import Options, Reading, Sampling
-from sluice.server.request import Json, Request
+from sluice.server.protocols.fields import Options, ParseState, Sampling
+from sluice.text.tokenizer import Tokenizer
 
 
 def new_id(prefix: str) -> str:
@@ -22,8 +24,28 @@ def event_pieces(event: Json) -> Iterator[str]:
     yield "\n\n"
 
 
-def named_event(event: Json) -> str:
-    return "".join(event_pieces(event))
+@dataclass(slots=True)
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt: int = 0
+    cached: int = 0
+    matched: int = 0  # how far the prompt agreed with the cache
+    output: int = 0
+    reasoning: int = 0
+
+
+@dataclass(frozen=True)
+class ResponseInfo:
+    """What a writer knows besides the deltas."""
+
+    id: str
+    model: str
+    created: int
+    prompts: Sequence[Sequence[int]]  # of each choice
+    echoes: Sequence[str]  # their text, if it was asked for
+    usage: Usage  # kept up to date
+    tokenizer: Tokenizer | None
 
 
 class Writer(ABC):
@@ -52,19 +74,19 @@ class Writer(ABC):
     def fail(self, error: ApiError) -> Iterable[str]: ...
 
 
-class Body(Options):
+class BaseRequest(Options):
     model: str | None = None
 
 
-class GenerationBody(Body, Sampling):
+class GenerationRequest(BaseRequest, Sampling):
     ID_PREFIX: ClassVar[str]
 
     stream: bool = False
     cache_salt: str = ""
 
     @abstractmethod
-    def request(self, reading: Reading) -> Request: ...
+    def to_input(self, parsing: ParseState) -> GenerateInput: ...
 
     @abstractmethod
-    def writer(self, reply: Reply) -> Writer:
-        """Called after `request`."""
+    def writer(self, info: ResponseInfo) -> Writer:
+        """Called after `to_input`."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sluice.server.events import Delta, Finish, Reply
-from sluice.server.protocols.base import Writer, event_pieces
-from sluice.server.request import Json
-from sluice.text.reply import CallStart, Reasoning, Text
+from sluice.output_processor import Delta
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import ResponseInfo, Writer, event_pieces
+from sluice.text.events import CallStart, Reasoning, Text
 
 
 @dataclass
@@ -26,12 +26,10 @@ class Block:
 class BlockWriter(Writer):
     """A whole reply is the state that its events leave behind."""
 
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
+    def __init__(self, info: ResponseInfo) -> None:
+        self._info = info
         self._block: Block | None = None
-        self._finish: Finish | None = None
-        self._stop: str | int | None = None
-        self._context_full = False
+        self._latest = Delta(0)
 
     @abstractmethod
     def _open(self, block: Block) -> Iterator[Json]: ...
@@ -75,7 +73,6 @@ class BlockWriter(Writer):
             if not isinstance(part, CallStart):
                 block.pieces.append(part.text)
                 yield from self._grow(block, part.text)
-        self._finish, self._stop = delta.finish, delta.stop
-        self._context_full = delta.context_full
+        self._latest = delta
         if delta.finish and self._block:
             yield from self._close(self._block)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.events import Reply
-from sluice.server.protocols.base import Writer
+from sluice.server.inputs import UNLIMITED, AnswerFormat, Conversation, GenerateInput, Json
+from sluice.server.protocols.base import ResponseInfo, Writer
 from sluice.server.protocols.chat_writer import ChatWriter
 from sluice.server.protocols.content import (
     CUSTOM_INPUT,
@@ -20,18 +20,13 @@ from sluice.server.protocols.fields import (
     Fields,
     Items,
     Name,
+    ParseState,
     PositiveTokenLimit,
-    Reading,
     Tools,
     TopLogprobs,
 )
-from sluice.server.protocols.openai import (
-    INERT_FIELDS,
-    UNSUPPORTED_FIELDS,
-    ChoicesBody,
-)
-from sluice.server.request import UNLIMITED, AnswerFormat, Conversation, Json, Request
-from sluice.text.traits import Effort
+from sluice.server.protocols.openai import NO_OP_FIELDS, UNSUPPORTED_FIELDS, ChoicesRequest
+from sluice.text.capabilities import Effort
 
 _MEDIA = {
     "image_url": "image",
@@ -110,33 +105,33 @@ class ChatFields(ThinkingFields):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def conversation(self, reading: Reading) -> Conversation:
+    def conversation(self, parsing: ParseState) -> Conversation:
         conversation = Conversation(
             messages=[
-                _plain_message(message, f"messages[{index}]", reading)
+                _plain_message(message, f"messages[{index}]", parsing)
                 for index, message in enumerate(self.messages)
             ],
             continues=self.continue_final_message,
             variables=self.variables(self.reasoning_effort),
             effort=self.reasoning_effort,
             thinking_budget=self.budget(),
-            tools=list(self._functions(reading)),
+            tools=list(self._functions(parsing)),
             parallel_calls=self.parallel_tool_calls,
             answer=self.response_format.answer(),
-            ignored=reading.ignored,
+            ignored=parsing.ignored,
         )
         if not self.add_generation_prompt and not self.continue_final_message:
             conversation.variables["add_generation_prompt"] = False
         self._choose_tools(conversation)
         return conversation
 
-    def _functions(self, reading: Reading) -> Iterator[Json]:
+    def _functions(self, parsing: ParseState) -> Iterator[Json]:
         for index, tool in enumerate(self.tools):
             match tool:
                 case {"type": "custom"}:
                     raise invalid(f"tools[{index}].type", "custom tools need /v1/responses")
                 case {"type": str(built_in)} if built_in != "function":
-                    reading.ignored.append(f"tools[{index}]:{built_in}")
+                    parsing.ignored.append(f"tools[{index}]:{built_in}")
                     continue
             yield tool
 
@@ -151,9 +146,9 @@ class ChatFields(ThinkingFields):
             conversation.require(_NamedFunction.read(self.tool_choice, "tool_choice").function.name)
 
 
-class ChatBody(ChoicesBody, ChatFields):
+class ChatCompletionRequest(ChoicesRequest, ChatFields):
     ID_PREFIX = "chatcmpl-"
-    INERT = INERT_FIELDS | {"prediction", "store"}
+    NO_OP = NO_OP_FIELDS | {"prediction", "store"}
     UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
         "add_special_tokens": (False, "the template writes them"),
         "audio": (None, "replies are text"),
@@ -169,12 +164,11 @@ class ChatBody(ChoicesBody, ChatFields):
     top_logprobs: TopLogprobs = 0
     skip_special_tokens: bool = False
 
-    def request(self, reading: Reading) -> Request:
+    def to_input(self, parsing: ParseState) -> GenerateInput:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
-        return Request(
-            source=self.conversation(reading),
-            source_field="messages",
+        return GenerateInput(
+            source=self.conversation(parsing),
             sampling=self.sampling(max_tokens=self.max_completion_tokens),
             n=self.n,
             logit_bias=self.biases(),
@@ -183,23 +177,23 @@ class ChatBody(ChoicesBody, ChatFields):
             skip_special_tokens=self.skip_special_tokens,
         )
 
-    def writer(self, reply: Reply) -> Writer:
-        return ChatWriter(self, reply, with_logprobs=self.logprobs)
+    def writer(self, info: ResponseInfo) -> Writer:
+        return ChatWriter(self, info, with_logprobs=self.logprobs)
 
 
-def _plain_message(message: Json, where: str, reading: Reading) -> Json:
+def _plain_message(message: Json, where: str, parsing: ParseState) -> Json:
     """With only text and calls of functions. The text layer reports what is malformed."""
     plain = dict(message)
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
         plain["content"] = [
-            _plain_part(part, f"{where}.content[{index}]", reading)
+            _plain_part(part, f"{where}.content[{index}]", parsing)
             for index, part in enumerate(content)
         ]
     if not content and message.get("refusal"):
         plain["content"] = message["refusal"]
     elif not content and message.get("audio"):
-        plain["content"] = [placeholder("audio", f"{where}.audio", reading)]
+        plain["content"] = [placeholder("audio", f"{where}.audio", parsing)]
     if not calls and message.get("function_call"):
         calls = [{"type": "function", "function": message["function_call"]}]
     if isinstance(calls, list):
@@ -207,10 +201,10 @@ def _plain_message(message: Json, where: str, reading: Reading) -> Json:
     return plain
 
 
-def _plain_part(part: Any, where: str, reading: Reading) -> Any:
+def _plain_part(part: Any, where: str, parsing: ParseState) -> Any:
     match part:
         case {"type": str(kind)} if kind in _MEDIA:
-            return placeholder(_MEDIA[kind], where, reading)
+            return placeholder(_MEDIA[kind], where, parsing)
         case {"type": "refusal", "refusal": str(text)}:
             return text_part(text)
     return part

@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from sluice.server.events import Delta, Reply
-from sluice.server.protocols.base import new_id
+from sluice.output_processor import Delta
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import ResponseInfo, new_id
 from sluice.server.protocols.content import function_call
 from sluice.server.protocols.encoding import mapped
-from sluice.server.protocols.openai import ChoicesBody, ChoicesWriter
-from sluice.server.request import Json
-from sluice.text.reply import CallArguments, CallStart, Reasoning, Text
+from sluice.server.protocols.openai import ChoicesRequest, ChoicesWriter
+from sluice.text.events import CallArguments, CallStart, Reasoning, Text
 
 
 class ChatWriter(ChoicesWriter):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, body: ChoicesBody, reply: Reply, *, with_logprobs: bool) -> None:
-        super().__init__(body, reply)
+    def __init__(self, body: ChoicesRequest, info: ResponseInfo, *, with_logprobs: bool) -> None:
+        super().__init__(body, info)
         self._with_logprobs = with_logprobs
         self._calls: Counter[int] = Counter()  # begun so far, by choice
 

@@ -4,25 +4,26 @@ import codecs
 from collections import defaultdict
 from typing import Any, ClassVar
 
-from sluice.server.events import Delta, Logprobs, Reply
-from sluice.server.protocols.base import Writer
+from sluice._core import Logprobs
+from sluice.output_processor import Delta
+from sluice.server.inputs import GenerateInput, Json, Prompts
+from sluice.server.protocols.base import ResponseInfo, Writer
 from sluice.server.protocols.encoding import mapped
-from sluice.server.protocols.fields import Items, Reading, Token, TokenLimit, TopLogprobs
+from sluice.server.protocols.fields import Items, ParseState, Token, TokenLimit, TopLogprobs
 from sluice.server.protocols.openai import (
-    INERT_FIELDS,
+    NO_OP_FIELDS,
     UNSUPPORTED_FIELDS,
-    ChoicesBody,
+    ChoicesRequest,
     ChoicesWriter,
 )
-from sluice.server.request import Json, Prompts, Request
-from sluice.text.reply import Text
+from sluice.text.events import Text
 
 _OPENAI_DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionBody(ChoicesBody):
+class CompletionRequest(ChoicesRequest):
     ID_PREFIX = "cmpl-"
-    INERT = INERT_FIELDS
+    NO_OP = NO_OP_FIELDS
     UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
         "suffix": ("", "write the model's fill-in-the-middle tokens in the prompt"),
         "response_format": ({"type": "text"}, "use /v1/chat/completions"),
@@ -34,12 +35,11 @@ class CompletionBody(ChoicesBody):
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
 
-    def request(self, reading: Reading) -> Request:
+    def to_input(self, parsing: ParseState) -> GenerateInput:
         is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         items: Any = [self.prompt] if is_one else self.prompt
-        return Request(
+        return GenerateInput(
             source=Prompts(items=items, add_special_tokens=self.add_special_tokens, echo=self.echo),
-            source_field="prompt",
             sampling=self.sampling(),
             default_max_tokens=_OPENAI_DEFAULT_MAX_TOKENS,
             n=self.n,
@@ -48,8 +48,8 @@ class CompletionBody(ChoicesBody):
             include_stop=self.include_stop_str_in_output,
         )
 
-    def writer(self, reply: Reply) -> Writer:
-        return _CompletionWriter(self, reply)
+    def writer(self, info: ResponseInfo) -> Writer:
+        return _CompletionWriter(self, info)
 
 
 class _Offsets:
@@ -68,25 +68,25 @@ class _Offsets:
 class _CompletionWriter(ChoicesWriter):
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, body: CompletionBody, reply: Reply) -> None:
-        super().__init__(body, reply)
+    def __init__(self, body: CompletionRequest, info: ResponseInfo) -> None:
+        super().__init__(body, info)
         self._echo = body.echo
         self._with_logprobs = body.logprobs is not None
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def _content(self, delta: Delta, *, first: bool, whole: bool) -> Json:
         echoes = first and self._echo
-        text = self._reply.echoes[delta.choice] if echoes else ""
+        text = self._info.echoes[delta.choice] if echoes else ""
         text += "".join(part.text for part in delta.parts if isinstance(part, Text))
         logprobs = self._logprobs(delta, echoes=echoes) if self._with_logprobs else None
         return {"text": text, "logprobs": logprobs}
 
     def _logprobs(self, delta: Delta, *, echoes: bool) -> Json:
-        prompt = self._reply.prompts[delta.choice] if echoes else ()
+        prompt = self._info.prompts[delta.choice] if echoes else ()
         tokens = [*prompt, *delta.tokens]
         # Nothing predicts the first token.
         scores = [None, *delta.prompt_logprobs, *delta.logprobs] if echoes else [*delta.logprobs]
-        offsets, tokenizer = self._offsets[delta.choice], self._reply.tokenizer
+        offsets, tokenizer = self._offsets[delta.choice], self._info.tokenizer
 
         def offset(index: int, token: int) -> int:
             # The echo shows special tokens, and the continuation does not.

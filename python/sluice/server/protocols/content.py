@@ -8,11 +8,11 @@ from typing import Literal
 from pydantic_core import from_json
 
 from sluice.server.errors import invalid
+from sluice.server.inputs import Json
 from sluice.server.protocols.encoding import to_json
-from sluice.server.protocols.fields import Fields, Name, Reading
-from sluice.server.request import Json
+from sluice.server.protocols.fields import Fields, Name, ParseState
 
-_SEAL = "sluice:"
+_THINKING_PREFIX = "sluice:"
 _OPAQUE = ("encrypted_", "cache_control")
 
 CUSTOM_INPUT = "input"  # a custom tool takes free text, which becomes its one parameter
@@ -29,19 +29,39 @@ class TextPart(Fields):
     text: str
 
 
+class ToolSet:
+    """The tools as the conversation has left them. A later definition replaces an earlier one."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[str, tuple[Json, bool]] = {}
+        self.removed: set[str] = set()
+
+    def define(self, name: str, description: str | None, schema: Json | None, strict: bool) -> None:
+        function = {"name": name, "description": description, "parameters": schema}
+        self._definitions[name] = {k: v for k, v in function.items() if v is not None}, strict
+        self.removed.discard(name)
+
+    def functions(self) -> list[Json]:
+        offered = (f for name, (f, _) in self._definitions.items() if name not in self.removed)
+        return [{"type": "function", "function": function} for function in offered]
+
+    def strict_names(self) -> set[str]:
+        return {name for name, (_, strict) in self._definitions.items() if strict} - self.removed
+
+
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def placeholder(kind: str, where: str, reading: Reading) -> Json:
+def placeholder(kind: str, where: str, parsing: ParseState) -> Json:
     """A note in the place of an image or a file, if the server allows that."""
-    if not reading.image_placeholders:
+    if not parsing.image_placeholders:
         raise invalid(
             where,
             f"{kind} input is not supported, because this server reads only text. "
             "With `--images placeholder` it puts a note in its place",
         )
-    reading.ignored.append(where)
+    parsing.ignored.append(where)
     return text_part(f"[{kind} omitted: this model cannot see it]")
 
 
@@ -80,11 +100,6 @@ def without_billing_line(content: object) -> object:
     return content
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
-
-
 def function_call(call_id: str, name: str, arguments: Json | str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -114,14 +129,16 @@ def past_arguments(arguments: str | Json) -> Json:
     return whole if isinstance(whole, dict) else {"arguments": arguments}
 
 
-def seal(thinking: str) -> str:
+def encode_thinking(thinking: str) -> str:
     """For the opaque fields in which clients carry thinking to the next turn. Not encrypted."""
-    return _SEAL + base64.b64encode(thinking.encode()).decode()
+    return _THINKING_PREFIX + base64.b64encode(thinking.encode()).decode()
 
 
-def unseal(sealed: str) -> str:
-    """Empty for what another server sealed."""
+def decode_thinking(encoded: str) -> str:
+    """Empty for what another server encoded."""
+    if not encoded.startswith(_THINKING_PREFIX):
+        return ""
     try:
-        return base64.b64decode(sealed[len(_SEAL) :]).decode() if sealed.startswith(_SEAL) else ""
+        return base64.b64decode(encoded.removeprefix(_THINKING_PREFIX)).decode()
     except ValueError:
         return ""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-_LONGEST_EAGER = 8  # items of a list
+_MAX_EAGER = 8  # items of a list
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class LazyList:
 
 def mapped(function: Callable[..., object], *columns: Sequence[Any]) -> list[object] | LazyList:
     """`map` as a JSON array."""
-    if len(columns[0]) <= _LONGEST_EAGER:
+    if len(columns[0]) <= _MAX_EAGER:
         return list(map(function, *columns))
     return LazyList(lambda: map(function, *columns))
 

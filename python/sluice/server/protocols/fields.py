@@ -17,7 +17,8 @@ from pydantic import (
 from sluice.server import limits
 from sluice.server.body import field_name
 from sluice.server.errors import invalid
-from sluice.server.request import UNLIMITED, Json
+from sluice.server.inputs import UNLIMITED, Json
+from sluice.text.capabilities import Effort
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ TokenLimit = Annotated[int, Field(ge=0), _MINUS_ONE_IS_UNLIMITED]
 PositiveTokenLimit = Annotated[int, Field(ge=1), _MINUS_ONE_IS_UNLIMITED]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Tools = Annotated[Items[Json], Field(max_length=limits.TOOLS)]
+Content = str | Items[Json]
 Stops = Annotated[
     Items[Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]],
     Field(max_length=limits.STOPS),
@@ -45,7 +47,7 @@ _Seed = Annotated[
 
 
 @dataclass
-class Reading:
+class ParseState:
     """The state of reading one body."""
 
     image_placeholders: bool
@@ -72,25 +74,29 @@ class Fields(BaseModel):
             raise _first_problem(error, value, where) from None
 
 
+class EffortConfig(Fields):
+    effort: Effort | None = None
+
+
 class Options(Fields):
     """An object in which a field that sluice does not read must not pass unnoticed."""
 
-    INERT: ClassVar[frozenset[str]] = frozenset()
+    NO_OP: ClassVar[frozenset[str]] = frozenset()
     """Fields that cannot change the reply."""
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, str]]] = {}
     """Fields that would: the one value that is accepted, and advice."""
 
-    def check_unread(self, reading: Reading, prefix: str = "") -> None:
+    def check_unread(self, parsing: ParseState, prefix: str = "") -> None:
         for name, value in (self.model_extra or {}).items():
             if name in self.UNSUPPORTED:
                 neutral, advice = self.UNSUPPORTED[name]
                 if value != neutral:
                     raise invalid(prefix + name, f"not supported{advice and '; '}{advice}")
-            elif name not in self.INERT:
-                reading.ignored.append(prefix + name)
+            elif name not in self.NO_OP:
+                parsing.ignored.append(prefix + name)
         for name, value in vars(self).items():
             if isinstance(value, Options):
-                value.check_unread(reading, f"{prefix}{name}.")
+                value.check_unread(parsing, f"{prefix}{name}.")
 
 
 class Sampling(Fields):

@@ -5,23 +5,23 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.events import Reply
-from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.inputs import AnswerFormat, Conversation, GenerateInput, Json
+from sluice.server.protocols.base import GenerationRequest, ResponseInfo, Writer
 from sluice.server.protocols.content import Typed
 from sluice.server.protocols.fields import (
+    Content,
+    EffortConfig,
     Fields,
     Items,
     Name,
     Options,
-    Reading,
+    ParseState,
     Stops,
     TokenLimit,
     Tools,
 )
-from sluice.server.protocols.messages_history import Content, History, Message
-from sluice.server.protocols.messages_writer import MessageWriter
-from sluice.server.request import AnswerFormat, Conversation, Json, Request
-from sluice.text.traits import Effort
+from sluice.server.protocols.messages_history import History, Message
+from sluice.server.protocols.messages_writer import MessagesWriter
 
 
 class _ToolChoice(Fields):
@@ -41,8 +41,7 @@ class _Format(Fields):
     definition: Json = Field(alias="schema")
 
 
-class _OutputConfig(Options):
-    effort: Effort | None = None
+class _OutputConfig(Options, EffortConfig):
     format: _Format | None = None
 
 
@@ -50,9 +49,9 @@ class _ContextManagement(Options):
     edits: Items[Typed] = Field(default_factory=list)
 
 
-class CountTokensBody(GenerationBody):
+class CountTokensRequest(GenerationRequest):
     ID_PREFIX = "msg_"
-    INERT = frozenset(
+    NO_OP = frozenset(
         {"betas", "cache_control", "inference_geo", "metadata", "service_tier", "speed"}
     )
     UNSUPPORTED: ClassVar[dict[str, tuple[object, str]]] = {
@@ -73,9 +72,9 @@ class CountTokensBody(GenerationBody):
     context_management: _ContextManagement = Field(default_factory=_ContextManagement)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
-    def request(self, reading: Reading) -> Request:
+    def to_input(self, parsing: ParseState) -> GenerateInput:
         answer = self.output_config.format or self.output_format
-        history = self._history(reading)
+        history = self._history(parsing)
         ends_with_answer = history.messages[-1]["role"] == self.messages[-1].role == "assistant"
         conversation = Conversation(
             messages=history.messages,
@@ -83,10 +82,10 @@ class CountTokensBody(GenerationBody):
             variables=self.chat_template_kwargs,
             thinks_by_default=False,
             effort=history.effort,
-            tools=history.tools(),
-            strict_tools=history.strict_names(),
+            tools=history.tools.functions(),
+            strict_tools=history.tools.strict_names(),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
-            ignored=reading.ignored,
+            ignored=parsing.ignored,
         )
         if answer:
             where = "output_config.format"
@@ -96,23 +95,19 @@ class CountTokensBody(GenerationBody):
             conversation.thinking_budget = self.thinking.budget_tokens
         self._choose_tools(conversation)
         # Which thinking stays in the prompt is the template's choice. Nothing else is cleared.
-        reading.ignored += [
+        parsing.ignored += [
             f"context_management.edits[{index}]"
             for index, edit in enumerate(self.context_management.edits)
             if not edit.type.startswith("clear_thinking")
         ]
-        return Request(
-            source=conversation,
-            source_field="messages",
-            sampling=self.sampling(stop=self.stop_sequences),
-        )
+        return GenerateInput(source=conversation, sampling=self.sampling(stop=self.stop_sequences))
 
-    def writer(self, reply: Reply) -> Writer:
+    def writer(self, info: ResponseInfo) -> Writer:
         hidden = self.thinking is not None and self.thinking.display == "omitted"
-        return MessageWriter(reply, hide_thinking=hidden)
+        return MessagesWriter(info, hide_thinking=hidden)
 
-    def _history(self, reading: Reading) -> History:
-        history = History(reading, self.output_config.effort)
+    def _history(self, parsing: ParseState) -> History:
+        history = History(parsing, self.output_config.effort)
         for index, fields in enumerate(self.tools):
             history.define_tool(fields, f"tools[{index}]")
         history.add(self.messages)
@@ -133,5 +128,5 @@ class CountTokensBody(GenerationBody):
                 raise invalid("tool_choice.name", "field required")
 
 
-class MessagesBody(CountTokensBody):
+class MessagesRequest(CountTokensRequest):
     max_tokens: TokenLimit  # 0 only puts the prompt in the cache

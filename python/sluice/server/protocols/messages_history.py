@@ -7,22 +7,28 @@ from typing import Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
+from sluice.server.inputs import Json
 from sluice.server.protocols.content import (
     TextPart,
+    ToolSet,
     Typed,
+    decode_thinking,
     function_call,
-    function_tool,
     placeholder,
     readable,
     text_part,
     tool_message,
-    unseal,
 )
-from sluice.server.protocols.fields import Fields, Items, Name, Options, Reading
-from sluice.server.request import Json
-from sluice.text.traits import Effort
-
-Content = str | Items[Json]
+from sluice.server.protocols.fields import (
+    Content,
+    EffortConfig,
+    Fields,
+    Items,
+    Name,
+    Options,
+    ParseState,
+)
+from sluice.text.capabilities import Effort
 
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 # Of the tools that Anthropic runs. Their content is structured.
@@ -36,15 +42,11 @@ _SERVER_RESULTS = {
 _NOT_FOR_THE_MODEL = ("fallback", "mcp_tool_listing", "redacted_thinking")
 
 
-class _TurnConfig(Fields):
-    effort: Effort | None = None
-
-
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Content | None = None
     clear_at: Literal["never", "next_user_message"] = "never"
-    output_config: _TurnConfig = Field(default_factory=_TurnConfig)
+    output_config: EffortConfig = Field(default_factory=EffortConfig)
 
 
 class _ThinkingBlock(Fields):
@@ -103,7 +105,7 @@ class _SearchResult(Fields):
 
 
 class _Tool(Options):
-    INERT = frozenset({"cache_control", "defer_loading", "eager_input_streaming", "type"})
+    NO_OP = frozenset({"cache_control", "defer_loading", "eager_input_streaming", "type"})
 
     name: Name
     description: str | None = None
@@ -119,29 +121,21 @@ class _Block:
 
 
 class History:
-    def __init__(self, reading: Reading, effort: Effort | None) -> None:
-        self._reading = reading
-        self._tools: dict[str, _Tool] = {}
-        self._removed: set[str] = set()
+    def __init__(self, parsing: ParseState, effort: Effort | None) -> None:
+        self._parsing = parsing
         self._turn: Json | None = None  # the message that blocks are being added to
         self.messages: list[Json] = []
+        self.tools = ToolSet()
         self.effort = effort
         """As the latest system message left it."""
-
-    def tools(self) -> list[Json]:
-        return [function_tool(t.name, t.description, t.input_schema) for t in self._offered()]
-
-    def strict_names(self) -> set[str]:
-        return {tool.name for tool in self._offered() if tool.strict}
 
     def define_tool(self, fields: Json, where: str) -> None:
         if fields.get("type") in (None, "custom"):
             tool = _Tool.read(fields, where)
-            tool.check_unread(self._reading, f"{where}.")
-            self._tools[tool.name] = tool
-            self._removed.discard(tool.name)
+            tool.check_unread(self._parsing, f"{where}.")
+            self.tools.define(tool.name, tool.description, tool.input_schema, tool.strict)
         else:  # one that Anthropic defines or runs
-            self._reading.ignored.append(f"{where}:{Typed.read(fields, where).type}")
+            self._parsing.ignored.append(f"{where}:{Typed.read(fields, where).type}")
 
     def add(self, messages: list[Message]) -> None:
         last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
@@ -160,13 +154,10 @@ class History:
     def text(self, content: Content, where: str) -> list[Json]:
         return [part for block in _blocks(content, where) for part in self._parts(block)]
 
-    def _offered(self) -> list[_Tool]:
-        return [tool for name, tool in self._tools.items() if name not in self._removed]
-
     def _add_block(self, role: str, block: _Block) -> None:
         kind, fields, where = block.kind, block.fields, block.where
         if kind in _NOT_FOR_THE_MODEL:
-            self._reading.ignored.append(where)
+            self._parsing.ignored.append(where)
         elif kind in ("tool_addition", "tool_removal"):
             self._change_tools(fields, where)
         elif kind == "compaction":
@@ -176,7 +167,7 @@ class History:
             self._turn = None
         elif kind == "thinking" and role == "assistant":
             thought, turn = _ThinkingBlock.read(fields, where), self._open_turn(role)
-            text = thought.thinking or unseal(thought.signature)
+            text = thought.thinking or decode_thinking(thought.signature)
             turn["reasoning_content"] = turn.get("reasoning_content", "") + text
         elif kind in _CALLS and role == "assistant":
             use, turn = _ToolUse.read(fields, where), self._open_turn(role)
@@ -195,11 +186,11 @@ class History:
         if change.tool.type == "tool_definition":
             self.define_tool(change.tool.definition, f"{where}.tool.definition")
         elif change.tool.type != "tool_reference":  # of an MCP server, which is never offered
-            self._reading.ignored.append(where)
+            self._parsing.ignored.append(where)
         elif change.type == "tool_removal":
-            self._removed.add(change.tool.name)
+            self.tools.removed.add(change.tool.name)
         else:
-            self._removed.discard(change.tool.name)
+            self.tools.removed.discard(change.tool.name)
 
     def _compact(self, compaction: _Compaction, where: str) -> None:
         """Its summary stands for the turns before it. Without one, the compaction failed."""
@@ -226,9 +217,9 @@ class History:
             case "text":
                 return [text_part(TextPart.read(fields, where).text)]
             case "image":
-                return [placeholder("image", where, self._reading)]
+                return [placeholder("image", where, self._parsing)]
             case "container_upload":
-                return [placeholder("file", where, self._reading)]
+                return [placeholder("file", where, self._parsing)]
             case "browser_state":
                 return [text_part(readable(fields))]
             case "tool_reference":  # deferred tools are in the prompt from the start
@@ -245,7 +236,7 @@ class History:
     def _document(self, document: _Document, where: str) -> list[Json]:
         source = document.source
         if source.type not in ("text", "content"):
-            return [placeholder("file", where, self._reading)]
+            return [placeholder("file", where, self._parsing)]
         heading = [text_part(f"{line}\n") for line in (document.title, document.context) if line]
         return heading + self.text(source.data or source.content, f"{where}.source.content")
 

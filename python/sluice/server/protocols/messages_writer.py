@@ -1,13 +1,13 @@
 """POST /v1/messages: writing Anthropic's reply, and its errors."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from sluice.server.errors import ApiError, ContextOverflowError
-from sluice.server.events import Reply
-from sluice.server.protocols.base import named_event, new_id
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import ResponseInfo, event_pieces, new_id
 from sluice.server.protocols.blocks import Block, BlockWriter
-from sluice.server.protocols.content import read_arguments, seal
-from sluice.server.request import Json
+from sluice.server.protocols.content import encode_thinking, read_arguments
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -29,26 +29,26 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class MessageWriter(BlockWriter):
-    def __init__(self, reply: Reply, *, hide_thinking: bool) -> None:
-        super().__init__(reply)
+class MessagesWriter(BlockWriter):
+    def __init__(self, info: ResponseInfo, *, hide_thinking: bool) -> None:
+        super().__init__(info)
         self._hide_thinking = hide_thinking
         self._content: list[Json] = []
 
-    def start(self) -> str:
+    def start(self) -> Iterator[str]:
         message = self._snapshot()
         message["usage"] |= {"output_tokens": 0, "output_tokens_details": None}
-        return named_event({"type": "message_start", "message": message})
+        return event_pieces({"type": "message_start", "message": message})
 
-    def keep_alive(self) -> str:
-        return named_event({"type": "ping"})
+    def keep_alive(self) -> Iterator[str]:
+        return event_pieces({"type": "ping"})
 
-    def end(self) -> str:
+    def end(self) -> Iterator[str]:
         delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-        return named_event(delta) + named_event({"type": "message_stop"})
+        return chain(event_pieces(delta), event_pieces({"type": "message_stop"}))
 
-    def fail(self, error: ApiError) -> str:
-        return named_event(error_body(error))
+    def fail(self, error: ApiError) -> Iterator[str]:
+        return event_pieces(error_body(error))
 
     def _open(self, block: Block) -> Iterator[Json]:
         content: Json
@@ -78,7 +78,7 @@ class MessageWriter(BlockWriter):
             case "thinking":
                 # Clients drop thinking that has no signature. Hidden thinking travels inside it.
                 shown, hidden = ("", block.text) if self._hide_thinking else (block.text, "")
-                content |= {"thinking": shown, "signature": seal(hidden)}
+                content |= {"thinking": shown, "signature": encode_thinking(hidden)}
                 yield _delta(block, type="signature_delta", signature=content["signature"])
             case "text":
                 content["text"] = block.text
@@ -88,24 +88,24 @@ class MessageWriter(BlockWriter):
 
     def _snapshot(self) -> Json:
         return {
-            "id": self._reply.id,
+            "id": self._info.id,
             "type": "message",
             "role": "assistant",
-            "model": self._reply.model,
+            "model": self._info.model,
             "content": self._content,
             **self._ending(),
             "usage": self._usage(),
         }
 
     def _ending(self) -> Json:
-        if self._finish == "stop" and isinstance(self._stop, str):
-            return {"stop_reason": "stop_sequence", "stop_sequence": self._stop}
-        if self._context_full:
+        if self._latest.finish == "stop" and isinstance(self._latest.stop, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": self._latest.stop}
+        if self._latest.context_full:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
-        return {"stop_reason": _STOP_REASONS[self._finish], "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[self._latest.finish], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        usage = self._reply.usage
+        usage = self._info.usage
         return {
             "input_tokens": usage.prompt - usage.cached,  # here the two add up to the prompt
             "cache_read_input_tokens": usage.cached,

@@ -3,20 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from sluice._core import Logprobs
+from sluice.output_processor import Delta
 from sluice.server import limits
 from sluice.server.errors import ApiError, invalid
-from sluice.server.events import Delta, Logprobs, Reply, whole_choices
-from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import GenerationRequest, ResponseInfo, Writer
 from sluice.server.protocols.encoding import LazyList, json_pieces, to_json
 from sluice.server.protocols.fields import Options
-from sluice.server.request import Json
+from sluice.text.events import joined
 from sluice.text.tokenizer import Tokenizer
 
-INERT_FIELDS = frozenset(
+NO_OP_FIELDS = frozenset(
     {
         "metadata",
         "prompt_cache_key",
@@ -97,13 +100,13 @@ class TokenNames:
 
 
 class StreamOptions(Options):
-    INERT = frozenset({"include_obfuscation"})
+    NO_OP = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class ChoicesBody(GenerationBody):
+class ChoicesRequest(GenerationRequest):
     """The fields of both completion routes."""
 
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
@@ -126,13 +129,13 @@ class ChoicesWriter(Writer):
     WHOLE: ClassVar[str]  # the values of `object`
     CHUNK: ClassVar[str]
 
-    def __init__(self, body: ChoicesBody, reply: Reply) -> None:
-        self._reply = reply
-        self._names = TokenNames(reply.tokenizer, as_ids=body.return_tokens_as_token_ids)
+    def __init__(self, body: ChoicesRequest, info: ResponseInfo) -> None:
+        self._info = info
+        self._names = TokenNames(info.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._options = body.stream_options
         self._with_token_ids = body.return_token_ids
         self._begun: set[int] = set()
-        self._head = {"id": reply.id, "created": reply.created, "model": reply.model}
+        self._head = {"id": info.id, "created": info.created, "model": info.model}
         # What all chunks begin with is encoded once.
         self._chunk_head = to_json(self._head | {"object": self.CHUNK}).removesuffix("}")
 
@@ -141,15 +144,15 @@ class ChoicesWriter(Writer):
         """The route's own fields of a choice."""
 
     def whole(self, deltas: Iterable[Delta]) -> Json:
-        choices = LazyList(lambda: map(partial(self._choice, whole=True), whole_choices(deltas)))
+        choices = LazyList(lambda: map(partial(self._choice, whole=True), _whole_choices(deltas)))
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
     def start(self) -> Iterable[str]:
         return []
 
     def write(self, delta: Delta) -> Iterator[str]:
-        is_news = delta.parts or delta.finish or delta.logprobs or self._with_token_ids
-        if is_news or delta.choice not in self._begun:
+        has_content = delta.parts or delta.finish or delta.logprobs or self._with_token_ids
+        if has_content or delta.choice not in self._begun:
             choice = self._choice(delta, whole=False)
             yield from self._chunk([choice], with_usage=self._options.continuous_usage_stats)
 
@@ -174,7 +177,7 @@ class ChoicesWriter(Writer):
         if self._with_token_ids:
             choice["token_ids"] = delta.tokens
             if first:
-                choice["prompt_token_ids"] = self._reply.prompts[delta.choice]
+                choice["prompt_token_ids"] = self._info.prompts[delta.choice]
         return choice
 
     def _chunk(self, choices: list[Json], *, with_usage: bool) -> Iterator[str]:
@@ -184,7 +187,7 @@ class ChoicesWriter(Writer):
         yield f"{usage}}}\n\n"
 
     def _usage(self) -> Json:
-        usage = self._reply.usage
+        usage = self._info.usage
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.output,
@@ -192,3 +195,13 @@ class ChoicesWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
+
+
+def _whole_choices(deltas: Iterable[Delta]) -> Iterator[Delta]:
+    """One Delta for each choice, from deltas that are in order of choice."""
+    for choice, run in groupby(deltas, lambda delta: delta.choice):
+        whole = Delta(choice)
+        for delta in run:
+            whole.extend(delta)
+        whole.parts = joined(whole.parts)
+        yield whole

@@ -5,25 +5,25 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.events import Reply
-from sluice.server.protocols.base import GenerationBody, Writer
+from sluice.server.inputs import Conversation, GenerateInput, Json
+from sluice.server.protocols.base import GenerationRequest, ResponseInfo, Writer
 from sluice.server.protocols.chat import ThinkingFields
 from sluice.server.protocols.content import Typed
 from sluice.server.protocols.fields import (
+    Content,
+    EffortConfig,
     Fields,
     Items,
     Options,
+    ParseState,
     PositiveTokenLimit,
-    Reading,
     Tools,
     TopLogprobs,
 )
-from sluice.server.protocols.openai import INERT_FIELDS, UNSUPPORTED_FIELDS
-from sluice.server.protocols.responses_history import STATELESS, Content, Format, History
-from sluice.server.protocols.responses_tools import Toolbox, ToolName
-from sluice.server.protocols.responses_writer import ResponseWriter
-from sluice.server.request import Conversation, Json, Request
-from sluice.text.traits import Effort
+from sluice.server.protocols.openai import NO_OP_FIELDS, UNSUPPORTED_FIELDS
+from sluice.server.protocols.responses_history import STATELESS, Format, History
+from sluice.server.protocols.responses_tools import ToolName, ToolRegistry
+from sluice.server.protocols.responses_writer import ResponsesWriter
 
 
 class _AllowedTools(Fields):
@@ -39,20 +39,18 @@ class _AllowedTools(Fields):
         ]
 
 
-class _Reasoning(Options):
-    INERT = frozenset({"summary", "generate_summary"})  # the thinking itself is returned
-
-    effort: Effort | None = None
+class _Reasoning(Options, EffortConfig):
+    NO_OP = frozenset({"summary", "generate_summary"})  # the thinking itself is returned
 
 
 class _TextConfig(Options):
     format: Format = Field(default_factory=Format)
 
 
-class ResponsesBody(GenerationBody, ThinkingFields):
+class ResponsesRequest(GenerationRequest, ThinkingFields):
     ID_PREFIX = "resp_"
     # max_tool_calls counts only built-in tools.
-    INERT = INERT_FIELDS | {"client_metadata", "max_tool_calls", "stream_options"}
+    NO_OP = NO_OP_FIELDS | {"client_metadata", "max_tool_calls", "stream_options"}
     UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
         "background": (False, "nothing is stored"),
         "conversation": (None, STATELESS),
@@ -76,47 +74,47 @@ class ResponsesBody(GenerationBody, ThinkingFields):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Json = Field(default_factory=dict)
 
-    _toolbox: Toolbox
+    _registry: ToolRegistry
 
-    def request(self, reading: Reading) -> Request:
+    def to_input(self, parsing: ParseState) -> GenerateInput:
         if self.store:
-            reading.ignored.append("store")
+            parsing.ignored.append("store")
         if self.truncation == "auto":  # a prompt that is too long is still an error
-            reading.ignored.append("truncation")
-        self._toolbox = Toolbox(reading)
-        self._toolbox.add(self.tools, "tools")
-        history = self._history(reading)
+            parsing.ignored.append("truncation")
+        self._registry = ToolRegistry(parsing)
+        self._registry.add(self.tools, "tools")
+        history = self._history(parsing)
         conversation = Conversation(
             messages=history.messages,
+            field_name="input",
             variables=self.variables(history.effort),
             effort=history.effort,
             thinking_budget=self.budget(),
-            tools=self._toolbox.functions(),
-            strict_tools=self._toolbox.strict_names(),
+            tools=self._registry.functions(),
+            strict_tools=self._registry.strict_names(),
             parallel_calls=self.parallel_tool_calls,
             answer=history.answer,
-            ignored=reading.ignored,
+            ignored=parsing.ignored,
         )
         self._choose_tools(conversation)
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return Request(
+        return GenerateInput(
             source=conversation,
-            source_field="input",
             sampling=self.sampling(max_tokens=self.max_output_tokens),
             logprobs=self.top_logprobs if with_logprobs else None,
         )
 
-    def writer(self, reply: Reply) -> Writer:
+    def writer(self, info: ResponseInfo) -> Writer:
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
         echoed |= {"reasoning", "temperature", "tool_choice", "top_logprobs", "top_p"}
         settings = self.model_dump(include=echoed) | {
             "text": {"format": self.text.format.model_dump(by_alias=True, exclude_none=True)},
-            "tools": self._toolbox.offered,
+            "tools": self._registry.offered,
             "store": False,
             "truncation": "disabled",
         }
-        seals = "reasoning.encrypted_content" in self.include
-        return ResponseWriter(reply, settings, self._toolbox, seal_thinking=seals)
+        encodes = "reasoning.encrypted_content" in self.include
+        return ResponsesWriter(info, settings, self._registry, with_encrypted=encodes)
 
     def _choose_tools(self, conversation: Conversation) -> None:
         if isinstance(self.tool_choice, str):
@@ -132,9 +130,9 @@ class ResponsesBody(GenerationBody, ThinkingFields):
             case built_in:
                 raise invalid("tool_choice.type", f"the server has no tool of type {built_in!r}")
 
-    def _history(self, reading: Reading) -> History:
+    def _history(self, parsing: ParseState) -> History:
         answer = self.text.format.answer("text.format")
-        history = History(self._toolbox, reading, self.reasoning.effort, answer)
+        history = History(self._registry, parsing, self.reasoning.effort, answer)
         if self.instructions:
             history.messages.append({"role": "system", "content": self.instructions})
         if isinstance(self.input, str):

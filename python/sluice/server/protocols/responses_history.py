@@ -7,10 +7,12 @@ from typing import Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
+from sluice.server.inputs import AnswerFormat, Json
 from sluice.server.protocols.content import (
     CUSTOM_INPUT,
     TextPart,
     Typed,
+    decode_thinking,
     function_call,
     note,
     past_arguments,
@@ -18,14 +20,10 @@ from sluice.server.protocols.content import (
     readable,
     text_part,
     tool_message,
-    unseal,
 )
-from sluice.server.protocols.fields import Fields, Items, Reading, Tools
-from sluice.server.protocols.responses_tools import Toolbox, ToolName, ToolUpdate
-from sluice.server.request import AnswerFormat, Json
-from sluice.text.traits import Effort
-
-Content = str | Items[Json]
+from sluice.server.protocols.fields import Content, EffortConfig, Fields, Items, ParseState, Tools
+from sluice.server.protocols.responses_tools import ToolName, ToolRegistry, ToolUpdate
+from sluice.text.capabilities import Effort
 
 STATELESS = "nothing is stored, so send the whole conversation as input"
 
@@ -99,7 +97,7 @@ class _ReasoningItem(Fields):
     def text(self) -> str:
         return (
             "".join(part.text for part in self.content)
-            or unseal(self.encrypted_content)
+            or decode_thinking(self.encrypted_content)
             or "\n\n".join(part.text for part in self.summary)
         )
 
@@ -132,16 +130,12 @@ class _TimeReminder(Fields):
     current_time: str
 
 
-class _ReasoningUpdate(Fields):
-    effort: Effort | None = None
-
-
 class _TextUpdate(Fields):
     format: Format
 
 
 class _ConfigurationUpdate(Fields):
-    reasoning: _ReasoningUpdate = Field(default_factory=_ReasoningUpdate)
+    reasoning: EffortConfig = Field(default_factory=EffortConfig)
     text: _TextUpdate | None = None
     tools: ToolUpdate = Field(default_factory=ToolUpdate)
 
@@ -150,10 +144,14 @@ class History:
     """Gathers items into messages. One turn of the assistant is several items."""
 
     def __init__(
-        self, toolbox: Toolbox, reading: Reading, effort: Effort | None, answer: AnswerFormat | None
+        self,
+        registry: ToolRegistry,
+        parsing: ParseState,
+        effort: Effort | None,
+        answer: AnswerFormat | None,
     ) -> None:
-        self._toolbox = toolbox
-        self._reading = reading
+        self._registry = registry
+        self._parsing = parsing
         self.messages: list[Json] = []
         self.effort = effort
         self.answer = answer
@@ -222,7 +220,7 @@ class History:
         content: str | list[Json]
         match item.get("output"):
             case {"type": "computer_screenshot"} | {"frames": _} | {"audio": _}:
-                content = [placeholder("image", f"{where}.output", self._reading)]
+                content = [placeholder("image", f"{where}.output", self._parsing)]
             case str(text) if text:
                 content = text
             case _:
@@ -236,25 +234,25 @@ class History:
 
     def _tool_search_output(self, item: Json, where: str) -> None:
         found = _ToolList.read(item, where)
-        names = ", ".join(self._toolbox.add(found.tools, f"{where}.tools")) or "none"
+        names = ", ".join(self._registry.add(found.tools, f"{where}.tools")) or "none"
         self.messages.append(tool_message(found.identity(), f"[tools available: {names}]"))
 
     def _additional_tools(self, item: Json, where: str) -> None:
-        self._toolbox.add(_ToolList.read(item, where).tools, f"{where}.tools")
+        self._registry.add(_ToolList.read(item, where).tools, f"{where}.tools")
 
     def _configuration_update(self, item: Json, where: str) -> None:
         update = _ConfigurationUpdate.read(item, where)
         self.effort = update.reasoning.effort or self.effort
         if update.text:
             self.answer = update.text.format.answer(f"{where}.text.format")
-        self._toolbox.update(update.tools, f"{where}.tools")
+        self._registry.update(update.tools, f"{where}.tools")
 
     def _time_reminder(self, item: Json, where: str) -> None:
         time = _TimeReminder.read(item, where).current_time
         self.messages.append(note(f"The current time is {time}."))
 
     def _ignore(self, _item: Json, where: str) -> None:
-        self._reading.ignored.append(where)
+        self._parsing.ignored.append(where)
 
     def _turn(self) -> Json:
         if not self.messages or self.messages[-1]["role"] != "assistant":
@@ -282,7 +280,7 @@ class History:
                     raise invalid(where, "only the server that encrypted this can read it")
                 return text_part(text)
             case kind if kind in _MEDIA:
-                return placeholder(_MEDIA[kind], where, self._reading)
+                return placeholder(_MEDIA[kind], where, self._parsing)
             case other:
                 raise invalid(f"{where}.type", f"content of type {other!r} is not supported")
 

@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import Field
 
 from sluice.server.errors import invalid
-from sluice.server.protocols.content import CUSTOM_INPUT, Typed, function_tool
-from sluice.server.protocols.fields import Fields, Name, Reading, Tools
-from sluice.server.request import Json
+from sluice.server.inputs import Json
+from sluice.server.protocols.content import CUSTOM_INPUT, ToolSet, Typed
+from sluice.server.protocols.fields import Fields, Name, ParseState, Tools
 
 
 class ToolName(Fields):
@@ -59,24 +59,16 @@ class ClientTool:
     name: str
     namespace: str = ""
     custom: bool = False
-    strict: bool = False
 
 
-class Toolbox:
-    """The tools as the conversation has left them. A later definition replaces an earlier one."""
+class ToolRegistry(ToolSet):
+    """Flattens namespaces and custom tools, and remembers what the client calls each."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, parsing: ParseState) -> None:
+        super().__init__()
+        self._parsing = parsing
         self._tools: dict[str, ClientTool] = {}
-        self._functions: dict[str, Json] = {}
-        self._removed: set[str] = set()
         self.offered: list[Json] = []  # as they came, without those that are skipped
-
-    def functions(self) -> list[Json]:
-        return [tool for name, tool in self._functions.items() if name not in self._removed]
-
-    def strict_names(self) -> set[str]:
-        return {name for name, tool in self._tools.items() if tool.strict} - self._removed
 
     def find(self, name: str) -> ClientTool:
         """A name that the model made up is passed on, for the client to answer."""
@@ -98,14 +90,14 @@ class Toolbox:
             ("add", update.add) if update.replace is None else ("replace", update.replace)
         )
         if update.replace is not None:
-            self._removed = set(self._tools)
+            self.removed = set(self._tools)
         for index, reference in enumerate(update.remove):
-            self._removed.update(self._referred(reference, f"{where}.remove[{index}]"))
+            self.removed.update(self._referred(reference, f"{where}.remove[{index}]"))
         for index, fields in enumerate(entries):
             place = f"{where}.{field}[{index}]"
             entry = _Entry.read(fields, place)
             if entry.definition is None:
-                self._removed -= self._referred(entry.reference, f"{place}.reference")
+                self.removed -= self._referred(entry.reference, f"{place}.reference")
             else:
                 self._define(entry.definition, f"{place}.definition")
 
@@ -125,7 +117,7 @@ class Toolbox:
             case "namespace":
                 names = self._define_namespace(_Namespace.read(fields, where), where)
             case built_in:
-                self._reading.ignored.append(f"{where}:{built_in}")
+                self._parsing.ignored.append(f"{where}:{built_in}")
                 return []
         self.offered.append(fields)
         return names
@@ -150,15 +142,14 @@ class Toolbox:
                 text["description"] = (
                     f"Follows this {grammar.syntax} grammar:\n{grammar.definition}"
                 )
-                self._reading.ignored.append(f"{where}.format")
+                self._parsing.ignored.append(f"{where}.format")
             parameters = {
                 "type": "object",
                 "properties": {CUSTOM_INPUT: text},
                 "required": [CUSTOM_INPUT],
             }
-        self._tools[name] = ClientTool(tool.name, namespace, tool.type == "custom", tool.strict)
-        self._functions[name] = function_tool(name, tool.description, parameters)
-        self._removed.discard(name)
+        self._tools[name] = ClientTool(tool.name, namespace, tool.type == "custom")
+        self.define(name, tool.description, parameters, tool.strict)
         return name
 
 

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from itertools import count
 
+from sluice._core import Logprobs
+from sluice.output_processor import Delta
 from sluice.server.errors import ApiError
-from sluice.server.events import Delta, Logprobs, Reply
-from sluice.server.protocols.base import event_pieces, new_id
+from sluice.server.inputs import Json
+from sluice.server.protocols.base import ResponseInfo, event_pieces, new_id
 from sluice.server.protocols.blocks import Block, BlockWriter
-from sluice.server.protocols.content import CUSTOM_INPUT, read_arguments, seal
+from sluice.server.protocols.content import CUSTOM_INPUT, encode_thinking, read_arguments
 from sluice.server.protocols.encoding import mapped
 from sluice.server.protocols.openai import TokenNames, error_body
-from sluice.server.protocols.responses_tools import Toolbox
-from sluice.server.request import Json
+from sluice.server.protocols.responses_tools import ToolRegistry
 
 # For each type of item: the prefix of its id, the stem of its events, and the field of its text.
 _ITEMS = {
@@ -24,15 +25,15 @@ _ITEMS = {
 _Scored = tuple[int, Logprobs]  # a token
 
 
-class ResponseWriter(BlockWriter):
+class ResponsesWriter(BlockWriter):
     def __init__(
-        self, reply: Reply, settings: Json, toolbox: Toolbox, *, seal_thinking: bool
+        self, info: ResponseInfo, settings: Json, registry: ToolRegistry, *, with_encrypted: bool
     ) -> None:
-        super().__init__(reply)
+        super().__init__(info)
         self._settings = settings
-        self._toolbox = toolbox
-        self._seal_thinking = seal_thinking
-        self._names = TokenNames(reply.tokenizer)
+        self._registry = registry
+        self._with_encrypted = with_encrypted
+        self._names = TokenNames(info.tokenizer)
         self._sequence = count()
         self._output: list[Json] = []  # finished items
         self._item: Json = {}  # the open one
@@ -72,7 +73,7 @@ class ResponseWriter(BlockWriter):
             case "text":
                 item = {"type": "message", "role": "assistant", "content": []}
             case "call":
-                tool = self._toolbox.find(block.name)
+                tool = self._registry.find(block.name)
                 kind = "custom_tool_call" if tool.custom else "function_call"
                 item = {"type": kind, "call_id": new_id("call_"), "name": tool.name}
                 item[_ITEMS[kind][2]] = ""
@@ -100,7 +101,8 @@ class ResponseWriter(BlockWriter):
     def _close(self, block: Block) -> Iterator[Json]:
         _, stem, field = _ITEMS[self._item["type"]]
         text = "".join(self._pieces)
-        item = self._item | {"status": "incomplete" if self._finish == "length" else "completed"}
+        is_cut = self._latest.finish == "length"
+        item = self._item | {"status": "incomplete" if is_cut else "completed"}
         extra = {"logprobs": self._entries(self._logprobs)} if block.kind == "text" else {}
         yield self._item_event(f"{stem}.done", block, **{field: text}, **extra)
         if block.kind == "call":
@@ -108,8 +110,8 @@ class ResponseWriter(BlockWriter):
         else:
             item["content"] = [self._part(text)]
             yield self._item_event("response.content_part.done", block, part=self._part(text))
-        if block.kind == "thinking" and self._seal_thinking:
-            item["encrypted_content"] = seal(text)
+        if block.kind == "thinking" and self._with_encrypted:
+            item["encrypted_content"] = encode_thinking(text)
         self._output.append(item)
         yield self._event("response.output_item.done", output_index=block.index, item=item)
 
@@ -134,21 +136,20 @@ class ResponseWriter(BlockWriter):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def _status(self) -> str:
-        return {None: "in_progress", "length": "incomplete"}.get(self._finish, "completed")
+        return {None: "in_progress", "length": "incomplete"}.get(self._latest.finish, "completed")
 
     def _snapshot(self) -> Json:
-        usage = self._reply.usage
-        cut = self._finish == "length"
+        usage, finish = self._info.usage, self._latest.finish
         return self._settings | {
-            "id": self._reply.id,
+            "id": self._info.id,
             "object": "response",
-            "created_at": self._reply.created,
-            "model": self._reply.model,
+            "created_at": self._info.created,
+            "model": self._info.model,
             "status": self._status(),
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if finish == "length" else None,
             "output": self._output,
-            "usage": self._finish
+            "usage": finish
             and {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

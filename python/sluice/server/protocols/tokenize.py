@@ -5,23 +5,23 @@ from typing import Annotated
 from pydantic import Field
 
 from sluice.server import limits
-from sluice.server.protocols.base import Body
+from sluice.server.protocols.base import BaseRequest
 from sluice.server.protocols.chat import ChatFields
 from sluice.server.protocols.fields import Items, Token
 
 
-class TokenizeBody(Body):
+class TokenizeRequest(BaseRequest):
     return_token_strs: bool = False
 
 
-class TokenizeTextBody(TokenizeBody):
+class TokenizeTextRequest(TokenizeRequest):
     prompt: Annotated[str, Field(max_length=limits.PROMPT_CHARACTERS)]
     add_special_tokens: bool = True
 
 
-class TokenizeChatBody(TokenizeBody, ChatFields):
+class TokenizeChatRequest(TokenizeRequest, ChatFields):
     pass
 
 
-class DetokenizeBody(Body):
+class DetokenizeRequest(BaseRequest):
     tokens: Annotated[Items[Token], Field(max_length=limits.DETOKENIZED_TOKENS)]

@@ -16,9 +16,9 @@ from sluice.text.grammar.constraints import (
     StrictCalls,
     ToolCalls,
 )
-from sluice.text.grammar.guide import Grammar, Vocabulary, summary
 from sluice.text.grammar.lark import LarkWriter
-from sluice.text.grammar.relaxing import Relaxer
+from sluice.text.grammar.matcher import Grammar, Vocabulary, summary
+from sluice.text.grammar.relaxing import SchemaRelaxer
 from sluice.text.prompt import ChatPrompt
 from sluice.text.schema import TooComplexError
 from sluice.text.tokenizer import Tokenizer
@@ -92,7 +92,7 @@ class _Build:
     def answer(self, answer: JsonAnswer) -> llguidance.LLMatcher:
         writer = LarkWriter(self._control_tokens)
         schema = {"type": "object"} if answer.schema is None else answer.schema
-        with _blaming("the response format's schema"):
+        with _errors_of("the response format's schema"):
             if not answer.strict:
                 schema = self._relaxed(schema, LarkWriter.json_answer, tool=None)
             rule = writer.json_answer(schema)
@@ -106,7 +106,7 @@ class _Build:
             self._call_body(writer, name, strict=name in calls.strict)
             for name in dict.fromkeys(calls.names)
         ]
-        with _blaming("tools: their schemas"):
+        with _errors_of("tools: their schemas"):
             rule = writer.calls(self._prompt.call_format, bodies, parallel=calls.parallel)
             return self._matcher(writer.flush(rule, after_thinking=self._may_think))
 
@@ -118,7 +118,7 @@ class _Build:
             else writer.free_call_body(call_format, name)
             for name in self._prompt.tools
         ]
-        with _blaming("tools: their schemas"):
+        with _errors_of("tools: their schemas"):
             return self._matcher(writer.flush(writer.opened_call(call_format, bodies)))
 
     def _call_body(self, writer: LarkWriter, name: str, *, strict: bool) -> str:
@@ -129,7 +129,7 @@ class _Build:
         def body(writer: LarkWriter, schema: Schema) -> str:
             return writer.call_body(call_format, name, schema)
 
-        with _blaming(f"tools: the schema of {name!r}"):
+        with _errors_of(f"tools: the schema of {name!r}"):
             if strict:
                 self._try(body, schema)
             else:
@@ -137,7 +137,7 @@ class _Build:
             return body(writer, schema)
 
     def _relaxed(self, schema: Schema, rule: Rule, *, tool: str | None) -> Schema:
-        relaxer = Relaxer(partial(self._compiles, rule), is_tool=tool is not None)
+        relaxer = SchemaRelaxer(partial(self._compiles, rule), is_tool=tool is not None)
         relaxed = relaxer.relax(schema)
         self.unenforced += [f"{tool or 'answer'}:{keyword}" for keyword in relaxer.dropped]
         return relaxed
@@ -188,7 +188,7 @@ class _TokenizerAdapter:
 
 
 @contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _errors_of(subject: str) -> Iterator[None]:
     try:
         yield
     except TooComplexError:

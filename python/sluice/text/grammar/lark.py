@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from sluice.errors import RequestError
-from sluice.text.calls import json_calls, xml_tags
-from sluice.text.calls.formats import (
+from sluice.text.grammar.schemas import SchemaCopier
+from sluice.text.grammar.strings import ANY_TEXT, literal, one_of, regex, string_conditions
+from sluice.text.schema import Branch, Budget, branches, type_of
+from sluice.text.tool_calls import json_calls, xml_tags
+from sluice.text.tool_calls.formats import (
     FUNCTION_END,
     FUNCTION_START,
     PARAMETER_END,
@@ -14,11 +17,8 @@ from sluice.text.calls.formats import (
     XML,
     CallFormat,
 )
-from sluice.text.calls.json_stream import LITERALS, NUMBER
-from sluice.text.calls.values import CONTAINERS, ValueType
-from sluice.text.grammar.schemas import SchemaCopier
-from sluice.text.grammar.strings import ANY_TEXT, literal, one_of, regex, string_conditions
-from sluice.text.schema import Branch, Budget, branches, type_of
+from sluice.text.tool_calls.json_stream import LITERALS, NUMBER
+from sluice.text.tool_calls.values import CONTAINERS, ValueType
 
 # Whitespace is bounded everywhere, or a model could write it without end.
 _ANSWER_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
@@ -219,5 +219,5 @@ def _closed(objects: list[Branch]) -> dict[str, Any]:
 
 def _check_name(name: str, *, is_xml: bool) -> None:
     parser = xml_tags if is_xml else json_calls
-    if not parser.NAME.fullmatch(name) or not 0 < len(name) <= parser.LONGEST_NAME:
+    if not parser.NAME.fullmatch(name) or not 0 < len(name) <= parser.MAX_NAME_LENGTH:
         raise RequestError(f"the name {name!r:.300} cannot be written in this model's calls")

@@ -22,7 +22,7 @@ _DEFINITIONS = {"$defs", "definitions"}
 _MAX_DEPTH = 32
 
 
-class Relaxer:
+class SchemaRelaxer:
     """Tries three schemas in turn: the whole, one without its awkward keywords, and its outline."""
 
     def __init__(self, compiles: Callable[[Schema], bool], *, is_tool: bool) -> None:
@@ -38,19 +38,19 @@ class Relaxer:
         if self._compiles(dict(schema)):
             return dict(schema)
         self._root = schema
-        relaxed: Schema = self._without_awkward(schema, 0)
+        relaxed: Schema = self._without_unsupported(schema, 0)
         if not self._is_tool or self._compiles(relaxed):
             return relaxed
         outline = self._outline(relaxed)
         return outline if self._compiles(outline) else {"additionalProperties": True}
 
-    def _without_awkward(self, schema: object, depth: int) -> Any:
+    def _without_unsupported(self, schema: object, depth: int) -> Any:
         if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
             is_kept = isinstance(schema, bool) or not self._is_tool
             return schema if is_kept else self._drop("schema")
 
         def each(schemas: Iterable[object]) -> list[Any]:
-            return [self._without_awkward(part, depth + 1) for part in schemas]
+            return [self._without_unsupported(part, depth + 1) for part in schemas]
 
         kept: Schema = {}
         for keyword, value in schema.items():

@@ -32,7 +32,7 @@ _MAX_SUBSCHEMAS = 100_000
 _MAX_PROPERTY_NAMES = 2000  # an object compiles in quadratic time
 _MAX_PROPERTY_PATTERNS = 16  # each two are compared
 _MAX_ALTERNATIVES = 256  # likewise
-_LARGEST_BOUND = 9 * 10**18  # llguidance has no room for the ends of a 64-bit integer
+_MAX_BOUND = 9 * 10**18  # llguidance has no room for the ends of a 64-bit integer
 
 
 class SchemaCopier:
@@ -182,8 +182,8 @@ def _plainer(schema: Mapping[str, Any], root: object) -> dict[str, Any]:
     if plain.get("type") in ("integer", ["integer", "null"], ["null", "integer"]):
         for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
             bound, sign = plain.get(keyword), 1 if keyword.endswith("aximum") else -1
-            if isinstance(bound, int | float) and sign * bound > _LARGEST_BOUND:
-                plain[keyword] = sign * _LARGEST_BOUND
+            if isinstance(bound, int | float) and sign * bound > _MAX_BOUND:
+                plain[keyword] = sign * _MAX_BOUND
     return plain
 
 

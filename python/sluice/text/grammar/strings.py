@@ -5,8 +5,8 @@ import re
 from llguidance import regex_to_lark
 
 from sluice.errors import RequestError
-from sluice.text.calls.formats import to_json
 from sluice.text.schema import Branch
+from sluice.text.tool_calls.formats import to_json
 
 ANY_TEXT = "(?s:.*)"
 
@@ -25,8 +25,8 @@ _URI_TEXT = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
 
 
 def _ipv6() -> str:
-    def groups(most: int) -> str:
-        return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
+    def groups(maximum: int) -> str:
+        return f"({_GROUP}(:{_GROUP}){{0,{maximum - 1}}})?" if maximum else ""
 
     shortened = [f"{groups(before)}::{groups(7 - before)}" for before in range(8)]
     return "|".join([f"{_GROUP}(:{_GROUP}){{7}}", *shortened])
@@ -62,8 +62,8 @@ def one_of(texts: list[str]) -> str:
 
 def string_conditions(branch: Branch) -> list[str]:
     """Terminals that a string must all match, apart from enum and const."""
-    conditions = [regex(f"(?s:.{{{int(least)},}})") for least in branch.each("minLength")]
-    conditions += [regex(f"(?s:.{{0,{int(most)}}})") for most in branch.each("maxLength")]
+    conditions = [regex(f"(?s:.{{{int(minimum)},}})") for minimum in branch.each("minLength")]
+    conditions += [regex(f"(?s:.{{0,{int(maximum)}}})") for maximum in branch.each("maxLength")]
     conditions += [regex(_unanchored(pattern)) for pattern in branch.each("pattern")]
     for name in branch.each("format"):
         if name not in _FORMATS:

@@ -16,7 +16,7 @@ TEMPLATE_FILES = {
 
 
 @dataclass(frozen=True)
-class TextConfig:
+class TokenizerConfig:
     """tokenizer_config.json and its companions, with the precedence that transformers gives."""
 
     folder: Path

@@ -17,7 +17,7 @@ _FLAG = re.compile(r"--?[A-Za-z]\S*|--?[A-Za-z][\w.+-]*=.*|--", re.DOTALL)
 _JOINED = re.compile(r"^-O(?=\w)|^-[nr](?=\d)")  # as in -O3
 
 
-class Takes(Enum):
+class Nargs(Enum):
     NOTHING = auto()
     OPTIONAL = auto()
     ONE = auto()
@@ -25,9 +25,9 @@ class Takes(Enum):
 
 
 @dataclass(frozen=True)
-class Spelling:
+class FlagSpec:
     name: str  # the usual one, with its dashes
-    takes: Takes
+    nargs: Nargs
     on: bool = True  # False for the negative of a switch
 
 
@@ -43,7 +43,7 @@ class Flag:
 
 
 @dataclass
-class Line:
+class CommandLine:
     flags: list[Flag] = field(default_factory=list)
     others: list[str] = field(default_factory=list)  # arguments, and flags that are unknown
 
@@ -54,60 +54,60 @@ class Line:
         return words + self.others
 
 
-def switch_spellings(name: str) -> dict[str, Spelling]:
+def switch_specs(name: str) -> dict[str, FlagSpec]:
     """Each has a --no- form, and --enable-x and --disable-x are opposites."""
     stems = {name[2:]: True}
     for prefix, opposite in (("--enable-", "disable-"), ("--disable-", "enable-")):
         if name.startswith(prefix):
             stems[opposite + name.removeprefix(prefix)] = False
-    spellings = {}
+    specs = {}
     for stem, on in stems.items():
-        spellings[f"--{stem}"] = Spelling(name, Takes.NOTHING, on)
-        spellings[f"--no-{stem}"] = Spelling(name, Takes.NOTHING, not on)
-    return spellings
+        specs[f"--{stem}"] = FlagSpec(name, Nargs.NOTHING, on)
+        specs[f"--no-{stem}"] = FlagSpec(name, Nargs.NOTHING, not on)
+    return specs
 
 
-class Reader:
-    def __init__(self, spellings: Mapping[str, Spelling], *, abbreviations: bool = False) -> None:
-        self._spellings = spellings
+class ArgumentParser:
+    def __init__(self, specs: Mapping[str, FlagSpec], *, abbreviations: bool = False) -> None:
+        self._specs = specs
         self._abbreviations = abbreviations
 
-    def find(self, word: str) -> Spelling | None:
+    def find(self, word: str) -> FlagSpec | None:
         word = word.replace("_", "-")
-        if word in self._spellings or not (self._abbreviations and word.startswith("--")):
-            return self._spellings.get(word)
-        found = {known for text, known in self._spellings.items() if text.startswith(word)}
+        if word in self._specs or not (self._abbreviations and word.startswith("--")):
+            return self._specs.get(word)
+        found = {known for text, known in self._specs.items() if text.startswith(word)}
         if len(found) > 1:
-            names = ", ".join(sorted({spelling.name for spelling in found}))
+            names = ", ".join(sorted({spec.name for spec in found}))
             raise typer.BadParameter(f"{word} could be any of {names}")
         return found.pop() if found else None
 
-    def read(self, words: Iterable[str]) -> Line:
+    def read(self, words: Iterable[str]) -> CommandLine:
         """A dotted key becomes a flag with the whole object so far, so the last one has it all."""
-        line, rest = Line(), deque(words)
+        line, rest = CommandLine(), deque(words)
         while rest and rest[0] != "--":
             word = rest.popleft()
             key, has_value, value = _JOINED.sub(r"\g<0>=", word).partition("=")
             name, _, path = key.partition(".")
-            spelling = self.find(name) if _FLAG.fullmatch(word) else None
-            if spelling is None:
+            spec = self.find(name) if _FLAG.fullmatch(word) else None
+            if spec is None:
                 line.others.append(word)
-            elif spelling.takes is Takes.NOTHING:
+            elif spec.nargs is Nargs.NOTHING:
                 if has_value or path:
-                    raise typer.BadParameter("it takes no value", param_hint=spelling.name)
-                line.flags.append(Flag(spelling.name, on=spelling.on))
-            elif spelling.takes is Takes.OPTIONAL and not has_value and not _is_value_next(rest):
-                line.flags.append(Flag(spelling.name))
+                    raise typer.BadParameter("it takes no value", param_hint=spec.name)
+                line.flags.append(Flag(spec.name, on=spec.on))
+            elif spec.nargs is Nargs.OPTIONAL and not has_value and not _is_value_next(rest):
+                line.flags.append(Flag(spec.name))
             elif not has_value and not rest:
-                raise typer.BadParameter("it needs a value", param_hint=spelling.name)
+                raise typer.BadParameter("it needs a value", param_hint=spec.name)
             else:
                 values = [value if has_value else rest.popleft()]
                 if path:
-                    values = [_with_member(line, spelling.name, path, values[0])]
-                elif spelling.takes is Takes.SEVERAL and not has_value:
+                    values = [_with_member(line, spec.name, path, values[0])]
+                elif spec.nargs is Nargs.SEVERAL and not has_value:
                     while _is_value_next(rest):
                         values.append(rest.popleft())
-                line.flags.append(Flag(spelling.name, values))
+                line.flags.append(Flag(spec.name, values))
         line.others += rest
         return line
 
@@ -116,7 +116,7 @@ def _is_value_next(words: deque[str]) -> bool:
     return bool(words) and not _FLAG.fullmatch(words[0])
 
 
-def _with_member(line: Line, name: str, path: str, text: str) -> str:
+def _with_member(line: CommandLine, name: str, path: str, text: str) -> str:
     """The flag's JSON object with `text` at `path`, such as a.b, or a.b+ to add to a list."""
     earlier = [flag.values[0] for flag in line.flags if flag.name == name]
     try:
@@ -137,19 +137,19 @@ def _with_member(line: Line, name: str, path: str, text: str) -> str:
 
 
 class FlexibleCommand(TyperCommand):
-    def spellings(self) -> dict[str, Spelling]:
-        spellings = {"--help": Spelling("--help", Takes.NOTHING)}
+    def specs(self) -> dict[str, FlagSpec]:
+        specs = {"--help": FlagSpec("--help", Nargs.NOTHING)}
         for option in self.params:
             if isinstance(option, TyperOption):
                 name = option.opts[0]
                 if option.is_flag:
-                    spellings |= switch_spellings(name)
+                    specs |= switch_specs(name)
                 else:
-                    spellings |= dict.fromkeys(option.opts, Spelling(name, Takes.ONE))
-        return spellings
+                    specs |= dict.fromkeys(option.opts, FlagSpec(name, Nargs.ONE))
+        return specs
 
-    def read(self, context: Any, words: list[str]) -> Line:
-        return Reader(self.spellings()).read(words)
+    def read(self, context: Any, words: list[str]) -> CommandLine:
+        return ArgumentParser(self.specs()).read(words)
 
     # The context's class is private to Typer in some versions, and Click's in others.
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

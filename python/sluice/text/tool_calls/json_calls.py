@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from sluice.text.calls.formats import TAGGED_JSON
-from sluice.text.calls.json_stream import copy_json, copy_string, take_scalar
-from sluice.text.calls.reader import Reader, Waiting
-from sluice.text.events import CallArguments, CallStart, Event, Text
+from sluice.text.events import CallArguments, CallStart, Text
 from sluice.text.schema import declared_names
+from sluice.text.tool_calls.buffer import FormatParser, Parsing
+from sluice.text.tool_calls.formats import TAGGED_JSON
+from sluice.text.tool_calls.json_stream import copy_json, copy_string, take_scalar
 
 NAME = re.compile(r'[^"\\\x00-\x1f]*')
-LONGEST_NAME = 256
+MAX_NAME_LENGTH = 256
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input")
 _LABEL_KEYS = {"type", "id"}
@@ -22,49 +21,42 @@ _KEY = re.compile(r"[\w.-]*")
 _CLOSERS = ("}", "]", ")", TAGGED_JSON.closer, "<|/tool_call|>")
 
 
-class JsonCalls:
-    def __init__(
-        self, reader: Reader, tools: Mapping[str, Mapping[str, Any]], emit: Callable[[Event], None]
-    ) -> None:
-        self._reader = reader
-        self._tools = tools
-        self._emit = emit
-
-    def read_bare(self) -> Waiting[bool]:
+class JsonToolParser(FormatParser):
+    def read_bare(self) -> Parsing[bool]:
         """With no opener, only the usual form and a known name tell a call from an answer."""
         name, end = yield from self._header(0)
         if name in self._tools:
             yield from self._stream(name, end)
         return name in self._tools
 
-    def read(self, opener: str) -> Waiting[bool]:
+    def read(self, opener: str) -> Parsing[bool]:
         """Reads the JSON object, or list of them, after the opener. Takes nothing else."""
-        reader = self._reader
-        start = (yield from reader.follows(len(opener), "[")) or len(opener)
-        if not (yield from reader.follows(start, "{")):
+        buffer = self._buffer
+        start = (yield from buffer.follows(len(opener), "[")) or len(opener)
+        if not (yield from buffer.follows(start, "{")):
             return False
         while (yield from self._read_call(start)):
             yield from self._skip_closers()
-            start = yield from reader.follows(0, ",")
+            start = yield from buffer.follows(0, ",")
             if not (yield from self._key(start, "{"))[0]:
-                if start and (yield from reader.follows(start, "]")):
-                    reader.take(start)
+                if start and (yield from buffer.follows(start, "]")):
+                    buffer.take(start)
                     yield from self._skip_closers()
                 break
         return True
 
-    def _read_call(self, start: int) -> Waiting[bool]:
+    def _read_call(self, start: int) -> Parsing[bool]:
         """If the object at `start` is no call, it comes out as text, with all that precedes it."""
-        reader = self._reader
+        buffer = self._buffer
         name, end = yield from self._header(start)
         if name:
             yield from self._stream(name, end)
             return True
-        with reader.recording() as written:
+        with buffer.recording() as written:
             members = yield from self._read_members(start)
-        after = yield from reader.blank(0)
-        is_closed = yield from reader.match(after, *_CLOSERS)
-        is_whole = is_closed or not (reader.cut or (yield from reader.char(after)))
+        after = yield from buffer.blank(0)
+        is_closed = yield from buffer.match(after, *_CLOSERS)
+        is_whole = is_closed or not (buffer.cut or (yield from buffer.char(after)))
         call = self._as_call(members) if is_whole else None
         if call is None:
             self._emit(Text("".join(written)))
@@ -73,37 +65,37 @@ class JsonCalls:
         self._emit(CallArguments(call[1]))
         return True
 
-    def _header(self, offset: int) -> Waiting[tuple[str, int]]:
+    def _header(self, offset: int) -> Parsing[tuple[str, int]]:
         """The name of a call in the usual order, and where its arguments begin."""
-        reader = self._reader
-        if start := (yield from reader.follows(offset, "{", '"name"', ":", '"')):
-            end = yield from reader.span(start, NAME, LONGEST_NAME)
+        buffer = self._buffer
+        if start := (yield from buffer.follows(offset, "{", '"name"', ":", '"')):
+            end = yield from buffer.span(start, NAME, MAX_NAME_LENGTH)
             for key in _ARGUMENT_KEYS:
-                if brace := (yield from reader.follows(end, '"', ",", f'"{key}"', ":", "{")):
-                    return reader.text[start:end], brace - 1
+                if brace := (yield from buffer.follows(end, '"', ",", f'"{key}"', ":", "{")):
+                    return buffer.text[start:end], brace - 1
         return "", offset
 
-    def _stream(self, name: str, arguments_start: int) -> Waiting[None]:
-        reader = self._reader
-        reader.take(arguments_start)
+    def _stream(self, name: str, arguments_start: int) -> Parsing[None]:
+        buffer = self._buffer
+        buffer.take(arguments_start)
         self._emit(CallStart(name))
-        yield from copy_json(reader, lambda text: self._emit(CallArguments(text)), in_call=True)
+        yield from copy_json(buffer, lambda text: self._emit(CallArguments(text)), in_call=True)
         while True:
             key, end = yield from self._key(0, ",")
             if key not in _LABEL_KEYS:
                 break
-            reader.take(end)
+            buffer.take(end)
             yield from self._read_value()
-        yield from reader.skip("}")
+        yield from buffer.skip("}")
 
-    def _read_members(self, start: int) -> Waiting[dict[str, Any]]:
+    def _read_members(self, start: int) -> Parsing[dict[str, Any]]:
         """Of the object at `start`, up to its closing brace or a fault. Empty if one is invalid."""
         members: dict[str, Any] = {}
         key, end = yield from self._key(start, "{")
         if not key:
-            self._reader.take(start)
+            self._buffer.take(start)
         while key:
-            self._reader.take(end)
+            self._buffer.take(end)
             try:
                 members[key] = json.loads((yield from self._read_value()))
             except ValueError:
@@ -114,41 +106,41 @@ class JsonCalls:
                     break
         return members
 
-    def _key(self, offset: int, *before: str) -> Waiting[tuple[str, int]]:
+    def _key(self, offset: int, *before: str) -> Parsing[tuple[str, int]]:
         """The key that follows these marks, and where its colon ends."""
-        reader = self._reader
-        if before and not (offset := (yield from reader.follows(offset, *before))):
+        buffer = self._buffer
+        if before and not (offset := (yield from buffer.follows(offset, *before))):
             return "", 0
-        opening = yield from reader.blank(offset)
-        start = yield from reader.span(opening, _QUOTES, 1)
-        end = yield from reader.span(start, _KEY, LONGEST_NAME)
-        closing = yield from reader.span(end, _QUOTES, 1)
-        colon = yield from reader.follows(closing, ":")
+        opening = yield from buffer.blank(offset)
+        start = yield from buffer.span(opening, _QUOTES, 1)
+        end = yield from buffer.span(start, _KEY, MAX_NAME_LENGTH)
+        closing = yield from buffer.span(end, _QUOTES, 1)
+        colon = yield from buffer.follows(closing, ":")
         is_key = colon and (before or start > opening)
-        return (reader.text[start:end], colon) if is_key else ("", 0)
+        return (buffer.text[start:end], colon) if is_key else ("", 0)
 
-    def _read_value(self) -> Waiting[str]:
+    def _read_value(self) -> Parsing[str]:
         """As JSON, or empty."""
-        reader = self._reader
+        buffer = self._buffer
         pieces: list[str] = []
-        char = yield from reader.skip_blank()
+        char = yield from buffer.skip_blank()
         if char in ("{", "["):
-            yield from copy_json(reader, pieces.append, in_call=True)
+            yield from copy_json(buffer, pieces.append, in_call=True)
         elif char in ('"', "'"):
-            yield from copy_string(reader, pieces.append, in_call=True)
+            yield from copy_string(buffer, pieces.append, in_call=True)
         else:
-            pieces.append((yield from take_scalar(reader)))
+            pieces.append((yield from take_scalar(buffer)))
         return "".join(pieces)
 
-    def _skip_closers(self) -> Waiting[None]:
-        reader = self._reader
+    def _skip_closers(self) -> Parsing[None]:
+        buffer = self._buffer
         while True:
-            start = yield from reader.blank(0)
-            if closer := (yield from reader.match(start, *_CLOSERS)):
-                reader.take(start + len(closer))
+            start = yield from buffer.blank(0)
+            if closer := (yield from buffer.match(start, *_CLOSERS)):
+                buffer.take(start + len(closer))
                 continue
-            if reader.cut and reader.ends_within(start, *_CLOSERS):
-                reader.take(len(reader.text))
+            if buffer.cut and buffer.ends_within(start, *_CLOSERS):
+                buffer.take(len(buffer.text))
             return
 
     def _as_call(self, members: dict[str, Any]) -> tuple[str, str] | None:

@@ -5,49 +5,47 @@ import json
 import os
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sluice.errors import CheckpointError, RequestError
-from sluice.text.config import TextConfig
-from sluice.text.grammar import Constraint, Grammar
+from sluice.text.capabilities import EFFORTS, Effort, TemplateCaps, TemplateProbe, nearest_effort
+from sluice.text.escaping import TokenEscaper
+from sluice.text.grammar.constraints import Constraint
+from sluice.text.grammar.matcher import Grammar
 from sluice.text.history import History, Turn, split_inline_thinking
 from sluice.text.messages import (
     REASONING_FIELDS,
     read_messages,
     read_tools,
     read_variables,
-    strict_tool_names,
-    tool_schemas,
+    tool_functions,
 )
 from sluice.text.prompt import THINK_END, THINK_START, ChatPrompt
-from sluice.text.quoting import Quoter
 from sluice.text.template import ChatTemplate, Message, Tool
 from sluice.text.tokenizer import Tokenizer
-from sluice.text.traits import EFFORTS, Effort, Prober, Traits, nearest_effort
+from sluice.text.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
     from sluice.text.grammar.compiler import Compiler
 
-__all__ = ["ChatPrompt", "TextModel"]
-
-_MOST_CACHED_TRAITS = 64
+_MAX_CACHED_CAPS = 64
 
 
-class TextModel:
+class TextProcessor:
     """Any thread may call it."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is the source of a template that replaces the checkpoint's."""
-        self._config = TextConfig.read(folder)
+        self.config = TokenizerConfig.read(folder)
         file = folder / "tokenizer.json"
         self.tokenizer = Tokenizer(file) if os.path.lexists(file) else None
         if chat_template is not None:
-            self._template = ChatTemplate(self._config, chat_template)
-        self._traits: dict[bytes, Traits] = {}  # by a hash of what they were probed with
+            self._template = ChatTemplate(self.config, chat_template)
+        self._caps: dict[bytes, TemplateCaps] = {}  # by a hash of what they were probed with
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -56,20 +54,20 @@ class TextModel:
         """The tokens that end a reply. A fine-tune's configs may name only its base model's."""
         if self.tokenizer is None:
             return []
-        name = self._config.special_tokens().get("eos_token")
+        name = self.config.special_tokens().get("eos_token")
         own = self.tokenizer.token_id(name) if name else None
-        named = dict.fromkeys((own, *self._config.eos_token_ids(), self._end_of_turn()))
+        named = dict.fromkeys((own, *self.config.eos_token_ids(), self._end_of_turn()))
         return [token for token in named if token is not None and 0 <= token < self.tokenizer.size]
 
     @cached_property
     def efforts(self) -> tuple[Effort, ...]:
         """The values of `reasoning_effort` that the template knows, if it takes that variable."""
-        return Prober(self._template, {}, with_tools=False).efforts()
+        return TemplateProbe(self._template, {}, with_tools=False).efforts()
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise CheckpointError(
-                f"{self._config.folder} has no tokenizer.json, so prompts must be token ids"
+                f"{self.config.folder} has no tokenizer.json, so prompts must be token ids"
             )
         return self.tokenizer
 
@@ -80,11 +78,11 @@ class TextModel:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final_message: bool = False,
-        context: int | None = None,
+        check_length: Callable[[str], None] | None = None,
     ) -> ChatPrompt:
         """The prompt for the assistant's next turn, or for the rest of its last message.
 
-        One that is far longer than `context` tokens is refused before it is encoded.
+        `check_length` gets the text before it is encoded, and raises if it is far too long.
         """
         tokenizer = self.require_tokenizer()
         tools, variables = read_tools(tools), read_variables(variables)
@@ -92,82 +90,82 @@ class TextModel:
             effort = nearest_effort(variables["reasoning_effort"], self.efforts)
             variables["reasoning_effort"] = effort
         key = hashlib.blake2b(json.dumps([bool(tools), variables]).encode()).digest()
-        quoter = Quoter(tokenizer)
+        escaper = TokenEscaper(tokenizer)
         variables = {
-            k: v if k.endswith("_token") else quoter.quote(v) for k, v in variables.items()
+            k: v if k.endswith("_token") else escaper.escape(v) for k, v in variables.items()
         }
-        prober = Prober(self._template, variables, with_tools=bool(tools))
-        traits = self._cached_traits(key, prober)
-        turns = read_messages(messages, traits.part_separator)
-        if tools and not traits.shows_tools:
+        probe = TemplateProbe(self._template, variables, with_tools=bool(tools))
+        caps = self._cached_caps(key, probe)
+        turns = read_messages(messages, caps.part_separator)
+        if tools and not caps.shows_tools:
             raise RequestError("tools were given, but this model's chat template takes none")
-        _check_roles(turns, prober)
+        _check_roles(turns, probe)
 
         end_mark = secrets.token_hex(8)  # the rendered text is cut there
         prefill, is_thinking = _mark_end(turns, end_mark) if continue_final_message else ("", False)
-        history = History(traits, quoter)
+        history = History(caps, escaper)
         try:
             text = self._template.render(
-                history.adapt(turns), quoter.quote(tools) or None, variables
+                history.adapt(turns), escaper.escape(tools) or None, variables
             )
         except RequestError as error:
-            raise RequestError(quoter.unquote(history.restore(str(error)))) from error
+            raise RequestError(escaper.unescape(history.restore(str(error)))) from error
         text, found, _ = history.restore(text).partition(end_mark)
         if continue_final_message and not found:
             raise RequestError("the chat template does not show the message to be continued")
         if not text:
             raise RequestError("the chat template gave an empty prompt")
 
-        shown, tail = quoter.unquote(text), text.rstrip()
-        if context is not None:
-            tokenizer.refuse_hopeless(shown, context)
+        shown, tail = escaper.unescape(text), text.rstrip()
+        if check_length:
+            check_length(shown)
         start, end = map(tokenizer.control_tokens.get, (THINK_START, THINK_END))
         if start is None or end is None:
             start = end = None
         is_thinking = start is not None and (is_thinking or tail.endswith(THINK_START))
+        functions = tool_functions(tools)
         return ChatPrompt(
             text=shown,
-            token_ids=quoter.encode(text),
+            token_ids=escaper.encode(text),
             think_start=start,
             think_end=end,
-            before_think_end=tokenizer.encode_plain(traits.before_think_end),
+            before_think_end=tokenizer.encode_plain(caps.before_think_end),
             thinking_open=is_thinking,
             answer_begun=not is_thinking and (continue_final_message or tail.endswith(THINK_END)),
             prefill=prefill,
-            call_format=traits.call_format,
-            tools=tool_schemas(tools),
-            strict_tools=strict_tool_names(tools),
+            call_format=caps.call_format,
+            tools={name: f.get("parameters") or {} for name, f in functions.items()},
+            strict_tools={name for name, f in functions.items() if f.get("strict") is True},
         )
 
     def grammar(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
-        """Compiles a constraint on the answer. Slow, but mostly without the GIL."""
-        return self.grammar_compiler().compile(prompt, constraint)
+        """Compiles a constraint on the answer. Slow, but mostly without the GIL.
 
-    def grammar_compiler(self) -> "Compiler":
-        """The first call builds it, and holds the GIL for a second if the vocabulary is large."""
+        The first call indexes the vocabulary, which for a large one holds the GIL for a second.
+        """
         with self._compiler_lock:
             if self._compiler is None:
                 from sluice.text.grammar.compiler import Compiler  # imports llguidance
 
                 self._compiler = Compiler(self.require_tokenizer(), self.eos_token_ids)
-            return self._compiler
+        return self._compiler.compile(prompt, constraint)
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._config)
+        return ChatTemplate(self.config)
 
-    def _cached_traits(self, key: bytes, prober: Prober) -> Traits:
-        traits = self._traits.get(key) or prober.traits()
-        if len(self._traits) >= _MOST_CACHED_TRAITS:
-            self._traits.clear()
-        self._traits[key] = traits
-        return traits
+    def _cached_caps(self, key: bytes, probe: TemplateProbe) -> TemplateCaps:
+        caps = self._caps.get(key) or probe.caps()
+        if len(self._caps) >= _MAX_CACHED_CAPS:
+            self._caps.clear()
+        self._caps[key] = caps
+        return caps
 
     def _end_of_turn(self) -> int | None:
         """The first special token after a reply. One spelled <|...|> need not be marked so."""
         tokenizer, text = self.require_tokenizer(), ""
         with suppress(CheckpointError, RequestError):  # a chat reports these; plain text needs none
-            text = Prober(self._template, {}, with_tools=False).after_answer()
+            text = TemplateProbe(self._template, {}, with_tools=False).after_answer()
         special = {
             token
             for name, token in tokenizer.control_tokens.items()
@@ -177,11 +175,11 @@ class TextModel:
         return next((token for token in tokens if token in special), None)
 
 
-def _check_roles(turns: list[Turn], prober: Prober) -> None:
+def _check_roles(turns: list[Turn], probe: TemplateProbe) -> None:
     checked = {"system", "user", "assistant"}
     for index, turn in enumerate(turns):
         role = turn["role"]
-        if role not in checked and prober.drops(role):
+        if role not in checked and probe.drops(role):
             raise RequestError(f"messages[{index}].role: the chat template ignores {role!r}")
         checked.add(role)
 

@@ -14,7 +14,7 @@ from typing import Any
 from sluice.text.tokenizer import Tokenizer
 
 
-class Quoter:
+class TokenEscaper:
     """For one conversation."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -22,7 +22,7 @@ class Quoter:
         self._control_token = _any_of(tuple(tokenizer.control_tokens))
         self._mark = secrets.token_hex(8)  # ASCII, so it survives tojson and repr
 
-    def quote(self, value: Any, keep: Collection[str] = ()) -> Any:
+    def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON data in which no control token is left, but those in `keep`."""
         match value:
             case str():
@@ -30,30 +30,30 @@ class Quoter:
                     lambda token: token[0] if token[0] in keep else self._marked(token[0]), value
                 )
             case list():
-                return [self.quote(item, keep) for item in value]
+                return [self.escape(item, keep) for item in value]
             case dict():
-                return {self.quote(k, keep): self.quote(v, keep) for k, v in value.items()}
+                return {self.escape(k, keep): self.escape(v, keep) for k, v in value.items()}
         return value
 
-    def unquote(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return text.replace(self._mark, "")
 
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered prompt. Without quotes, they are simply the tokenizer's."""
         token_ids: list[int] = []
         done = 0
-        for start, end in self._quoting_spans(text):
+        for start, end in self._escaped_spans(text):
             token_ids += self._tokenizer.encode(text[done:start], add_special_tokens=False)
-            plain = self.unquote(text[start:end])
+            plain = self.unescape(text[start:end])
             token_ids += self._tokenizer.encode_plain(plain, at_start=start == 0)
             done = end
         return token_ids + self._tokenizer.encode(text[done:], add_special_tokens=False)
 
     def _marked(self, token: str) -> str:
         # The rest may hold a shorter control token.
-        return token[0] + self._mark + str(self.quote(token[1:]))
+        return token[0] + self._mark + str(self.escape(token[1:]))
 
-    def _quoting_spans(self, text: str) -> Iterable[tuple[int, int]]:
+    def _escaped_spans(self, text: str) -> Iterable[tuple[int, int]]:
         """The stretches between control tokens that hold a mark."""
         start = 0
         for token in self._control_token.finditer(text):

@@ -7,18 +7,22 @@ kept, and in a well-formed call it looks a bounded way ahead, so that parsing is
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
+from sluice.text.events import Event
+from sluice.text.tool_calls.formats import ToolSchemas
+
 Result = TypeVar("Result")
-Waiting = Generator[None, None, Result]
+Parsing = Generator[None, None, Result]
 Sink = Callable[[str], None]
 
 _BLANK = re.compile(r"\s*")
-_LONGEST_BLANK = 256
+_MAX_BLANK = 256
 _NO_CHARACTER = re.compile("(?!)")
 
 
-class Reader:
+class TextBuffer:
     def __init__(self) -> None:
         self.text = ""
         """What has arrived and is not yet taken. Offsets count from its start."""
@@ -29,11 +33,11 @@ class Reader:
         """A length limit ended the text."""
         self._recordings: list[list[str]] = []
 
-    def feed(self, text: str, parser: Waiting[object]) -> None:
+    def feed(self, text: str, parser: Parsing[object]) -> None:
         self.text += text
         next(parser, None)
 
-    def end(self, parser: Waiting[object], *, cut: bool) -> None:
+    def end(self, parser: Parsing[object], *, cut: bool) -> None:
         self.ended, self.cut = True, cut
         next(parser, None)
 
@@ -51,13 +55,13 @@ class Reader:
         yield self._recordings[-1]
         self._recordings.pop()
 
-    def char(self, offset: int = 0) -> Waiting[str]:
+    def char(self, offset: int = 0) -> Parsing[str]:
         """Empty at the end of the text."""
         while offset >= len(self.text) and not self.ended:
             yield
         return self.text[offset : offset + 1]
 
-    def match(self, offset: int, *words: str) -> Waiting[str]:
+    def match(self, offset: int, *words: str) -> Parsing[str]:
         """The word that stands at `offset`, or an empty string."""
         while True:
             for word in words:
@@ -72,7 +76,7 @@ class Reader:
         left = len(self.text) - offset
         return any(left < len(word) and word.startswith(self.text[offset:]) for word in words)
 
-    def span(self, offset: int, run: re.Pattern[str], longest: int) -> Waiting[int]:
+    def span(self, offset: int, run: re.Pattern[str], longest: int) -> Parsing[int]:
         """Where a run of a class of characters ends."""
         limit = offset + longest
         while True:
@@ -82,17 +86,17 @@ class Reader:
                 return offset
             yield
 
-    def find(self, char: str, offset: int) -> Waiting[int]:
+    def find(self, char: str, offset: int) -> Parsing[int]:
         """Where the character next stands, or -1 if the text ends first."""
         while (found := self.text.find(char, offset)) < 0 and not self.ended:
             offset = max(offset, len(self.text))
             yield
         return found
 
-    def blank(self, offset: int) -> Waiting[int]:
-        return self.span(offset, _BLANK, _LONGEST_BLANK)
+    def blank(self, offset: int) -> Parsing[int]:
+        return self.span(offset, _BLANK, _MAX_BLANK)
 
-    def follows(self, offset: int, *words: str) -> Waiting[int]:
+    def follows(self, offset: int, *words: str) -> Parsing[int]:
         """Where the words end if they come in this order, each after any whitespace, or else 0."""
         for word in words:
             offset = yield from self.blank(offset)
@@ -101,7 +105,7 @@ class Reader:
             offset += len(word)
         return offset
 
-    def skip(self, word: str) -> Waiting[bool]:
+    def skip(self, word: str) -> Parsing[bool]:
         """Takes the word and the whitespace before it, if it comes next, or what a cut left."""
         end = yield from self.follows(0, word)
         if not end and self.cut and word.startswith(self.text.lstrip()):
@@ -109,13 +113,13 @@ class Reader:
         self.take(end)
         return end > 0
 
-    def skip_blank(self) -> Waiting[str]:
+    def skip_blank(self) -> Parsing[str]:
         """Takes all whitespace, and returns the next character."""
         while end := (yield from self.blank(0)):
             self.take(end)
         return self.text[:1]
 
-    def copy_until(self, stop: re.Pattern[str], sink: Sink) -> Waiting[str]:
+    def copy_until(self, stop: re.Pattern[str], sink: Sink) -> Parsing[str]:
         """Passes text on up to a character of a class, and returns that one without taking it."""
         while True:
             found = stop.search(self.text)
@@ -125,5 +129,14 @@ class Reader:
                 return self.text[:1]
             yield
 
-    def copy_rest(self, sink: Sink) -> Waiting[str]:
+    def copy_rest(self, sink: Sink) -> Parsing[str]:
         return self.copy_until(_NO_CHARACTER, sink)
+
+
+@dataclass
+class FormatParser:
+    """Reads the calls of one format."""
+
+    _buffer: TextBuffer
+    _tools: ToolSchemas
+    _emit: Callable[[Event], None]

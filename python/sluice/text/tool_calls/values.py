@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sluice.text.calls.formats import to_json
-from sluice.text.calls.json_stream import LITERALS, LONGEST_SCALAR, NUMBER, copy_json, escape
-from sluice.text.calls.reader import Reader, Sink, Waiting
 from sluice.text.schema import ALL_TYPES, Budget, TooComplexError, branches, type_of
+from sluice.text.tool_calls.buffer import Parsing, Sink, TextBuffer
+from sluice.text.tool_calls.formats import to_json
+from sluice.text.tool_calls.json_stream import LITERALS, MAX_SCALAR, NUMBER, copy_json, escape
 
 CONTAINERS = {"{": "object", "[": "array"}
 _PADDED_INTEGER = re.compile(r"(-?)0{1,20}([0-9]{1,20})")
@@ -43,75 +43,75 @@ class ValueWriter:
         self._type = value_type
         self._write = write
         self._pieces: list[str] = []
-        self._reader = Reader()
+        self._buffer = TextBuffer()
         self._parser = self._convert()
 
     def push(self, text: str) -> None:
         self._pieces.append(text)
-        self._reader.feed(text, self._parser)
+        self._buffer.feed(text, self._parser)
 
     def close(self, *, cut: bool) -> None:
-        self._reader.end(self._parser, cut=cut)
+        self._buffer.end(self._parser, cut=cut)
 
-    def _convert(self) -> Waiting[None]:
-        reader, types = self._reader, self._type.types
+    def _convert(self) -> Parsing[None]:
+        buffer, types = self._buffer, self._type.types
         if "string" not in types:
-            if (yield from reader.skip_blank()) in CONTAINERS:
+            if (yield from buffer.skip_blank()) in CONTAINERS:
                 yield from self._stream_container()
             else:
                 text = yield from self._whole_text()
                 self._write(_lenient_scalar(text.strip()) or self._string(text))
-        elif CONTAINERS.get((yield from reader.char())) in types:
+        elif CONTAINERS.get((yield from buffer.char())) in types:
             yield from self._container_or_string()
         elif scalar := (yield from self._exact_scalar()):
             self._write(scalar)
         else:
             self._write('"')
-            yield from reader.copy_rest(lambda text: self._write(escape(text)))
-            self._write("" if reader.cut else '"')
+            yield from buffer.copy_rest(lambda text: self._write(escape(text)))
+            self._write("" if buffer.cut else '"')
 
-    def _stream_container(self) -> Waiting[None]:
-        is_whole = yield from copy_json(self._reader, self._write)
-        if is_whole and not (yield from self._reader.skip_blank()):
+    def _stream_container(self) -> Parsing[None]:
+        is_whole = yield from copy_json(self._buffer, self._write)
+        if is_whole and not (yield from self._buffer.skip_blank()):
             return
-        was_cut_short = self._reader.cut and not is_whole
+        was_cut_short = self._buffer.cut and not is_whole
         text = yield from self._whole_text()
         if not was_cut_short:
             # What is sent cannot be taken back, but of two equal keys the last counts. The tool
             # then gets what the model wrote, and not a part that looks valid.
             self._write(f", {to_json(self._key)}: {self._string(text)}")
 
-    def _container_or_string(self) -> Waiting[None]:
+    def _container_or_string(self) -> Parsing[None]:
         copy: list[str] = []
-        is_whole = yield from copy_json(self._reader, copy.append)
-        is_whole = is_whole and not (yield from self._reader.skip_blank())
+        is_whole = yield from copy_json(self._buffer, copy.append)
+        is_whole = is_whole and not (yield from self._buffer.skip_blank())
         text = yield from self._whole_text()
         is_container = is_whole and text not in self._type.strings
         self._write("".join(copy) if is_container else self._string(text))
 
-    def _exact_scalar(self) -> Waiting[str]:
+    def _exact_scalar(self) -> Parsing[str]:
         """Where a string would do too, only the very spelling of another type is taken for it."""
-        reader, types = self._reader, self._type.types
+        buffer, types = self._buffer, self._type.types
         words = [word for word, value in LITERALS.items() if type_of(value) in types]
-        end = len((yield from reader.match(0, *words)))
+        end = len((yield from buffer.match(0, *words)))
         if not end and "number" in types:
-            end = yield from reader.span(0, _NUMERIC, LONGEST_SCALAR)
-        if not end or (yield from reader.char(end)) or reader.text in self._type.strings:
+            end = yield from buffer.span(0, _NUMERIC, MAX_SCALAR)
+        if not end or (yield from buffer.char(end)) or buffer.text in self._type.strings:
             return ""
-        return _scalar(reader.text)
+        return _scalar(buffer.text)
 
-    def _whole_text(self) -> Waiting[str]:
-        yield from self._reader.copy_rest(lambda _text: None)
+    def _whole_text(self) -> Parsing[str]:
+        yield from self._buffer.copy_rest(lambda _text: None)
         return "".join(self._pieces)
 
     def _string(self, text: str) -> str:
-        return to_json(text)[: -1 if self._reader.cut else None]
+        return to_json(text)[: -1 if self._buffer.cut else None]
 
 
 def _scalar(text: str) -> str:
     if text in LITERALS:
         return to_json(LITERALS[text])
-    return text if len(text) <= LONGEST_SCALAR and re.fullmatch(NUMBER, text) else ""
+    return text if len(text) <= MAX_SCALAR and re.fullmatch(NUMBER, text) else ""
 
 
 def _lenient_scalar(text: str) -> str:

@@ -9,12 +9,12 @@ from typing import TypeVar
 from sluice import _core
 from sluice.server import limits
 from sluice.server.errors import overloaded
-from sluice.server.health import Monitor
-from sluice.server.job import Dispatcher
+from sluice.server.health import HealthMonitor
+from sluice.server.input_processor import InputProcessor
 from sluice.server.metrics import Metrics
-from sluice.server.prepare import Preparer
+from sluice.server.request_tracker import RequestTracker
 from sluice.server.settings import Settings
-from sluice.text.model import TextModel
+from sluice.text.processor import TextProcessor
 
 T = TypeVar("T")
 
@@ -25,21 +25,23 @@ _SMALL_BODY_THREADS = 16
 _WRITER_THREADS = 2  # they hold the GIL, so more would only slow the event loop
 
 
-class Service:
+class ServerState:
     """Must be made on the event loop."""
 
-    def __init__(self, engine: _core.Engine, text: TextModel, settings: Settings) -> None:
+    def __init__(self, engine: _core.Engine, text: TextProcessor, settings: Settings) -> None:
         self.settings = settings
         self.text = text
-        self.context = engine.max_model_len()
+        self.max_model_len = engine.max_model_len()
         self.created = int(time.time())
-        self.preparer = Preparer(text, settings, engine.vocab_size(), self.context)
-        self.monitor = Monitor(engine, settings.stall_seconds)
+        self.input_processor = InputProcessor(engine, text, settings)
+        self.monitor = HealthMonitor(engine, settings.stall_seconds)
         self.metrics = Metrics(engine, self.monitor, settings.model_names[0])
-        self.dispatcher = Dispatcher(engine, self.metrics)
+        self.tracker = RequestTracker(engine, self.metrics)
         self.draining = False
-        self.exchanges = 0  # requests that have been accepted and not yet answered
-        self.most_exchanges = limits.CONNECTIONS  # the listener lowers it to what it has room for
+        self.open_requests = 0  # requests that have been accepted and not yet answered
+        self.max_open_requests = (
+            limits.CONNECTIONS
+        )  # the listener lowers it to what it has room for
         self.writers = ThreadPoolExecutor(_WRITER_THREADS, "sluice-write")  # for large replies
         self.body_bytes = 0  # of those that are being received or prepared
         self._preparing = 0
@@ -58,6 +60,6 @@ class Service:
 
     def close(self) -> None:
         """Fails the requests that are left."""
-        self.dispatcher.close()
+        self.tracker.close()
         self._small.shutdown(wait=False)
         self._large.shutdown(wait=False)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from sluice.errors import RequestError
-from sluice.text.calls import formats
 from sluice.text.prompt import THINK_END
 from sluice.text.sandbox import TemplateLimitError
 from sluice.text.template import ChatTemplate, Message
+from sluice.text.tool_calls import formats
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
@@ -32,10 +32,11 @@ _CALL = {
     "type": "function",
     "function": {"name": "probe_tool", "arguments": {"text": "probe_argument"}},
 }
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateCaps:
     shows_tools: bool
     shows_calls: bool
     shows_later_system: bool
@@ -51,7 +52,7 @@ class Traits:
     call_format: formats.CallFormat
 
 
-class Prober:
+class TemplateProbe:
     """For a template as these variables set it, in conversations with tools or without."""
 
     def __init__(
@@ -61,10 +62,9 @@ class Prober:
         self._variables = variables
         self._tools = [_TOOL] if with_tools else None
 
-    def traits(self) -> Traits:
+    def caps(self) -> TemplateCaps:
         user, assistant, system = _message("user"), _message("assistant"), _message("system")
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        plain, with_call = self._render(user), self._render(user, calling, user)
+        plain, with_call = self._render(user), self._render(user, _CALLING, user)
         later_system = self._render(user, assistant, system, _message("user", "last"))
         parts = [{"type": "text", "text": text} for text in ("probe_one", "probe_two")]
         joins_parts = "probe_oneprobe_two" in self._render(_message("user", parts))
@@ -72,7 +72,7 @@ class Prober:
         closing = re.search(rf"probe_thought(\s*){THINK_END}", thought)
         # A template that fails even this needs something that only the real request has.
         unknown = not plain
-        return Traits(
+        return TemplateCaps(
             shows_tools=unknown or "probe_tool" in plain,
             shows_calls=unknown or "probe_argument" in with_call,
             shows_later_system=unknown or "probe_system" in later_system.partition("_assistant")[2],
@@ -111,9 +111,8 @@ class Prober:
 
     def drops(self, role: str) -> bool:
         """Whether a message of this role would vanish, without any error."""
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         message = {"role": role, "content": "probe_content", "tool_call_id": _CALL_ID}
-        text = self._render(_message("user"), calling, message)
+        text = self._render(_message("user"), _CALLING, message)
         return bool(text) and "probe_content" not in text
 
     def _render(self, *messages: Message, **variables: object) -> str:

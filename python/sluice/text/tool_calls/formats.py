@@ -8,6 +8,8 @@ from typing import Any
 FUNCTION_START, FUNCTION_END = "<function=", "</function>"
 PARAMETER_START, PARAMETER_END = "<parameter=", "</parameter>"
 
+ToolSchemas = Mapping[str, Mapping[str, Any]]  # of the arguments, by the name of the tool
+
 
 @dataclass(frozen=True)
 class CallFormat:

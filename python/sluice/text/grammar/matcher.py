@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from sluice import _core
 from sluice.errors import RequestError
-from sluice.text.calls.formats import FUNCTION_START
-from sluice.text.calls.scanner import CallScanner
 from sluice.text.events import CallArguments, CallStart
 from sluice.text.prompt import ChatPrompt
+from sluice.text.tool_calls.formats import FUNCTION_START
+from sluice.text.tool_calls.parser import ToolParser
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -39,11 +39,11 @@ class Grammar:
     unenforced: Sequence[str] = ()
     """The keywords that were left out, each after the name of its tool."""
 
-    def start(self) -> "Guide":
-        return _CallGuide(self) if self.triggers else _AnswerGuide(self)
+    def start(self) -> "GrammarMatcher":
+        return _ToolCallMatcher(self) if self.triggers else _AnswerMatcher(self)
 
 
-class Guide(ABC):
+class GrammarMatcher(ABC):
     """For one choice, and one call at a time. Thinking is followed as in the core, and is free."""
 
     def __init__(self, grammar: Grammar) -> None:
@@ -51,6 +51,11 @@ class Guide(ABC):
         self._start, self._end = grammar.prompt.think_start, grammar.prompt.think_end
         self._is_thinking = grammar.prompt.thinking_open
         self._may_think = not (self._is_thinking or grammar.prompt.answer_begun)
+        self.pending_tokens: list[int] = []  # the output since the last `send_mask`
+
+    def constrain(self, request: _core.Request) -> None:
+        """Makes the engine ask for this request's masks."""
+        request.guided, request.grammar_triggers = True, list(self._grammar.triggers)
 
     def advance(self, tokens: Sequence[int]) -> bytes | None:
         """Takes all the output since the last call, and returns the mask for the next token.
@@ -71,8 +76,9 @@ class Guide(ABC):
         size = -(-len(vocabulary.tokens) // 8)
         return None if allowed is None else allowed.to_bytes(size, "little")
 
-    def answer(self, stream: _core.Stream, index: int, tokens: Sequence[int]) -> None:
-        """Advances, and gives the engine the mask that it waits for."""
+    def send_mask(self, stream: _core.Stream, index: int) -> None:
+        """Gives the engine the mask that it waits for. Until then, no more tokens arrive."""
+        tokens, self.pending_tokens = self.pending_tokens, []
         if (mask := self.advance(tokens)) is None:
             stream.allow_any(index)
         else:
@@ -88,7 +94,7 @@ class Guide(ABC):
         return [matcher.deep_copy() for matcher in self._grammar.alternatives]
 
 
-class _AnswerGuide(Guide):
+class _AnswerMatcher(GrammarMatcher):
     @cached_property
     def _matchers(self) -> "list[LLMatcher]":
         """Copied on first use, which is off the caller's event loop."""
@@ -104,14 +110,14 @@ class _AnswerGuide(Guide):
         return allowed
 
 
-class _CallGuide(Guide):
+class _ToolCallMatcher(GrammarMatcher):
     """Reads the answer as its parser will, and so starts the grammar only where a call opens."""
 
     def __init__(self, grammar: Grammar) -> None:
         super().__init__(grammar)
         prompt = grammar.prompt
         prefill = "" if prompt.thinking_open else prompt.prefill
-        self._scanner = CallScanner(prompt.call_format, prompt.tools, prefill)
+        self._scanner = ToolParser(prompt.call_format, prompt.tools, prefill)
         self._matcher: LLMatcher | None = None
         self._may_be_mention = False  # nothing since the opener says that it is a call
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sluice.text.traits import Effort
+from sluice.text.capabilities import Effort
 
 Json = dict[str, Any]
 
@@ -24,6 +24,7 @@ class Conversation:
     """Messages and tools are in the shape of OpenAI's chat API, and hold only text."""
 
     messages: list[Json]
+    field_name: str = "messages"  # what the protocol calls them, for errors
     continues: bool = False  # the last message is the beginning of the reply
     variables: Json = field(default_factory=dict)  # for the template
     thinks_by_default: bool | None = None  # if neither the request nor the server says
@@ -52,9 +53,8 @@ class Prompts:
 
 
 @dataclass(kw_only=True)
-class Request:
+class GenerateInput:
     source: Conversation | Prompts
-    source_field: str  # what the protocol calls it, for errors
     sampling: Json  # the fields of SamplingParams that the client set
     default_max_tokens: int | None = None  # if neither the request nor the server says
     n: int = 1

@@ -4,25 +4,26 @@ import hashlib
 import itertools
 import json
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from sluice import _core
 from sluice.errors import RequestError
 from sluice.options import fill
+from sluice.output_processor import OutputProcessor
 from sluice.server import limits
-from sluice.server.choice import Choice
 from sluice.server.errors import ContextOverflowError, invalid
+from sluice.server.inputs import UNLIMITED, Conversation, GenerateInput, Json, Prompts
 from sluice.server.protocols.content import without_billing_line
-from sluice.server.request import UNLIMITED, Conversation, Json, Prompts, Request
 from sluice.server.settings import Settings
-from sluice.text.grammar import CallsOrJson, Grammar, Guide, JsonAnswer, StrictCalls, ToolCalls
-from sluice.text.model import ChatPrompt, TextModel
-from sluice.text.reply import PlainParser, ReplyParser
-from sluice.text.tokenizer import PromptTooLongError
-from sluice.text.traits import Effort
+from sluice.text.capabilities import Effort
+from sluice.text.grammar.constraints import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
+from sluice.text.grammar.matcher import Grammar
+from sluice.text.parser import ChatParser, PlainParser
+from sluice.text.processor import TextProcessor
+from sluice.text.prompt import ChatPrompt
 
 _BAN = -100.0  # as a logit bias
 
@@ -39,28 +40,27 @@ _EFFORT_BUDGETS: Mapping[Effort, int] = {
 
 
 @dataclass
-class Batch:
+class EngineInputs:
     """The sequences of one request: `n` for each of its prompts in turn."""
 
     n: int
     requests: list[_core.Request] = field(default_factory=list)
-    choices: list[Choice] = field(default_factory=list)
+    processors: list[OutputProcessor] = field(default_factory=list)
     prompts: list[Sequence[int]] = field(default_factory=list)
-    guides: list[Guide] = field(default_factory=list)  # empty without a grammar
     echoes: list[str] = field(default_factory=list)  # empty without echo
 
 
-class Preparer:
-    def __init__(self, text: TextModel, settings: Settings, vocab_size: int, context: int) -> None:
+class InputProcessor:
+    def __init__(self, engine: _core.Engine, text: TextProcessor, settings: Settings) -> None:
         self._text = text
         self._settings = settings
-        self._vocab_size = vocab_size
-        self._context = context
-        self._eos_tokens = [token for token in text.eos_token_ids if token < vocab_size]
+        self._vocab_size = engine.vocab_size()
+        self._max_model_len = engine.max_model_len()
+        self._eos_tokens = [token for token in text.eos_token_ids if token < self._vocab_size]
         self._salt_key = secrets.token_bytes()  # so that no client can aim for another's salt
         self._unseeded_requests = itertools.count()
 
-    def batch(self, request: Request, api_key: str = "") -> Batch:
+    def process(self, request: GenerateInput, api_key: str = "") -> EngineInputs:
         sampling = {
             "max_tokens": request.default_max_tokens,
             **self._settings.sampling,
@@ -71,32 +71,34 @@ class Preparer:
         if "seed" in sampling and "seed" not in request.sampling:
             sampling["seed"] = _hash([sampling["seed"], "request", next(self._unseeded_requests)])
         if isinstance(request.source, Conversation):
-            batch = self._chat_batch(request, request.source, sampling)
+            inputs = self._chat_inputs(request, request.source, sampling)
         else:
-            batch = self._plain_batch(request, request.source, sampling)
+            inputs = self._plain_inputs(request, request.source, sampling)
         salt = _hash([api_key, request.cache_salt], self._salt_key)
-        for sequence in batch.requests:
+        for sequence in inputs.requests:
             sequence.cache_salt = salt
-        return batch
+        for processor, prompt in zip(inputs.processors, inputs.prompts, strict=True):
+            processor.stop_tokens = sampling.get("stop_token_ids", ())
+            processor.include_stop = request.include_stop
+            if (left := self._max_model_len - len(prompt)) != sampling["max_tokens"]:
+                processor.tokens_left = left
+        return inputs
 
-    def chat_prompt(
-        self, conversation: Conversation, name: str, *, must_fit: bool = False
-    ) -> ChatPrompt:
-        """`name` is the field that errors blame."""
+    def chat_prompt(self, conversation: Conversation, *, must_fit: bool = False) -> ChatPrompt:
+        name = conversation.field_name
         self._check_size(_characters([conversation.messages, conversation.tools]), name)
         messages = list(conversation.messages)
         if messages[0].get("role") == "system":
             messages[0] = messages[0] | {
                 "content": without_billing_line(messages[0].get("content"))
             }
-        with self._overflow_of(name):
-            return self._text.chat_prompt(
-                messages,
-                _offered_tools(conversation),
-                self._variables(conversation),
-                continue_final_message=conversation.continues,
-                context=self._context if must_fit else None,
-            )
+        return self._text.chat_prompt(
+            messages,
+            _offered_tools(conversation),
+            self._variables(conversation),
+            continue_final_message=conversation.continues,
+            check_length=partial(self._check_length, name) if must_fit else None,
+        )
 
     def check_tokens(self, tokens: Sequence[int], name: str) -> None:
         if (highest := max(tokens, default=0)) >= self._vocab_size:
@@ -119,19 +121,21 @@ class Preparer:
             is_the_templates = self._text.efforts and conversation.effort != "none"
             budget = None if is_the_templates else _EFFORT_BUDGETS[conversation.effort]
         budget = self._settings.thinking_budget if budget is None else budget
-        return budget and min(budget, self._context)
+        return budget and min(budget, self._max_model_len)
 
-    def _chat_batch(self, request: Request, conversation: Conversation, sampling: Json) -> Batch:
-        prompt = self.chat_prompt(conversation, request.source_field, must_fit=True)
-        self._check_room(len(prompt.token_ids), sampling, request.source_field)
-        _check_batch([prompt.token_ids], request)
+    def _chat_inputs(
+        self, request: GenerateInput, conversation: Conversation, sampling: Json
+    ) -> EngineInputs:
+        prompt = self.chat_prompt(conversation, must_fit=True)
+        self._check_fits(len(prompt.token_ids), sampling, conversation.field_name)
+        _check_total_tokens([prompt.token_ids], request)
         tokenizer = self._text.require_tokenizer()
         grammar = self._grammar(conversation, prompt)
         if grammar:
             conversation.ignored += grammar.unenforced
             if prompt.prefill and not prompt.thinking_open and not grammar.triggers:
                 raise invalid(
-                    request.source_field, "a reply that must be JSON or a call cannot be begun"
+                    conversation.field_name, "a reply that must be JSON or a call cannot be begun"
                 )
         biases = request.logit_bias
         opener = tokenizer.control_tokens.get(prompt.call_format.opener)
@@ -140,9 +144,9 @@ class Preparer:
         budget = self._thinking_budget(conversation)
         skipped = tokenizer.special_tokens if request.skip_special_tokens else self._eos_tokens
 
-        batch = Batch(request.n)
+        inputs = EngineInputs(request.n)
         for params in self._params(request, sampling | {"logit_bias": biases}):
-            parser = ReplyParser(
+            parser = ChatParser(
                 tokenizer,
                 prompt,
                 stops=sampling.get("stop", ()),
@@ -152,14 +156,12 @@ class Preparer:
             )
             sequence = _core.Request(prompt.token_ids, params)
             sequence.thinking = prompt.thinking(budget)
-            if grammar:
-                sequence.guided, sequence.grammar_triggers = True, list(grammar.triggers)
-                batch.guides.append(grammar.start())
-            batch.requests.append(sequence)
-            batch.prompts.append(prompt.token_ids)
-            room, parallel = self._context - len(prompt.token_ids), conversation.parallel_calls
-            batch.choices.append(_choice(parser, request, sampling, room, parallel))
-        return batch
+            if matcher := grammar.start() if grammar else None:
+                matcher.constrain(sequence)
+            inputs.requests.append(sequence)
+            inputs.prompts.append(prompt.token_ids)
+            inputs.processors.append(OutputProcessor(parser, matcher, conversation.parallel_calls))
+        return inputs
 
     def _grammar(self, conversation: Conversation, prompt: ChatPrompt) -> Grammar | None:
         names = conversation.allowed_tools or list(prompt.tools)
@@ -177,47 +179,43 @@ class Preparer:
         except RequestError as error:
             raise invalid(conversation.answer.field, str(error)) from None
 
-    def _plain_batch(self, request: Request, source: Prompts, sampling: Json) -> Batch:
+    def _plain_inputs(
+        self, request: GenerateInput, source: Prompts, sampling: Json
+    ) -> EngineInputs:
         if len(source.items) * request.n > limits.SEQUENCES:
             raise invalid("prompt", f"prompts times n may be at most {limits.SEQUENCES}")
         self._check_size(_characters([p for p in source.items if isinstance(p, str)]), "prompt")
         stops = sampling.get("stop", ())
         tokenizer = self._text.require_tokenizer() if stops else self._text.tokenizer
         prompts = [self._encode(item, source, sampling) for item in source.items]
-        tokens = _check_batch(prompts, request)
+        tokens = _check_total_tokens(prompts, request)
 
         each_params = self._params(request, sampling)
         scored = request.logprobs if source.echo else None
-        if scored is not None:
-            count = tokens * (scored + 1)
-            if count > limits.PROMPT_LOGPROBS:
-                most = limits.PROMPT_LOGPROBS
-                raise invalid(
-                    "logprobs", f"the echo would have {count} of them; the most is {most}"
-                )
+        if scored is not None and (count := tokens * (scored + 1)) > limits.PROMPT_LOGPROBS:
+            limit = limits.PROMPT_LOGPROBS
+            raise invalid("logprobs", f"the echo would have {count} of them; the most is {limit}")
         for params in each_params:
             params.prompt_logprobs = scored
 
-        batch = Batch(request.n)
+        inputs = EngineInputs(request.n)
         for item, prompt in zip(source.items, prompts, strict=True):
             if source.echo:
-                batch.echoes += [item if isinstance(item, str) else self._echo(item)] * request.n
+                inputs.echoes += [item if isinstance(item, str) else self._echo(item)] * request.n
             for params in each_params:
-                batch.requests.append(_core.Request(prompt, params))
-                batch.prompts.append(prompt)
-                parser, room = PlainParser(tokenizer, prompt, stops), self._context - len(prompt)
-                batch.choices.append(_choice(parser, request, sampling, room))
-        return batch
+                inputs.requests.append(_core.Request(prompt, params))
+                inputs.prompts.append(prompt)
+                inputs.processors.append(OutputProcessor(PlainParser(tokenizer, prompt, stops)))
+        return inputs
 
     def _encode(self, item: str | list[int], source: Prompts, sampling: Json) -> list[int]:
         if not item:
             raise invalid("prompt", "it is empty")
         if isinstance(item, str):
             tokenizer = self._text.require_tokenizer()
-            with self._overflow_of("prompt"):
-                tokenizer.refuse_hopeless(item, self._context)
+            self._check_length("prompt", item)
             item = tokenizer.encode(item, add_special_tokens=source.add_special_tokens)
-        self._check_room(len(item), sampling, "prompt")
+        self._check_fits(len(item), sampling, "prompt")
         self.check_tokens(item, "prompt")
         return item
 
@@ -225,7 +223,7 @@ class Preparer:
         tokenizer = self._text.tokenizer
         return tokenizer.decode(tokens, skip_special_tokens=False) if tokenizer else ""
 
-    def _params(self, request: Request, sampling: Json) -> list[_core.SamplingParams]:
+    def _params(self, request: GenerateInput, sampling: Json) -> list[_core.SamplingParams]:
         """Of each choice."""
         values = sampling | {"stop": None, "logprobs": request.logprobs}
         self.check_tokens(list(request.logit_bias), "logit_bias")
@@ -233,20 +231,17 @@ class Preparer:
         if not sampling.get("ignore_eos"):
             values["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), *self._eos_tokens]
         if sampling["max_tokens"]:
-            values["max_tokens"] = min(sampling["max_tokens"], self._context)
+            values["max_tokens"] = min(sampling["max_tokens"], self._max_model_len)
         seeds = [_choice_seed(sampling.get("seed"), index) for index in range(request.n)]
         return [fill(_core.SamplingParams(), values | {"seed": s}, RequestError) for s in seeds]
 
-    def _check_room(self, tokens: int, sampling: Json, name: str) -> None:
-        if tokens + (sampling["max_tokens"] != 0) > self._context:
-            raise ContextOverflowError(tokens, self._context, "tokens", name)
+    def _check_fits(self, tokens: int, sampling: Json, name: str) -> None:
+        if tokens + (sampling["max_tokens"] != 0) > self._max_model_len:
+            raise ContextOverflowError(tokens, self._max_model_len, "tokens", name)
 
-    @contextmanager
-    def _overflow_of(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except PromptTooLongError as error:
-            raise ContextOverflowError(error.estimate, self._context, "tokens", name) from None
+    def _check_length(self, name: str, text: str) -> None:
+        if tokens := self._text.require_tokenizer().estimate_if_too_long(text, self._max_model_len):
+            raise ContextOverflowError(tokens, self._max_model_len, "tokens", name)
 
     def _check_size(self, characters: int, name: str) -> None:
         """Refuses a text that no context could hold, before it is even rendered."""
@@ -254,23 +249,7 @@ class Preparer:
             raise ContextOverflowError(characters, limits.PROMPT_CHARACTERS, "characters", name)
 
 
-def _choice(
-    parser: ReplyParser | PlainParser,
-    request: Request,
-    sampling: Json,
-    room: int,
-    parallel_calls: bool = True,
-) -> Choice:
-    return Choice(
-        parser,
-        stop_tokens=sampling.get("stop_token_ids", ()),
-        include_stop=request.include_stop,
-        parallel_calls=parallel_calls,
-        room=None if sampling["max_tokens"] == room else room,
-    )
-
-
-def _check_batch(prompts: Sequence[Sequence[int]], request: Request) -> int:
+def _check_total_tokens(prompts: Sequence[Sequence[int]], request: GenerateInput) -> int:
     """Returns the tokens in the prompts of all sequences, each of which has its own copy."""
     tokens = sum(map(len, prompts)) * request.n
     if tokens > limits.BATCH_TOKENS:

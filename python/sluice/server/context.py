@@ -15,36 +15,31 @@ from starlette.types import Receive, Scope, Send
 from sluice.server import limits
 from sluice.server.body import check_headers, check_size, parse_json
 from sluice.server.errors import ApiError, as_api_error, overloaded, unavailable
+from sluice.server.inputs import Json
 from sluice.server.protocols import messages_writer, openai
-from sluice.server.protocols.base import Body, new_id
+from sluice.server.protocols.base import BaseRequest, new_id
 from sluice.server.protocols.encoding import to_json
-from sluice.server.protocols.fields import Reading
-from sluice.server.request import Json
-from sluice.server.service import Service
+from sluice.server.protocols.fields import ParseState
+from sluice.server.state import ServerState
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseRequest)
 
 CLIENT_LEFT = 499  # only in the log and the metrics
 _RETRY_AFTER_SECONDS = 2
-_MOST_REPORTED = 16  # ignored fields
-_EVENT_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # nginx would hold events back
-}
+_MAX_REPORTED = 16  # ignored fields
 
 logger = logging.getLogger(__name__)
 
 
-def speaks_anthropic(request: Request) -> bool:
+def is_anthropic(request: Request) -> bool:
     path = request.scope["path"]
     is_shared = path.startswith("/v1/models")
     return path.startswith("/v1/messages") or (is_shared and "anthropic-version" in request.headers)
 
 
 def error_response(request: Request, error: ApiError, headers: Mapping[str, str]) -> Response:
-    protocol = messages_writer if speaks_anthropic(request) else openai
+    protocol = messages_writer if is_anthropic(request) else openai
     response = json_response(to_json(protocol.error_body(error)), error.status, headers)
     if error.status in (429, 503):
         response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
@@ -62,21 +57,21 @@ def escaped(text: str) -> str:
     return quote(text[:80], safe="/[]:")
 
 
-class Exchange(Response):
+class ServeContext(Response):
     """Runs a handler, which is cancelled as soon as the client leaves."""
 
     def __init__(
         self,
-        service: Service,
-        handler: Callable[["Exchange"], Coroutine[Any, Any, None]],
+        state: ServerState,
+        handler: Callable[["ServeContext"], Coroutine[Any, Any, None]],
         api_key: str,
     ) -> None:
         super().__init__()
-        self.service = service
+        self.state = state
         self.api_key = api_key  # the one that the request matched; empty if the server has none
         self.arrival = time.monotonic()
         self.id = new_id("")
-        self.reading = Reading(service.settings.image_placeholders)
+        self.parsing = ParseState(state.settings.image_placeholders)
         self.notes: dict[str, object] = {}  # for the log
         self.error: ApiError | None = None
         self._handler = handler
@@ -86,13 +81,13 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
-        self.service.exchanges += 1
+        self.state.open_requests += 1
         status = 200
         try:
-            if self.service.draining:
+            if self.state.draining:
                 raise unavailable("the server is shutting down")
-            if self.service.exchanges > self.service.most_exchanges:
-                await self._turn_away()
+            if self.state.open_requests > self.state.max_open_requests:
+                await self._reject()
             await self._receive_body(limits.BODY_SECONDS)
             await _unless_client_leaves(self._handler(self), receive())
         except ClientDisconnect:
@@ -103,32 +98,26 @@ class Exchange(Response):
                 await self._respond(error_response(self.request, self.error, self._reply_headers()))
         finally:
             self._release_body()
-            self.service.exchanges -= 1
+            self.state.open_requests -= 1
         self._record(self.error.status if self.error else status)
 
     async def prepare(self, work: Callable[[Json], T]) -> T:
         """Parses the body and gives it to `work`, both in a worker thread. Call it once."""
         body = self._body
         try:
-            return await self.service.prepare(lambda: work(parse_json(body)), len(body))
+            return await self.state.prepare(lambda: work(parse_json(body)), len(body))
         finally:
             self._release_body()
 
     def read(self, kind: type[B], fields: Json) -> B:
         body = kind.read(fields)
         if body.model:
-            self.service.settings.check_model(body.model)
-        body.check_unread(self.reading)
+            self.state.settings.check_model(body.model)
+        body.check_unread(self.parsing)
         return body
 
     async def send_json(self, text: str) -> None:
         await self._respond(json_response(text, 200, self._reply_headers()))
-
-    async def start_json(self) -> None:
-        await self._start({"content-type": "application/json"})
-
-    async def start_events(self) -> None:
-        await self._start(_EVENT_HEADERS)
 
     async def send_piece(self, text: str, *, last: bool = False) -> None:
         """Waits while the client has earlier pieces still to take."""
@@ -136,7 +125,8 @@ class Exchange(Response):
             {"type": "http.response.body", "body": text.encode(), "more_body": not last}
         )
 
-    async def _start(self, own_headers: dict[str, str]) -> None:
+    async def start(self, own_headers: dict[str, str]) -> None:
+        """Begins a reply that is sent in pieces."""
         self._has_begun = True
         headers = self._reply_headers() | own_headers
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
@@ -145,14 +135,14 @@ class Exchange(Response):
     async def _respond(self, response: Response) -> None:
         await response(self.request.scope, self.request.receive, self._send)
 
-    async def _turn_away(self) -> None:
+    async def _reject(self) -> None:
         """Closing a connection with its body unread would reset it, and lose the answer."""
         self._closes = True
         with suppress(ApiError):
             await self._receive_body(limits.CROWDED_SECONDS)
-        most = self.service.most_exchanges
-        self.notes["connections"] = most
-        raise overloaded(f"all {most} connections that the server has for requests are in use")
+        limit = self.state.max_open_requests
+        self.notes["connections"] = limit
+        raise overloaded(f"all {limit} connections that the server has for requests are in use")
 
     async def _receive_body(self, seconds: float) -> None:
         check_headers(self.request.headers)
@@ -160,26 +150,26 @@ class Exchange(Response):
             async with asyncio.timeout(seconds):
                 async for chunk in self.request.stream():
                     check_size(len(self._body) + len(chunk))
-                    if self.service.body_bytes + len(chunk) > limits.PREPARING_BYTES:
+                    if self.state.body_bytes + len(chunk) > limits.PREPARING_BYTES:
                         raise overloaded("too many large requests are waiting to be tokenised")
                     self._body += chunk
-                    self.service.body_bytes += len(chunk)
+                    self.state.body_bytes += len(chunk)
         except TimeoutError:
             message = f"the body did not arrive within {seconds} seconds"
             raise ApiError(message, status=408) from None
 
     def _release_body(self) -> None:
-        self.service.body_bytes -= len(self._body)
+        self.state.body_bytes -= len(self._body)
         self._body = bytearray()
 
     def _ignored(self) -> str:
-        names = self.reading.ignored
-        more = ["..."] if len(names) > _MOST_REPORTED else []
-        return ",".join([*map(escaped, names[:_MOST_REPORTED]), *more])
+        names = self.parsing.ignored
+        more = ["..."] if len(names) > _MAX_REPORTED else []
+        return ",".join([*map(escaped, names[:_MAX_REPORTED]), *more])
 
     def _reply_headers(self) -> dict[str, str]:
-        headers = {"request-id" if speaks_anthropic(self.request) else "x-request-id": self.id}
-        if self.reading.ignored:
+        headers = {"request-id" if is_anthropic(self.request) else "x-request-id": self.id}
+        if self.parsing.ignored:
             headers["x-sluice-ignored"] = self._ignored()
         if self._closes:
             headers["connection"] = "close"
@@ -187,7 +177,7 @@ class Exchange(Response):
 
     def _record(self, status: int) -> None:
         route = self.request.scope["route"].path
-        self.service.metrics.requests.labels(route, status).inc()
+        self.state.metrics.requests.labels(route, status).inc()
         notes = {"id": self.id, **self.notes, "seconds": f"{time.monotonic() - self.arrival:.3f}"}
         notes["ignored"] = self._ignored()
         if error := self.error:  # the message of a client's error may quote its prompt

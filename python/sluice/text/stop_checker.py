@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 
-class StopScanner:
+class StopChecker:
     """Passes text through until a stop string appears, and never shows a part of one.
 
     The stop that ends first wins, and of those the longest, so it does not matter how the text is
