@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import hypothesis
@@ -20,6 +21,39 @@ hypothesis.settings.load_profile("seeded")
 
 # A background job ignores SIGINT, and so would every program that the tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="Count every skip as a failure.")
+
+
+def is_selected(item):
+    if item.get_closest_marker("ascend_check") and "SLUICE_ASCEND_CHECK" not in os.environ:
+        return False
+    return all(find_spec(marker.args[0]) for marker in item.iter_markers("optional_package"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is not meant to run is deselected, so that a skip always shows a lack."""
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = filter(is_selected, items)
+
+
+def fail_if_skipped(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--fail-on-skip"):
+        _file, _line, reason = report.longrepr
+        report.outcome, report.longrepr = "failed", f"--fail-on-skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return fail_if_skipped((yield), collector.config)
 
 
 def instruction_sets():

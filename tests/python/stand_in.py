@@ -14,10 +14,6 @@ ROOT = Path(os.environ.get("SLUICE_CANN_STAND_IN", "build/release/cann")).absolu
 LIBRARIES = ROOT / "toolkit" / "lib64"
 SOC_NAMES = {"a2": "Ascend910B3", "a3": "Ascend910_9391", "a5": "Ascend950DT_9591"}
 
-thorough = pytest.mark.skipif(
-    "SLUICE_ASCEND_CHECK" not in os.environ, reason="slow: `make ascend-check` runs it"
-)
-
 
 def package(chip):
     """vllm-ascend's operators, as they are built for the chip."""

@@ -7,7 +7,7 @@ import pytest
 
 from sluice import LLM, DeviceError, Error, PlanError, SamplingParams
 from sluice.locate import plan_model
-from stand_in import Machine, package, thorough
+from stand_in import Machine, package
 from synthetic.configs import tiny_config
 from synthetic.storage import write_json
 
@@ -38,7 +38,7 @@ def plan(tmp_path):
         ("a3", True),
         ("a5", False),
         *(
-            pytest.param(*other, marks=thorough)
+            pytest.param(*other, marks=pytest.mark.ascend_check)
             for other in [("a2", True), ("a2", False), ("a5", True), ("Ascend1000", False)]
         ),
     ],
@@ -54,7 +54,7 @@ def test_every_op_matches_the_reference(machine, cli, chip, vendor):
     assert not any(n for event, n in events.items() if event.startswith(("live.", "error")))
 
 
-@thorough
+@pytest.mark.ascend_check
 def test_the_selftest_goes_on_past_a_failing_operator(machine, cli):
     machine.set(CANN_STAND_IN_FAIL="aclnnSoftplus")
     result = cli("selftest", "--device", "ascend")

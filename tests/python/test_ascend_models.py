@@ -9,7 +9,7 @@ import pytest
 
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, random_tokens
 from sluice import LLM, DeviceError, SamplingParams, write_placement
-from stand_in import SOC_NAMES, Machine, thorough
+from stand_in import SOC_NAMES, Machine
 from synthetic.configs import MODEL_TYPES, tiny_config
 from synthetic.storage import MODELSLIM, Layout, dequantized, write_hollow_model
 from synthetic.weights import random_tensors
@@ -71,7 +71,7 @@ QUICK = {
 
 def settings(quick):
     return [
-        pytest.param(*setting, marks=() if setting in quick else thorough)
+        pytest.param(*setting, marks=() if setting in quick else pytest.mark.ascend_check)
         for chip in SOC_NAMES
         for weights in FORMATS
         for ranks in (1, 2, 4)
@@ -124,7 +124,7 @@ def wide(make_model):
     return cache(lambda weights: Problem(make_model, WIDE, weights))
 
 
-def exchanges(machine):
+def open_requests(machine):
     return EXCHANGES & machine.events().keys()
 
 
@@ -139,7 +139,7 @@ def test_each_path(machine, wide, chip, weights, ranks, path):
         "dispatch": {"aclnnMoeDistributeDispatchV2"},
         "all-to-all": {"HcclAlltoAllV"},
     }
-    assert exchanges(machine) == expected[path]
+    assert open_requests(machine) == expected[path]
     assert ("aclnnChunkGatedDeltaRule" in machine.events()) == (chip == "a5")
 
 
@@ -156,7 +156,7 @@ def test_the_oracle(machine, test_data, chip, weights, ranks, path):
         check_generation(llm, cpu, LIMITS[name])
 
 
-@thorough
+@pytest.mark.ascend_check
 @pytest.mark.parametrize("chip", SOC_NAMES)
 @pytest.mark.parametrize("name", ["dense-bf16-tied", "moe-w8a8-compressed-tensors"])
 def test_the_other_oracles_with_stock_operators(machine, test_data, chip, name):
@@ -166,7 +166,7 @@ def test_the_other_oracles_with_stock_operators(machine, test_data, chip, name):
         assert distance_from_oracle(llm, folder).within(LIMITS[name])
 
 
-@thorough
+@pytest.mark.ascend_check
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_each_family(machine, make_model, model_type):
     problem = Problem(make_model, tiny_config(model_type, num_hidden_layers=4), "bf16")
@@ -181,7 +181,7 @@ def test_a3_fuses_whatever_the_config_says(machine, wide, weights):
     assert "quant" not in (folder / "config.json").read_text()
     with machine.load(folder, ep_size=2) as llm:
         wide(weights).check(llm)
-    assert exchanges(machine) == {FUSED[weights]}
+    assert open_requests(machine) == {FUSED[weights]}
 
 
 @pytest.mark.parametrize(("mode", "rows"), [("normal", "int8"), ("low_latency", "bf16")])
@@ -231,7 +231,7 @@ def test_the_fused_operator_drops_nothing_at_the_worst_skew(machine, make_model,
     assert np.abs(errors).mean() <= problem.limit.logprob_error
 
 
-@pytest.mark.parametrize("moe", [pytest.param("fused", marks=thorough), "unfused"])
+@pytest.mark.parametrize("moe", [pytest.param("fused", marks=pytest.mark.ascend_check), "unfused"])
 def test_odd_sizes_and_uneven_ranks_with_copied_experts(machine, make_model, tmp_path, moe):
     config = tiny_config(num_hidden_layers=2, layer_types=WIDE["layer_types"])
     problem = Problem(make_model, config, "w8a8")
@@ -275,7 +275,7 @@ def test_decoding_waits_once_a_step_and_allocates_nothing(machine, wide, options
     assert events["allocated"] == 0
 
 
-@thorough
+@pytest.mark.ascend_check
 def test_a_lost_rank_is_an_error_that_names_it(machine, wide):
     with LLM(wide("bf16").folder, device="ascend", ep_size=2, max_num_seqs=2) as llm:
         stream = llm.stream([1, 2, 3], SamplingParams(ignore_eos=True))
@@ -285,7 +285,7 @@ def test_a_lost_rank_is_an_error_that_names_it(machine, wide):
             list(stream)
 
 
-@thorough
+@pytest.mark.ascend_check
 @pytest.mark.parametrize(
     ("chip", "quantize", "ranks"),
     [("a2", "none", 1), ("a2", "w8a8", 2), ("a3", "none", 2), ("a3", "w8a8", 2), ("a5", "w8a8", 2)],

@@ -81,10 +81,10 @@ MODELSLIM_RECIPES = {
 }
 
 
+@pytest.mark.optional_package("msmodelslim")
 @pytest.mark.parametrize("kind", MODELSLIM_RECIPES)
 def test_modelslim(make_model, tmp_path, kind):
     import_transformers()
-    pytest.importorskip("msmodelslim", reason="needs the package msmodelslim")
     import torch
     from msmodelslim.core.quant_service.modelslim_v1.save import ascendv1
     from msmodelslim.core.quantizer.linear import LinearQConfig, LinearQuantizer

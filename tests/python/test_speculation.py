@@ -1,14 +1,17 @@
 """Speculation from the outside. Its corners are in tests/cpp/speculation_test.cc."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from accuracy import BF16_LIMIT, random_tokens, relative_l2
-from server.harness import serve
-from sluice import LLM, CheckpointError, PlanError, SamplingParams, _core
-from sluice.options import core_options
-from stand_in import Machine, thorough
+from server.harness import eventually, serve
+from sluice import LLM, CheckpointError, PlanError, SamplingParams
+from stand_in import Machine
 from synthetic.configs import tiny_config
 from synthetic.weights import draft_head_tensors, random_tensors
 from test_oracle import LIMITS, cases_of
@@ -17,11 +20,6 @@ CONFIG = tiny_config(num_hidden_layers=2, layer_types=["linear_attention", "full
 PROMPTS = [random_tokens(length) for length in (61, 2, 35)]
 # A random head is right often enough only if there are few tokens to choose from.
 NARROW = {"logit_bias": {1: 30, 2: 30}, "max_tokens": 40, "logprobs": 2}
-
-
-@pytest.fixture(autouse=True)
-def whatever_the_clock_says(monkeypatch):
-    monkeypatch.setenv("SLUICE_ALWAYS_DRAFT", "1")
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +41,24 @@ def two_turns(llm):
     return first + second
 
 
-def assert_drafted(llm):
-    stats = llm._engine.stats()
-    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+def turns_until_drafted(llm):
+    """The engine drafts only as far as its clock shows a gain, so one run may have few drafts."""
+    runs = []
+    for _ in range(50):
+        runs.append(two_turns(llm))
+        stats = llm._engine.stats()
+        if 0 < stats.accepted_tokens < stats.drafted_tokens:
+            return runs
+    pytest.fail(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts were kept")
+
+
+def draft_logits(folder, device, tokens):
+    """What the MTP head predicts for the token after these. The engine never shows a draft."""
+    program = Path(os.environ.get("SLUICE_BUILD_DIR", "build/release"), "sluice_draft_logits")
+    if not program.exists():
+        pytest.skip(f"needs {program}: run `make test`")
+    output = subprocess.check_output([program, folder, device, *map(str, tokens)], text=True)
+    return np.array(output.split(), np.float32)
 
 
 @pytest.mark.parametrize(
@@ -58,18 +71,17 @@ def test_the_output_is_that_of_plain_decoding(with_head, without_head, method, o
         expected = [turn.outputs for turn in two_turns(plain)]
     with LLM(folder, num_speculative_tokens=3, **options) as llm:
         assert llm.plan["speculation"] == {"method": method, "num_speculative_tokens": 3}
-        assert [turn.outputs for turn in two_turns(llm)] == expected
-        assert_drafted(llm)
+        for turns in turns_until_drafted(llm):
+            assert [turn.outputs for turn in turns] == expected
 
 
 @pytest.mark.parametrize("name", LIMITS)
 def test_the_head_matches_the_oracle(test_data, name):
     folder = test_data / "oracle" / "checkpoints" / name
     saved = load_file(folder / "expected_logits.safetensors")
-    options = core_options({"num_speculative_tokens": 1})
     actual, expected = [], []
     for case_name, case in cases_of(folder).items():
-        actual += _core.draft_logits(folder, options, case["prompt_ids"] + case["greedy_ids"][:1])
+        actual.extend(draft_logits(folder, "cpu", case["prompt_ids"] + case["greedy_ids"][:1]))
         expected.extend(saved[f"{case_name}.mtp_logits"])
     assert relative_l2(np.array(actual), np.array(expected)) <= LIMITS[name].relative_l2
 
@@ -88,23 +100,28 @@ def test_served_replies_do_not_change(with_head):
         {"response_format": {"type": "json_schema", "json_schema": schema}},
     ]
 
-    def replies(*flags):
-        with serve(with_head, "--threads", 1, "--thinking-budget", 20, *flags) as server:
-            answers = [server.post("/v1/chat/completions", request | v) for v in variants]
-            metrics = server.metrics()
-        return [answer.json["choices"] for answer in answers], metrics["accepted_tokens_total"] > 0
+    def replies(server):
+        return [server.post("/v1/chat/completions", request | v).json["choices"] for v in variants]
 
-    expected, _ = replies()
+    flags = ["--threads", 1, "--thinking-budget", 20]
+    with serve(with_head, *flags) as server:
+        expected = replies(server)
     config = '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
-    assert replies("--speculative-config", config) == (expected, True)
+    with serve(with_head, *flags, "--speculative-config", config) as server:
+
+        def has_kept_drafts():
+            assert replies(server) == expected
+            return server.metrics()["accepted_tokens_total"] > 0
+
+        eventually(has_kept_drafts)
 
 
 @pytest.mark.parametrize(
     ("chip", "options"),
     [
         ("a3", {"ep_size": 2}),
-        pytest.param("a2", {}, marks=thorough),
-        pytest.param("a5", {"ep_size": 2, "quantize": "w8a8"}, marks=thorough),
+        pytest.param("a2", {}, marks=pytest.mark.ascend_check),
+        pytest.param("a5", {"ep_size": 2, "quantize": "w8a8"}, marks=pytest.mark.ascend_check),
     ],
 )
 def test_on_ascend(monkeypatch, tmp_path, with_head, chip, options):
@@ -112,8 +129,7 @@ def test_on_ascend(monkeypatch, tmp_path, with_head, chip, options):
     machine = Machine(monkeypatch, tmp_path)
     machine.install(chip)
     with machine.load(with_head, num_speculative_tokens=3, **options) as llm:
-        turns = two_turns(llm)
-        assert_drafted(llm)
+        turns = [turn for run in turns_until_drafted(llm) for turn in run]
     errors = []
     with LLM(with_head) as cpu:
         for turn in turns:
@@ -126,14 +142,14 @@ def test_on_ascend(monkeypatch, tmp_path, with_head, chip, options):
     limit = LIMITS["moe-w8a8-modelslim"] if "quantize" in options else BF16_LIMIT
     assert np.abs(errors).mean() <= limit.logprob_error
 
-    tokens = PROMPTS[0]
-    ours, cpus = (
-        _core.draft_logits(
-            with_head, core_options({"num_speculative_tokens": 1, "device": device}), tokens
-        )
-        for device in ("ascend", "cpu")
-    )
-    assert relative_l2(np.array(ours), np.array(cpus)) <= BF16_LIMIT.relative_l2
+
+@pytest.mark.parametrize(
+    "chip", ["a3", *(pytest.param(chip, marks=pytest.mark.ascend_check) for chip in ("a2", "a5"))]
+)
+def test_the_head_on_ascend_matches_the_cpus(monkeypatch, tmp_path, with_head, chip):
+    Machine(monkeypatch, tmp_path).install(chip)
+    ours, cpus = (draft_logits(with_head, device, PROMPTS[0]) for device in ("ascend", "cpu"))
+    assert relative_l2(ours, cpus) <= BF16_LIMIT.relative_l2
 
 
 def test_a_damaged_head_stops_only_those_who_speculate(model):
