@@ -11,8 +11,11 @@ def import_transformers():
     return pytest.importorskip("transformers", reason=reason)
 
 
-def reference_logits(folder, prompts=PROMPTS):
-    """In float32. transformers reads the files itself, and must find just what it expects."""
+def reference_model(folder):
+    """A function from tokens to their logits, in float32.
+
+    transformers reads the files itself, and must find just what it expects.
+    """
     transformers = import_transformers()
     import torch
 
@@ -25,8 +28,16 @@ def reference_logits(folder, prompts=PROMPTS):
         output_loading_info=True,
     )
     assert not any(loading.values()), loading
-    with torch.inference_mode():
-        return [model(torch.tensor([p]), use_cache=False).logits[0].numpy() for p in prompts]
+
+    @torch.inference_mode()
+    def forward(tokens):
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+    return forward
+
+
+def reference_logits(folder, prompts=PROMPTS):
+    return list(map(reference_model(folder), prompts))
 
 
 def reference_tokenizer(folder):
