@@ -117,8 +117,23 @@ def expected(make_model, stored):
     return compute
 
 
-@pytest.mark.parametrize("name", MODEL_TYPES + list(SETTINGS))
+# These change only the rotary frequencies or which layer is of which kind, and so reach no kernel
+# in a way that the other cases do not.
+SAME_KERNELS = [
+    name
+    for name, settings in SETTINGS.items()
+    if (name.startswith("llama") and "rope_parameters" in settings)
+    or settings.keys() & {"mlp_only_layers", "decoder_sparse_step", "full_attention_interval"}
+]
+
+
+@pytest.mark.parametrize("name", [n for n in [*MODEL_TYPES, *SETTINGS] if n not in SAME_KERNELS])
 def test_matches_transformers(stored, expected, name, isa):
+    assert distance(logits_of(stored(name)), expected(name)).within(BF16_LIMIT)
+
+
+@pytest.mark.parametrize("name", SAME_KERNELS)
+def test_matches_transformers_on_one_instruction_set(stored, expected, name):
     assert distance(logits_of(stored(name)), expected(name)).within(BF16_LIMIT)
 
 

@@ -67,20 +67,20 @@ def test_prompts_match_transformers(folder):
             assert llm.chat(messages, params, tools=tools)[0].prompt_token_ids == chat["input_ids"]
 
 
-@pytest.mark.parametrize(("quantize", "limit"), [("none", BF16_LIMIT), ("w8a8", W8A8_LIMIT)])
-def test_logits_match_transformers(folder, prompts, expected, quantize, limit):
-    with LLM(folder, quantize=quantize) as llm:
-        measured = distance([llm.logits(prompt) for prompt in prompts], expected, prompts)
-    print(measured, "over", sum(map(len, prompts)), "positions")
-    assert measured.within(limit)
-
-
-@pytest.mark.parametrize("quantize", ["none", "w8a8", "w4a8"])
-def test_answers_and_stops(folder, quantize):
+@pytest.mark.parametrize(
+    ("quantize", "limit"), [("none", BF16_LIMIT), ("w8a8", W8A8_LIMIT), ("w4a8", None)]
+)
+def test_answers_and_logits(request, folder, quantize, limit):
+    """One test, since loading takes most of its time. The logits need transformers."""
     with LLM(folder, quantize=quantize) as llm:
         [answer] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=200))[0].outputs
-    assert "Paris" in answer.text
-    assert answer.finish_reason == "stop"
+        assert "Paris" in answer.text
+        assert answer.finish_reason == "stop"
+        if limit:
+            prompts, expected = map(request.getfixturevalue, ("prompts", "expected"))
+            measured = distance([llm.logits(prompt) for prompt in prompts], expected, prompts)
+            print(measured, "over", sum(map(len, prompts)), "positions")
+            assert measured.within(limit)
 
 
 CITIES = """Oslo Paris Lima Cairo Tokyo Berlin Madrid Rome Vienna Prague Dublin Lisbon Athens Warsaw
