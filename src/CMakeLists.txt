@@ -5,7 +5,6 @@ target_compile_definitions(sluice_headers INTERFACE SLUICE_VERSION="${PROJECT_VE
 # Fusing is left to the code: the compiler would fuse a loop's body and its tail differently.
 target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
-# A folder uses only those before it.
 set(folders base spec checkpoint plan convert cache scheduler comm moe backend backend/cpu
   backend/reference backend/ascend model executor engine operator diagnostics)
 list(TRANSFORM folders APPEND /*.cc)

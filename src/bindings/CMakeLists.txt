@@ -6,7 +6,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS module.cc moe.cc)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS module.cc moe.cc)
 sluice_compile_together(_core)
 # nanobind's own sources are not for clang-tidy.
 set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF

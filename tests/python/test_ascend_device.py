@@ -116,7 +116,7 @@ def test_ranks_take_the_visible_devices(machine, model, plan):
     with machine.load(model, ep_size=2) as llm:
         llm.generate([[1], [2]], SamplingParams(max_tokens=1))
     assert machine.devices_used() == {2, 5}
-    with pytest.raises(PlanError, match="CANN sees 2; see ASCEND_RT_VISIBLE_DEVICES"):
+    with pytest.raises(PlanError, match="ascend sees 2; see ASCEND_RT_VISIBLE_DEVICES"):
         plan(ep_size=4)
 
 

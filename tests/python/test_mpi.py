@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +63,7 @@ with sluice.LLM(sys.argv[1], threads=1) as llm:
     llm.logits([1, 2, 3])
 """
 
-DEADLOCKED_FRONT = """
+DEADLOCKED_RANK_0 = """
 import ctypes, os, signal, sys
 import sluice
 
@@ -124,11 +125,12 @@ def test_ranks_with_different_models_are_refused(model, make_model):
 def test_a_deadlocked_rank_ends_the_job(model, tmp_path):
     result = python_on_ranks(3, "-c", DEADLOCK, model, tmp_path / "pid")
     assert result.returncode != 0
-    assert "DeviceError: the engine has stopped: rank 2 " in result.stderr
+    # mpirun ends the job with the first rank that reports it, which need not be rank 0.
+    assert re.search(r"DeviceError: .*rank 2 (failed: it is stuck|has not answered)", result.stderr)
 
 
-def test_a_deadlocked_front_ends_the_job(model):
-    result = python_on_ranks(2, "-c", DEADLOCKED_FRONT, model)
+def test_a_deadlocked_rank_0_ends_the_job(model):
+    result = python_on_ranks(2, "-c", DEADLOCKED_RANK_0, model)
     assert result.returncode != 0
     assert "rank 1 failed: rank 0 " in result.stderr
 
