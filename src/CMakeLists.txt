@@ -5,8 +5,8 @@ target_compile_definitions(sluice_headers INTERFACE SLUICE_VERSION="${PROJECT_VE
 # Fusing is left to the code: the compiler would fuse a loop's body and its tail differently.
 target_compile_options(sluice_headers INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 
-set(folders base spec checkpoint plan convert cache scheduler comm moe backend backend/cpu
-  backend/reference backend/ascend model executor engine operator diagnostics)
+set(folders base spec checkpoint checkpoint/gguf plan convert cache scheduler comm moe backend
+  backend/cpu backend/reference backend/ascend model executor engine operator diagnostics)
 list(TRANSFORM folders APPEND /*.cc)
 file(GLOB sources CONFIGURE_DEPENDS ${folders})
 add_library(sluice_objects OBJECT ${sources})

@@ -32,14 +32,14 @@ class LLM:
     """A loaded model. Any thread may call it; concurrent requests share the engine's steps."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
-        """Loads a checkpoint folder, or a hub id, which is downloaded if need be."""
+        """Loads a checkpoint folder, a GGUF file, or a hub id, which is downloaded if need be."""
         native_options = core_options(options)
-        folder = locate_model(model, options)
+        path = locate_model(model, options)
         # The small files come first, so that a damaged one is reported without a long wait.
-        self._text = TextProcessor(folder)
+        self._text = TextProcessor(path)
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
-            self._engine = _core.Engine(os.fspath(folder), native_options, progress)
+            self._engine = _core.Engine(os.fspath(path), native_options, progress)
         for warning in self.plan["warnings"]:
             logging.getLogger(__name__).warning("%s", warning)
 

@@ -1,4 +1,4 @@
-"""Finds the folder that a MODEL argument means."""
+"""Finds the folder or the GGUF file that a MODEL argument means."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sluice import _core
 from sluice.errors import CheckpointError
+from sluice.gguf_files import choose_gguf
 from sluice.options import EngineOptions, core_options
 from sluice.text.processor import TextProcessor
 
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 
 Model = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 
 
 def locate_model(model: Model, options: EngineOptions) -> Path:
-    """The model's folder. A hub model is downloaded, if it can run with these options."""
+    """The model's folder or file. A hub model is downloaded, if it can run with these options."""
     hub_model = _hub_model(model, options.get("revision"))
     return hub_model.download(core_options(options)) if hub_model else _local_path(model)
 
@@ -32,27 +33,46 @@ def locate_source(model: Model, revision: str | None = None) -> Path:
 
 
 def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
-    """The plan, or an estimate if the weights are not here. Downloads only configs."""
+    """The plan, or an estimate if the weights are not here. Downloads only configs and headers."""
     if hub_model := _hub_model(model, options.get("revision")):
-        folder, text = hub_model.folder, hub_model.plan_json(core_options(options))
+        path, text = hub_model.path, hub_model.plan_json(core_options(options))
     else:
-        folder = _local_path(model)
-        text = _core.plan_json(folder, core_options(options))
-    TextProcessor(folder)  # refuses a damaged tokenizer, as loading would
+        path = _local_path(model)
+        text = _core.plan_json(path, core_options(options))
     plan: dict[str, Any] = json.loads(text)
+    if path.is_dir() or not plan["estimate"]:
+        TextProcessor(path)  # refuses a damaged tokenizer, as loading would
     return plan
 
 
 def _hub_model(model: Model, revision: str | None) -> "HubModel | None":
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model) or os.path.exists(model):
+    match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    if not match or os.path.exists(model) or os.path.exists(match[1]):
         return None
-    from sluice.hub import HubModel
+    if match[1].endswith(".gguf") and os.path.isdir(os.path.dirname(match[1])):
+        return None  # a misspelt file
+    from sluice.hub import open_model
 
-    return HubModel(model, revision)
+    return open_model(match[1], match[2], revision)
 
 
 def _local_path(model: Model) -> Path:
     path = os.path.expanduser(model)
+    folder, _, choice = path.rpartition(":")
     if not os.path.exists(path):
-        raise CheckpointError(f"{path!r} is neither a folder nor a hub id of the form owner/name")
+        if os.path.isdir(folder):
+            return _gguf_in(Path(folder), choice)
+        raise CheckpointError(
+            f"{path!r} is neither a folder, a GGUF file nor a hub id of the form owner/name"
+        )
+    holds_gguf = os.path.isdir(path) and any(Path(path).glob("*.gguf"))
+    if holds_gguf and not any(Path(path).glob("*.safetensors")):
+        return _gguf_in(Path(path), None)
     return Path(path)
+
+
+def _gguf_in(folder: Path, choice: str | None) -> Path:
+    """Large models are published with a subfolder for each quantisation."""
+    files = filter(Path.is_file, [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")])
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+    return folder / choose_gguf(str(folder), sizes, choice)[0]

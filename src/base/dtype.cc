@@ -36,10 +36,47 @@ void decode_nibbles(const uint8_t* bytes, int64_t count, float* out, Decode deco
   if (count % 2 != 0) out[count - 1] = decode(bytes[count / 2] & 0xF);
 }
 
+template <int kHighBits>
+void decode_blocks(const uint8_t* bytes, int64_t count, float* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint8_t* block = bytes + i / 32 * (16 + 4 * kHighBits);
+    const int64_t place = i % 32;
+    const int64_t bit = (place / 8 * 2 + place % 2) * kHighBits;
+    const int low = block[place / 2] >> place % 2 * 4 & 0xF;
+    const int high = block[16 + bit / 8 * 4 + place % 8 / 2] >> bit % 8 & ((1 << kHighBits) - 1);
+    out[i] = static_cast<float>(low + 16 * high - (8 << kHighBits));
+  }
+}
+
+inline __attribute__((always_inline)) void pack_nibbles(const uint8_t* __restrict codes,
+                                                        int64_t count, uint8_t* __restrict out) {
+  for (int64_t i = 0; i < count / 2; ++i) out[i] = (codes[2 * i] & 0xF) | codes[2 * i + 1] << 4;
+}
+
+template <int kHighBits>
+inline __attribute__((always_inline)) void pack_blocks(const uint8_t* codes, int64_t count,
+                                                       uint8_t* out) {
+  constexpr uint64_t kMask = 0x0101010101010101 * ((1 << kHighBits) - 1);
+  for (const uint8_t* const end = codes + count; codes < end;) {
+    pack_nibbles(codes, 32, out);
+    out += 16;
+    for (int word = 0; word < kHighBits; ++word) {
+      uint64_t bits = 0;
+      for (int shift = 0; shift < 8; shift += 2 * kHighBits, codes += 8) {
+        uint64_t eight = 0;
+        std::memcpy(&eight, codes, sizeof(eight));
+        bits |= (eight >> 4 & kMask) << shift;
+      }
+      bits |= bits >> (8 - kHighBits);  // each odd byte joins the even one before it
+      for (int byte = 0; byte < 4; ++byte) *out++ = static_cast<uint8_t>(bits >> 16 * byte);
+    }
+  }
+}
+
 }  // namespace
 
 std::string_view dtype_name(DType dtype) {
-  constexpr std::array kNames = {"bf16", "f16", "f32", "int8", "fp8", "int4", "w4a8", "fp4"};
+  constexpr std::array kNames = {"bf16", "f16", "f32", "int8", "fp8", "grouped_int8", "int6", "int5", "int4", "w4a8", "fp4", "lut4"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -59,10 +96,17 @@ void to_floats(DType dtype, const void* values, int64_t count, float* out) {
       std::memcpy(out, values, count * sizeof(float));
       break;
     case DType::kInt8:
+    case DType::kGroupedInt8:
       std::copy_n(static_cast<const int8_t*>(values), count, out);
       break;
     case DType::kFp8:
       for (int64_t i = 0; i < count; ++i) out[i] = kE4m3[bytes[i]];
+      break;
+    case DType::kInt6:
+      decode_blocks<2>(bytes, count, out);
+      break;
+    case DType::kInt5:
+      decode_blocks<1>(bytes, count, out);
       break;
     case DType::kInt4:
     case DType::kW4a8:
@@ -71,7 +115,18 @@ void to_floats(DType dtype, const void* values, int64_t count, float* out) {
     case DType::kFp4:
       decode_nibbles(bytes, count, out, [](int code) { return kE2m1[code]; });
       break;
+    case DType::kLut4:
+      decode_nibbles(bytes, count, out, [](int code) { return static_cast<float>(code); });
+      break;
   }
+}
+
+SLUICE_ALSO_FOR_AVX2 void pack_codes(DType dtype, const uint8_t* codes, int64_t count,
+                                     uint8_t* out) {
+  if (is_4_bit(dtype)) return pack_nibbles(codes, count, out);
+  if (dtype == DType::kInt5) return pack_blocks<1>(codes, count, out);
+  if (dtype == DType::kInt6) return pack_blocks<2>(codes, count, out);
+  std::memcpy(out, codes, count);
 }
 
 SLUICE_ALSO_FOR_AVX2 float quantize_int8(const float* row, int count, int8_t* codes) {

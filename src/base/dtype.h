@@ -5,38 +5,60 @@
 
 namespace sluice {
 
-// From kInt8 on, a value is a code times a scale. 4-bit codes stand two to a byte, the first low.
+// From kInt8 on, a value is a code, which the matrix's `Scaling` makes a weight.
+//
+// 4-bit codes stand two to a byte, the first low. 5-bit and 6-bit codes come in blocks of 32: their
+// low four bits in that way, and then the rest in one word or two. Byte b of those words holds the
+// high bits of codes 2b and 2b + 1 of each eight, from its lowest bit up.
 enum class DType {
   kBf16,
   kF16,
   kF32,
-  kInt8,
-  kFp8,   // E4M3
-  kInt4,  // the code plus 8
-  kW4a8,  // the same weights, for inputs in per-token INT8
-  kFp4,   // E2M1
+  kInt8,         // with a scale per row, for inputs in per-token INT8
+  kFp8,          // E4M3
+  kGroupedInt8,  // for inputs with a scale per block, like all that follow
+  kInt6,         // the code plus 32
+  kInt5,         // the code plus 16
+  kInt4,         // the code plus 8
+  kW4a8,         // the same weights, but every block of inputs has its token's scale
+  kFp4,          // E2M1
+  kLut4,         // an index into `Scaling::codebook`
 };
 
 std::string_view dtype_name(DType dtype);
 
 constexpr bool is_quantized(DType dtype) { return dtype >= DType::kInt8; }
 constexpr bool is_4_bit(DType dtype) { return dtype >= DType::kInt4; }
+constexpr bool takes_int8_blocks(DType dtype) { return dtype >= DType::kGroupedInt8; }
 // Whether its matrices take each row of inputs as `quantize_int8` gives it.
 constexpr bool takes_int8_rows(DType dtype) {
   return dtype == DType::kInt8 || dtype == DType::kW4a8;
 }
 
-// Not for 4-bit types.
+// For types of whole bytes.
 constexpr int dtype_bytes(DType dtype) {
   return is_quantized(dtype) ? 1 : dtype == DType::kF32 ? 4 : 2;
 }
 
+constexpr int dtype_bits(DType dtype) {
+  if (is_4_bit(dtype)) return 4;
+  return dtype == DType::kInt5 ? 5 : dtype == DType::kInt6 ? 6 : 8 * dtype_bytes(dtype);
+}
+
+// What is added to a signed integer code to make it unsigned.
+constexpr int code_offset(DType dtype) { return 1 << (dtype_bits(dtype) - 1); }
+
 constexpr int64_t row_bytes(DType dtype, int64_t cols) {
-  return is_4_bit(dtype) ? (cols + 1) / 2 : cols * dtype_bytes(dtype);
+  if (dtype == DType::kInt5 || dtype == DType::kInt6) cols = (cols + 31) / 32 * 32;
+  return (cols * dtype_bits(dtype) + 7) / 8;
 }
 
 // Codes come out without their scales.
 void to_floats(DType dtype, const void* values, int64_t count, float* out);
+
+// Lays out codes that have a byte each, with their offset added unless they have 8 bits. `count` is
+// a multiple of 32.
+void pack_codes(DType dtype, const uint8_t* codes, int64_t count, uint8_t* out);
 
 // A row whose largest magnitude is below this quantises to zeros; 127 over it could overflow.
 inline constexpr float kSmallestInt8Peak = 1e-30F;

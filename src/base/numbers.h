@@ -27,20 +27,24 @@ inline uint16_t float_to_bf16(float value) {
 
 inline float round_to_bf16(float value) { return bf16_to_float(float_to_bf16(value)); }
 
+// These two keep clear of FP32's subnormals, which are very slow on some CPUs. The scales of
+// quantised weights are often subnormal in F16.
 inline float f16_to_float(uint16_t bits) {
-  // Placed in a float's fields, the exponent is 112 too small; that holds for subnormals too.
-  const uint32_t magnitude = (bits & 0x7FFFU) << 13;
-  const bool finite = (bits & 0x7C00) != 0x7C00;
-  const uint32_t widened = finite
-                               ? std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F)
-                               : magnitude | 0x7F800000;
+  const uint32_t magnitude = bits & 0x7FFFU;
+  const uint32_t added_exponent = magnitude >= 0x7C00 ? 224 : 112;
+  const uint32_t widened = magnitude < 0x400
+                               ? std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F)
+                               : (magnitude << 13) + (added_exponent << 23);
   return std::bit_cast<float>(widened | (bits & 0x8000U) << 16);
 }
 
 // For finite values within F16's range.
 inline uint16_t truncate_to_f16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value * 0x1p-112F);
-  return static_cast<uint16_t>((bits >> 16 & 0x8000) | (bits >> 13 & 0x7FFF));
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const auto magnitude = std::bit_cast<float>(bits & 0x7FFFFFFF);
+  const uint32_t narrowed = magnitude < 0x1p-14F ? static_cast<uint32_t>(magnitude * 0x1p24F)
+                                                 : (bits - (112 << 23)) >> 13 & 0x7FFF;
+  return static_cast<uint16_t>((bits >> 16 & 0x8000) | narrowed);
 }
 
 // Adding this to a float under 2^22 rounds it to the nearest even integer, held in the low bits.

@@ -1,5 +1,10 @@
 // The module sluice._core: the C++ API, name for name.
 
+// GCC 12 takes nanobind's empty optional arguments for uninitialised ones.
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/chrono.h>
@@ -19,8 +24,10 @@
 #include <system_error>
 #include <utility>
 
+#include "base/host.h"
 #include "bindings/moe.h"
 #include "bindings/output_notifier.h"
+#include "checkpoint/gguf/config.h"
 #include "convert/quantize.h"
 #include "diagnostics/benchmark.h"
 #include "diagnostics/selftest.h"
@@ -287,6 +294,19 @@ void bind_engine(nb::module_& module) {
              "progress"_a, WithoutGil());
 }
 
+// With the end tokens as `eos_token_id`.
+std::string gguf_metadata_json(const std::filesystem::path& path) {
+  gguf::File file = gguf::open(path);
+  file.metadata["eos_token_id"] = gguf::end_tokens(file);
+  return file.metadata.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+void bind_checkpoints(nb::module_& module) {
+  module.def("gguf_metadata_json", &gguf_metadata_json, "path"_a, WithoutGil());
+  module.def("gguf_header_bytes", &gguf::header_bytes, "path"_a, WithoutGil());
+  module.def("available_memory", &available_memory);
+}
+
 void bind_placement(nb::module_& module) {
   nb::class_<Imbalance>(module, "Imbalance")
       .def_ro("before", &Imbalance::before)
@@ -338,6 +358,7 @@ NB_MODULE(_core, module) {
   sluice::bindings::bind_requests(module);
   sluice::bindings::bind_stats(module);
   sluice::bindings::bind_engine(module);
+  sluice::bindings::bind_checkpoints(module);
   sluice::bindings::bind_placement(module);
   sluice::bindings::bind_diagnostics(module);
   sluice::bindings::bind_moe(module);

@@ -1,17 +1,22 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <system_error>
 
 #include "base/text.h"
 #include "checkpoint/config_overrides.h"
 #include "checkpoint/generation_config.h"
+#include "checkpoint/gguf/config.h"
+#include "checkpoint/gguf/tensors.h"
+#include "checkpoint/gguf/weights.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/model_tensors.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/random_tensors.h"
 #include "checkpoint/stored_tensors.h"
+#include "checkpoint/zeroed_shards.h"
 #include "sluice/error.h"
 
 namespace sluice {
@@ -19,16 +24,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void refuse_gguf(const fs::path& file) {
-  throw CheckpointError(concat(
-      file.string(),
-      " is a GGUF file, which sluice does not read. Download the safetensors release "
-      "that it was made from (for Qwen3.5-35B-A3B-GGUF, that is Qwen/Qwen3.5-35B-A3B), and add "
-      "--quantize w8a8 for 8-bit weights"));
-}
-
 void refuse_other_formats(const fs::path& folder) {
-  if (const auto gguf = find_files(folder, "", ".gguf"); !gguf.empty()) refuse_gguf(gguf.front());
+  if (const auto files = find_files(folder, "", ".gguf"); !files.empty()) {
+    throw CheckpointError(concat(folder.string(), " holds GGUF files; name the one to run, such as ",
+                                 files.front().string()));
+  }
   if (const auto pickled = find_files(folder, "pytorch_model", ".bin"); !pickled.empty()) {
     throw CheckpointError(concat(pickled.front().string(),
                                  " is a PyTorch pickle; download the model as safetensors"));
@@ -37,13 +37,6 @@ void refuse_other_formats(const fs::path& folder) {
 
 void check_is_model_folder(const fs::path& folder) {
   std::error_code error;
-  const fs::file_status status = fs::status(folder, error);
-  if (error) throw CheckpointError(concat("cannot open ", folder.string(), ": ", error.message()));
-  if (!fs::is_directory(status)) {
-    if (folder.extension() == ".gguf") refuse_gguf(folder);
-    throw CheckpointError(
-        concat(folder.string(), " is a file; give the folder that holds config.json"));
-  }
   if (!fs::exists(folder / "config.json", error)) {
     refuse_other_formats(folder);
     if (fs::exists(folder / "adapter_config.json", error)) {
@@ -93,11 +86,11 @@ void read_samples(const Described& weights) {
 }
 
 // Only those who speculate need hear of a damaged head.
-void find_draft_head(StoredTensors& tensors, Checkpoint& checkpoint) {
-  if (!tensors.has("mtp.fc.weight")) return;
+void find_draft_head(DraftWeights (*describe)(const ModelSpec&, TensorProvider&),
+                     TensorProvider& tensors, Checkpoint& checkpoint) {
   try {
-    DraftWeights draft = describe_draft_head(checkpoint.spec, tensors);
-    read_samples(draft);
+    DraftWeights draft = describe(checkpoint.spec, tensors);
+    if (!checkpoint.estimate) read_samples(draft);
     checkpoint.draft = std::move(draft);
   } catch (const CheckpointError& error) {
     checkpoint.draft_problem = error.what();
@@ -109,18 +102,14 @@ Json overridden(Json config, const std::optional<std::string>& hf_overrides) {
   return config;
 }
 
-}  // namespace
-
-Checkpoint open_checkpoint(const fs::path& folder, Weights weights,
-                           const std::optional<std::string>& hf_overrides) {
+Checkpoint open_folder(const fs::path& folder, Weights weights,
+                       const std::optional<std::string>& hf_overrides) {
   check_is_model_folder(folder);
   const fs::path config_file = folder / "config.json";
   const Json json = overridden(read_json_object(config_file), hf_overrides);
   const Fields config(json, config_file.string() + (hf_overrides ? " with hf_overrides: " : ": "));
 
   Checkpoint checkpoint;
-  checkpoint.origin.folder = fs::absolute(folder);
-  checkpoint.origin.hf_overrides = hf_overrides;
   checkpoint.spec = read_model_spec(config);
   read_generation_config(folder, config, checkpoint);
 
@@ -139,8 +128,65 @@ Checkpoint open_checkpoint(const fs::path& folder, Weights weights,
     checkpoint.weights = describe_weights(checkpoint.spec, tensors);
     tensors.check_all_taken();
     read_samples(checkpoint.weights);
-    find_draft_head(tensors, checkpoint);
+    if (tensors.has("mtp.fc.weight")) find_draft_head(describe_draft_head, tensors, checkpoint);
   }
+  return checkpoint;
+}
+
+// llama.cpp has Llama 3's stretched RoPE as a tensor, which divides each frequency.
+void apply_rope_divisors(gguf::Tensors& tensors, Checkpoint& checkpoint) {
+  constexpr const char* kName = "rope_freqs.weight";
+  if (!tensors.has(kName)) return;
+  std::vector<float>& frequencies = checkpoint.spec.attention.rope_frequencies;
+  const Weight divisors = tensors.take(kName, {std::ssize(frequencies)}, Role::kVector);
+  if (checkpoint.estimate) return;
+  for (auto frequency = frequencies.begin(); const float divisor : divisors.read_floats()) {
+    if (!std::isnormal(divisor))
+      throw CheckpointError(concat("tensor ", kName, " holds a value that is zero or not finite"));
+    *frequency++ /= divisor;
+  }
+}
+
+Checkpoint open_gguf(const fs::path& path, Weights weights,
+                     const std::optional<std::string>& hf_overrides) {
+  const gguf::File file = gguf::open(path);
+  const Json json = overridden(gguf::model_config(file), hf_overrides);
+  const std::string as_read = file.name + ", in transformers' terms: ";
+  const Fields config(json, as_read);
+  if (!file.has_data && weights == Weights::kRequired) {
+    throw CheckpointError(concat(file.name, " is truncated after its header; download it again"));
+  }
+
+  Checkpoint checkpoint;
+  checkpoint.estimate = !file.has_data;
+  checkpoint.spec = read_model_spec(config);
+  const Json generation = gguf::generation_config(file);
+  read_gguf_sampling(Fields(generation, as_read), config, checkpoint);
+
+  gguf::Tensors tensors(file);
+  checkpoint.weights = gguf::describe_weights(checkpoint.spec, tensors);
+  apply_rope_divisors(tensors, checkpoint);
+  tensors.check_all_taken(static_cast<int>(checkpoint.spec.layers.size()));
+  if (file.has_data) {
+    check_not_zeroed(file.tensors);
+    read_samples(checkpoint.weights);
+  }
+  if (gguf::has_draft_head(checkpoint.spec, tensors))
+    find_draft_head(gguf::describe_draft_head, tensors, checkpoint);
+  return checkpoint;
+}
+
+}  // namespace
+
+Checkpoint open_checkpoint(const fs::path& model, Weights weights,
+                           const std::optional<std::string>& hf_overrides) {
+  std::error_code error;
+  const fs::file_status status = fs::status(model, error);
+  if (error) throw CheckpointError(concat("cannot open ", model.string(), ": ", error.message()));
+  Checkpoint checkpoint =
+      (fs::is_directory(status) ? open_folder : open_gguf)(model, weights, hf_overrides);
+  checkpoint.origin.path = fs::absolute(model);
+  checkpoint.origin.hf_overrides = hf_overrides;
   return checkpoint;
 }
 
@@ -155,8 +201,8 @@ Checkpoint random_checkpoint(const std::string& config_json) {
 }
 
 Checkpoint reopen_checkpoint(const CheckpointOrigin& origin) {
-  if (!origin.folder.empty()) {
-    return open_checkpoint(origin.folder, Weights::kRequired, origin.hf_overrides);
+  if (!origin.path.empty()) {
+    return open_checkpoint(origin.path, Weights::kRequired, origin.hf_overrides);
   }
   const Json config = parse_json_object(origin.random_config, "the config");
   return random_checkpoint(overridden(config, origin.hf_overrides).dump());

@@ -13,9 +13,9 @@ namespace sluice {
 
 // Enough for another process to describe the same model. One of the two is set.
 struct CheckpointOrigin {
-  std::string folder;
+  std::string path;
   std::string random_config;
-  std::optional<std::string> hf_overrides = {};  // for the folder's config
+  std::optional<std::string> hf_overrides = {};  // for the config at `path`
 };
 
 // A described model: only configs, tensor headers and samples of the tensors have been read.
@@ -29,13 +29,14 @@ struct Checkpoint {
   std::string sampling_reason;
   std::vector<std::string> warnings;
   bool has_cache_scales = false;  // its writer meant the KV cache to be quantised
-  bool estimate = false;          // there are no tensors; `weights` is what the config implies
+  bool estimate = false;          // there are no tensors; `weights` is what the config or header implies
 };
 
 enum class Weights { kRequired, kMayBeAbsent };
 
-// `hf_overrides` is a JSON object, whose settings replace those of config.json.
-Checkpoint open_checkpoint(const std::filesystem::path& folder,
+// `model` is a folder or a GGUF file. `hf_overrides` is a JSON object, whose settings replace those
+// of config.json.
+Checkpoint open_checkpoint(const std::filesystem::path& model,
                            Weights weights = Weights::kRequired,
                            const std::optional<std::string>& hf_overrides = {});
 

@@ -79,28 +79,48 @@ void warn_of_unapplied(const Fields& settings, const std::string& file, Checkpoi
   }
 }
 
+// Where the settings are from.
+struct Source {
+  const char* name;
+  const char* lack;  // what to say if none of them is about sampling
+  bool implies_greedy;
+};
+
+constexpr Source kOwnFile = {"generation_config.json",
+                             "generation_config.json says nothing about sampling", true};
+constexpr Source kModelConfig = {"config.json", "there is no generation_config.json", false};
+constexpr Source kGguf = {"the GGUF file", "the GGUF file says nothing about sampling", false};
+
 // Sets the temperature, which says whether to sample at all, and returns the reason.
-std::string resolve_temperature(const Fields& settings, bool has_file, const std::string& type,
-                                SamplingParams& defaults) {
+std::string resolve_temperature(const Fields& settings, const Source& source,
+                                const std::string& type, SamplingParams& defaults) {
   const bool shapes = defaults.temperature || defaults.top_k || defaults.top_p || defaults.min_p;
   if (shapes || settings.has("do_sample")) {
     const bool samples = settings.flag("do_sample", true);
     defaults.temperature = samples ? defaults.temperature.value_or(1) : 0;
-    return concat(samples ? "as " : "greedy, as ",
-                  has_file ? "generation_config.json" : "config.json", " says");
+    return concat(samples ? "as " : "greedy, as ", source.name, " says");
   }
-  const char* lack = has_file ? "generation_config.json says nothing about sampling"
-                              : "there is no generation_config.json";
   const auto advice = std::ranges::find(kSamplingAdvice, type, &SamplingAdvice::type);
   if (advice == kSamplingAdvice.end()) {
-    defaults.temperature = has_file ? 0 : 1;
-    return concat(lack, has_file ? ", which means greedy to transformers"
+    defaults.temperature = source.implies_greedy ? 0 : 1;
+    return concat(source.lack, source.implies_greedy ? ", which means greedy to transformers"
                                  : ", so it samples from the model's own distribution");
   }
   defaults.temperature = advice->temperature;
   defaults.top_p = advice->top_p;
   defaults.top_k = advice->top_k;
-  return concat(lack, ", so it samples as Qwen's model cards advise");
+  return concat(source.lack, ", so it samples as Qwen's model cards advise");
+}
+
+void apply_generation_config(const Fields& settings, const Source& source, const Fields& config,
+                             Checkpoint& checkpoint) {
+  SamplingParams& defaults = checkpoint.sampling_defaults;
+  read_sampling_settings(settings, checkpoint.spec.vocab_size, defaults);
+  checkpoint.sampling_reason = resolve_temperature(settings, source, checkpoint.spec.type, defaults);
+  for (const Fields& holder : {config, text_config(config), settings}) {
+    add_end_tokens(holder, defaults);
+  }
+  warn_of_unapplied(settings, source.name, checkpoint);
 }
 
 }  // namespace
@@ -116,16 +136,11 @@ void read_generation_config(const std::filesystem::path& folder, const Fields& c
     for (const char* key : {"do_sample", "temperature", "top_k", "top_p"}) json.erase(key);
   }
   const std::filesystem::path origin = has_file ? file : folder / "config.json";
-  const Fields settings(json, origin.string() + ": ");
+  apply_generation_config(Fields(json, origin.string() + ": "), has_file ? kOwnFile : kModelConfig, config, checkpoint);
+}
 
-  SamplingParams& defaults = checkpoint.sampling_defaults;
-  read_sampling_settings(settings, checkpoint.spec.vocab_size, defaults);
-  checkpoint.sampling_reason =
-      resolve_temperature(settings, has_file, checkpoint.spec.type, defaults);
-  for (const Fields& holder : {config, text_config(config), settings}) {
-    add_end_tokens(holder, defaults);
-  }
-  warn_of_unapplied(settings, origin.filename().string(), checkpoint);
+void read_gguf_sampling(const Fields& settings, const Fields& config, Checkpoint& checkpoint) {
+  apply_generation_config(settings, kGguf, config, checkpoint);
 }
 
 }  // namespace sluice

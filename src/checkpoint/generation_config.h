@@ -12,4 +12,7 @@ namespace sluice {
 void read_generation_config(const std::filesystem::path& folder, const Fields& config,
                             Checkpoint& checkpoint);
 
+// The same for a GGUF file, from its metadata in the terms of those two files.
+void read_gguf_sampling(const Fields& settings, const Fields& config, Checkpoint& checkpoint);
+
 }  // namespace sluice

@@ -39,9 +39,9 @@ class MatrixDescriber {
     matrix_.values = tensor != nullptr ? *tensor : require(name_);
     const std::string& dtype = matrix_.values.dtype;
     if (matrix_.values.name.ends_with(".qweight") && may_be_quantized) {
-      gptq();
+      gptq_or_awq();
     } else if (matrix_.values.name.ends_with("_packed") && may_be_quantized) {
-      dtype == "U8" ? mxfp4() : packed_int4();
+      dtype == "U8" ? fp4() : packed_integers();
     } else if (is_float(matrix_.values)) {
       floats();
     } else if (!may_be_quantized) {
@@ -51,7 +51,7 @@ class MatrixDescriber {
     } else if (dtype == "F8_E4M3") {
       fp8();
     } else if (dtype == "U8") {
-      mxfp4();
+      fp4();
     } else {
       refuse_dtype(matrix_.values, "BF16, F16, F32, I8, F8_E4M3 or U8");
     }
@@ -115,24 +115,60 @@ class MatrixDescriber {
     take_(module_ + "input_scale");
   }
 
-  void mxfp4() {
+  void fp4() {
     values_are(DType::kFp4, with_cols(ceil_div(matrix_.cols, 2)));
-    mx_scales_are(require(name_ + "_scale"));
+    const StoredTensor& scales = require(name_ + "_scale");
+    scales.dtype == "F8_E4M3" ? nvfp4_scales_are(scales) : mx_scales_are(scales);
   }
 
-  void packed_int4() {
+  // ModelOpt's global scale is a multiplier, and that of compressed-tensors a divisor.
+  void nvfp4_scales_are(const StoredTensor& scales) {
+    const Shape expected = with_cols(ceil_div(matrix_.cols, kNvfp4Scaling.subgroup));
+    if (scales.shape != expected) refuse_shape(scales, concat("expected [", join(expected), ']'));
+    const bool is_inverse = matrix_.values.name.ends_with("_packed");
+    const StoredTensor& global = require(name_ + (is_inverse ? "_global_scale" : "_scale_2"));
+    if (!is_float(global)) refuse_dtype(global, "BF16, F16 or F32");
+    if (element_count(global.shape) != 1) refuse_shape(global, "expected [1]");
+    matrix_.scaling = kNvfp4Scaling;
+    matrix_.scales = {.tensor = scales, .global = global, .global_is_inverse = is_inverse};
+    for (const char* name : {"input_scale", "input_global_scale"}) take_(module_ + name);
+  }
+
+  void packed_integers() {
     if (matrix_.values.dtype != "I32") refuse_dtype(matrix_.values, "I32 or U8");
-    values_are(declared_.int4_dtype(), with_cols(ceil_div(matrix_.cols, 8)));
+    const StoredTensor* zero_points = take_(name_ + "_zero_point");
+    const bool is_asymmetric = zero_points != nullptr && declared_.has_zero_points();
+    if (const Shape bytes = with_cols(ceil_div(matrix_.cols, 4));
+        matrix_.values.shape == bytes && declared_.declares(DType::kGroupedInt8)) {
+      values_are(DType::kGroupedInt8, bytes);
+    } else {
+      values_are(is_asymmetric ? DType::kInt4 : declared_.int4_dtype(),
+                 with_cols(ceil_div(matrix_.cols, 8)));
+    }
     scales_are(require(name_ + "_scale"), /*grouped=*/true);
     take_(name_ + "_shape");
-    fix(name_ + "_zero_point", Content::kMidpoints);
+    if (is_asymmetric || declared_.lacks_symmetric_weights()) {
+      zero_points_are(require(name_ + "_zero_point"), 0);
+    } else {
+      fix(name_ + "_zero_point", Content::kMidpoints);
+    }
     fix(name_ + "_g_idx", Content::kGroupIndices);
   }
 
-  void gptq() {
+  // The shape of the codes tells the two apart, and gives GPTQ's bits.
+  void gptq_or_awq() {
     if (matrix_.values.dtype != "I32") refuse_dtype(matrix_.values, "I32");
-    if (matrix_.cols % 8 != 0) refuse_shape(matrix_.values, "GPTQ needs a multiple of 8 inputs");
-    values_are(DType::kInt4, {matrix_.cols / 8, matrix_.rows}, CodeLayout::kInputMajor);
+    if (matrix_.cols % 8 != 0) refuse_shape(matrix_.values, "that needs a multiple of 8 inputs");
+    const Shape awq = {matrix_.cols, matrix_.rows / 8};
+    const Shape bytes = {matrix_.cols / 4, matrix_.rows};
+    const bool is_awq = matrix_.values.shape == awq && matrix_.rows % 8 == 0;
+    if (is_awq) {
+      values_are(DType::kInt4, awq, CodeLayout::kOutputPacked);
+    } else if (matrix_.values.shape == bytes) {
+      values_are(DType::kGroupedInt8, bytes, CodeLayout::kInputMajor);
+    } else {
+      values_are(DType::kInt4, {matrix_.cols / 8, matrix_.rows}, CodeLayout::kInputMajor);
+    }
     const StoredTensor& scales = require(module_ + "scales");
     if (!is_float(scales)) refuse_dtype(scales, "BF16, F16 or F32");
     if (scales.shape.size() != 2 || scales.shape[1] != matrix_.rows ||
@@ -141,9 +177,24 @@ class MatrixDescriber {
                    concat("expected [groups of 32, 64, 128, ... inputs, ", matrix_.rows, ']'));
     }
     matrix_.scaling.type = scale_type_of(scales);
-    matrix_.scales = {.tensor = scales, .divisor = {}};
-    fix(module_ + "qzeros", Content::kGptqZeros);
+    matrix_.scales = {.tensor = scales};
+    if (is_awq || declared_.has_zero_points()) {
+      zero_points_are(require(module_ + "qzeros"), is_awq ? 0 : declared_.gptq_zero_shortfall());
+    } else {
+      fix(module_ + "qzeros", Content::kGptqZeros);
+    }
     fix(module_ + "g_idx", Content::kGroupIndices);
+  }
+
+  void zero_points_are(const StoredTensor& tensor, int shortfall) {
+    const int64_t words = ceil_div<int64_t>(matrix_.rows * dtype_bits(matrix_.dtype), 32);
+    const int64_t groups = matrix_.scaling.per_row(matrix_.cols);
+    const Shape expected = matrix_.is_transposed() ? Shape{groups, words} : Shape{words, groups};
+    if (tensor.dtype != "I32") refuse_dtype(tensor, "I32");
+    if (tensor.shape != expected) refuse_shape(tensor, concat("expected [", join(expected), ']'));
+    matrix_.zero_points = {tensor, shortfall};
+    matrix_.scaling.offsets = Offsets::kZeroPoints;
+    if (matrix_.scaling.group == 0) matrix_.scaling.group = round_up(matrix_.cols, kScaleBlock);
   }
 
   void skip_static_inputs() {
@@ -212,7 +263,7 @@ class MatrixDescriber {
                           grouped ? ", or one for each group or block of the weights" : ""));
     }
     matrix_.scaling.type = scale_type_of(scales);
-    return matrix_.scales.emplace(StoredScales{scales, rows_per_scale, {}});
+    return matrix_.scales.emplace(StoredScales{scales, rows_per_scale});
   }
 
   void fix(const std::string& name, Content content) {

@@ -110,47 +110,26 @@ class Describer {
 
   DeltaWeights delta(const std::string& prefix) {
     const DeltaSpec& spec = spec_.delta;
-    DeltaWeights weights =
-        spec_.type == "qwen3_next" ? inputs_by_key_head(prefix) : contiguous_inputs(prefix);
+    const auto project = [&](const char* name, int rows, Role role) {
+      return linear(prefix + "in_proj_" + name, rows, hidden_, role);
+    };
+    DeltaWeights weights;
+    if (spec_.type == "qwen3_next") {
+      const int rows = spec.conv_channels() + spec.output_width();
+      split_inputs_by_key_head(spec, project("qkvz", rows, Role::kDeltaNet), weights);
+      split_gates_by_key_head(spec, project("ba", 2 * spec.value_heads, Role::kDeltaGates), weights);
+    } else {
+      split_contiguous_inputs(spec, project("qkv", spec.conv_channels(), Role::kDeltaNet), weights);
+      weights.z = project("z", spec.output_width(), Role::kDeltaNet);
+      weights.b = project("b", spec.value_heads, Role::kDeltaGates);
+      weights.a = project("a", spec.value_heads, Role::kDeltaGates);
+    }
     weights.out = linear(prefix + "out_proj", hidden_, spec.output_width(), Role::kDeltaNet);
     weights.conv = tensors_.take(prefix + "conv1d.weight",
                                  {spec.conv_channels(), 1, spec.conv_width}, Role::kVector);
     weights.a_log = vector(prefix + "A_log", spec.value_heads);
     weights.dt_bias = vector(prefix + "dt_bias", spec.value_heads);
     weights.norm = vector(prefix + "norm.weight", spec.value_dim);  // never zero-centred
-    return weights;
-  }
-
-  DeltaWeights contiguous_inputs(const std::string& prefix) {
-    const DeltaSpec& spec = spec_.delta;
-    const Weight qkv =
-        linear(prefix + "in_proj_qkv", spec.conv_channels(), hidden_, Role::kDeltaNet);
-    DeltaWeights weights;
-    weights.q = qkv.slice_rows(0, spec.key_width());
-    weights.k = qkv.slice_rows(spec.key_width(), spec.key_width());
-    weights.v = qkv.slice_rows(2 * spec.key_width(), spec.output_width());
-    weights.z = linear(prefix + "in_proj_z", spec.output_width(), hidden_, Role::kDeltaNet);
-    weights.b = linear(prefix + "in_proj_b", spec.value_heads, hidden_, Role::kDeltaGates);
-    weights.a = linear(prefix + "in_proj_a", spec.value_heads, hidden_, Role::kDeltaGates);
-    return weights;
-  }
-
-  // Each key head's rows stand together: [q, k, its v, its z] and [its b, its a].
-  DeltaWeights inputs_by_key_head(const std::string& prefix) {
-    const DeltaSpec& spec = spec_.delta;
-    const int heads = spec.key_heads;
-    const int ratio = spec.value_heads / heads;
-    const int values = ratio * spec.value_dim;
-    const int stride = 2 * spec.key_dim + 2 * values;
-    const Weight qkvz = linear(prefix + "in_proj_qkvz", heads * stride, hidden_, Role::kDeltaNet);
-    const Weight ba = linear(prefix + "in_proj_ba", heads * 2 * ratio, hidden_, Role::kDeltaGates);
-    DeltaWeights weights;
-    weights.q = qkvz.strided_rows(0, spec.key_dim, stride, heads);
-    weights.k = qkvz.strided_rows(spec.key_dim, spec.key_dim, stride, heads);
-    weights.v = qkvz.strided_rows(2 * spec.key_dim, values, stride, heads);
-    weights.z = qkvz.strided_rows(2 * spec.key_dim + values, values, stride, heads);
-    weights.b = ba.strided_rows(0, ratio, 2 * ratio, heads);
-    weights.a = ba.strided_rows(ratio, ratio, 2 * ratio, heads);
     return weights;
   }
 
@@ -267,6 +246,28 @@ void DraftWeights::for_each(FunctionRef<void(const Weight&)> visit) const {
 
 void DraftWeights::update_each(FunctionRef<void(Weight&)> update) {
   visit_draft_head(*this, update);
+}
+
+void split_contiguous_inputs(const DeltaSpec& spec, const Weight& qkv, DeltaWeights& weights) {
+  weights.q = qkv.slice_rows(0, spec.key_width());
+  weights.k = qkv.slice_rows(spec.key_width(), spec.key_width());
+  weights.v = qkv.slice_rows(2 * spec.key_width(), spec.output_width());
+}
+
+void split_inputs_by_key_head(const DeltaSpec& spec, const Weight& qkvz, DeltaWeights& weights) {
+  const int heads = spec.key_heads;
+  const int values = spec.output_width() / heads;
+  const int stride = qkvz.rows / heads;
+  weights.q = qkvz.strided_rows(0, spec.key_dim, stride, heads);
+  weights.k = qkvz.strided_rows(spec.key_dim, spec.key_dim, stride, heads);
+  weights.v = qkvz.strided_rows(2 * spec.key_dim, values, stride, heads);
+  weights.z = qkvz.strided_rows(2 * spec.key_dim + values, values, stride, heads);
+}
+
+void split_gates_by_key_head(const DeltaSpec& spec, const Weight& ba, DeltaWeights& weights) {
+  const int ratio = spec.value_heads / spec.key_heads;
+  weights.b = ba.strided_rows(0, ratio, 2 * ratio, spec.key_heads);
+  weights.a = ba.strided_rows(ratio, ratio, 2 * ratio, spec.key_heads);
 }
 
 DraftWeights describe_draft_head(const ModelSpec& spec, TensorProvider& tensors) {

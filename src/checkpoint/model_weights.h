@@ -82,6 +82,13 @@ class TensorProvider {
   virtual Weight take(const std::string& name, const Shape& shape, Role role) = 0;
 };
 
+// These cut DeltaNet's projections out of the matrices that hold several. By key head, a matrix has
+// each head's rows together: [q, k, its v, its z], or [its b, its a].
+void split_contiguous_inputs(const DeltaSpec& spec, const Weight& qkv, DeltaWeights& weights);
+void split_inputs_by_key_head(const DeltaSpec& spec, const Weight& qkvz, DeltaWeights& weights);
+void split_gates_by_key_head(const DeltaSpec& spec, const Weight& ba, DeltaWeights& weights);
+
+// By transformers' names.
 ModelWeights describe_weights(const ModelSpec& spec, TensorProvider& tensors);
 DraftWeights describe_draft_head(const ModelSpec& spec, TensorProvider& tensors);
 

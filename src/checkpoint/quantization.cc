@@ -14,12 +14,11 @@ namespace sluice {
 namespace {
 
 constexpr const char* kImplemented =
-    "sluice reads floats, W8A8, W4A8, FP8, MXFP8, MXFP4, and symmetric W4A16 from GPTQ or "
-    "compressed-tensors; download one of those, such as the BF16 release, which --quantize "
-    "converts on loading";
+    "sluice reads floats, W8A8, W4A8, FP8, MXFP8, MXFP4, NVFP4, and 4-bit or 8-bit weights from "
+    "GPTQ, AWQ, AutoRound or compressed-tensors; download one of those, a GGUF, or the BF16 "
+    "release, which --quantize converts on loading";
 constexpr const char* kNoActivationOrdering =
     "activation ordering by group is not implemented; download a release without it";
-constexpr const char* kNoNvfp4 = "NVFP4 is not implemented. ";
 constexpr Scaling kMxScaling = {.group = kScaleBlock, .type = ScaleType::kE8m0};
 
 struct ModelSlimType {
@@ -70,27 +69,34 @@ bool is_int8(const Fields& scheme) {
   return scheme.text("type", "int") == "int" && scheme.number("num_bits", 8) == 8;
 }
 
-DType weight_dtype(const Fields& group, bool marked_for_int8) {
+DType weight_dtype(const Fields& group, bool is_packed, bool marked_for_int8) {
   const Fields weights = group.object("weights");
   const std::string type = weights.text("type", "int");
   const double bits = weights.number("num_bits", 8);
   if (type != "int" && type != "float") weights.refuse("type", kImplemented);
   if (bits != 4 && bits != 8) weights.refuse("num_bits", kImplemented);
-  if (!weights.flag("symmetric", true)) {
-    weights.refuse("symmetric", "only symmetric weights are implemented");
+  const bool is_symmetric = weights.flag("symmetric", true);
+  if (!is_symmetric && (!is_packed || type != "int")) {
+    weights.refuse("symmetric", "zero points are implemented only in the pack-quantized format");
   }
   if (type == "float") return bits == 8 ? DType::kFp8 : DType::kFp4;
 
   const bool int8_inputs =
       group.has("input_activations") && is_int8(group.object("input_activations"));
-  if (bits == 4) return int8_inputs || marked_for_int8 ? DType::kW4a8 : DType::kInt4;
+  if (bits == 4) return is_symmetric && (int8_inputs || marked_for_int8) ? DType::kW4a8 : DType::kInt4;
+  if (is_packed) return DType::kGroupedInt8;
   if (!int8_inputs) group.refuse("input_activations", kImplemented);
   return DType::kInt8;
 }
 
+Scaling nvfp4_scaling(const Fields& settings) {
+  if (settings.number("group_size", 16) != 16) settings.refuse("group_size", "NVFP4's is 16");
+  return kNvfp4Scaling;
+}
+
 Scaling weight_scaling(const Fields& weights, DType dtype) {
   const std::string strategy = weights.text("strategy", "channel");
-  if (strategy == "tensor_group") weights.refuse("strategy", concat(kNoNvfp4, kImplemented));
+  if (strategy == "tensor_group" && dtype == DType::kFp4) return nvfp4_scaling(weights);
   if (strategy == "channel" || strategy == "tensor") return {};
   if (dtype == DType::kInt8) {
     weights.refuse("strategy", "INT8 is implemented with channel and tensor scales");
@@ -136,16 +142,6 @@ int read_rotation(const Fields& config) {
   return block;
 }
 
-// `settings` is GPTQ's config, or its exceptions for some modules.
-void check_gptq_settings(const Fields& settings, const Fields& config) {
-  if (settings.number("bits", config.number("bits")) != 4) settings.refuse("bits", kImplemented);
-  if (!settings.flag("sym", true)) settings.refuse("sym", "only symmetric weights are implemented");
-  const int group = read_group_size(settings.has("group_size") ? settings : config);
-  if (settings.flag("desc_act", false) && group > 0 && !config.flag("static_groups", false)) {
-    settings.refuse("desc_act", kNoActivationOrdering);
-  }
-}
-
 // The same tensor in a release that has a vision tower.
 std::string nested_name(const std::string& name) { return published_name(name, /*nested=*/true); }
 
@@ -189,6 +185,10 @@ void DeclaredQuantization::read_quantization_config(const Fields& config) {
     read_block_fp8(config);
   } else if (method == "gptq") {
     read_gptq(config);
+  } else if (method == "awq") {
+    read_awq(config);
+  } else if (method.ends_with("auto-round")) {
+    read_auto_round(config);
   } else if (method.starts_with("modelopt") || (method.empty() && has_algorithm)) {
     read_modelopt(config);
   } else {
@@ -221,11 +221,10 @@ void DeclaredQuantization::read_modelslim(const Fields& description) {
 void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
   constexpr std::array kFormats = {
       "int-quantized",        "float-quantized", "naive-quantized", "pack-quantized",
-      "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"};
+      "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"};
   const auto check_format = [&](const Fields& holder) {
     const std::string format = holder.text("format", kFormats[0]);
-    if (std::ranges::count(kFormats, format) > 0) return;
-    holder.refuse("format", concat(format.starts_with("nvfp4") ? kNoNvfp4 : "", kImplemented));
+    if (std::ranges::count(kFormats, format) == 0) holder.refuse("format", kImplemented);
   };
   check_format(config);
   if (is_set(config, "sparsity_config")) {
@@ -247,8 +246,10 @@ void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
     if (group.has("output_activations"))
       group.refuse("output_activations", "that is not implemented");
     Scheme scheme;
-    scheme.dtype = weight_dtype(group, config.flag(kInt8InputsField, false));
+    const bool is_packed = group.text("format", config.text("format", "")) == "pack-quantized";
+    scheme.dtype = weight_dtype(group, is_packed, config.flag(kInt8InputsField, false));
     scheme.scaling = weight_scaling(group.object("weights"), scheme.dtype);
+    if (!group.object("weights").flag("symmetric", true)) scheme.scaling.offsets = Offsets::kZeroPoints;
     scheme.targets.add_list(group.find("targets"));
     schemes_.insert(scheme.targets.matches("") ? schemes_.end() : schemes_.begin(), scheme);
   }
@@ -267,22 +268,82 @@ void DeclaredQuantization::read_block_fp8(const Fields& config) {
     ignored_.add_list(config.find(key));
 }
 
+// `settings` is `config` itself, or its exceptions for some modules.
+DeclaredQuantization::Scheme& DeclaredQuantization::add_gptq_scheme(const Fields& settings,
+                                                                    const Fields& config) {
+  const double bits = settings.number("bits", config.number("bits"));
+  if (bits != 4 && bits != 8) settings.refuse("bits", kImplemented);
+  const int group = read_group_size(settings.has("group_size") ? settings : config);
+  if (settings.flag("desc_act", false) && group > 0 && !config.flag("static_groups", false)) {
+    settings.refuse("desc_act", kNoActivationOrdering);
+  }
+  const bool is_symmetric = settings.flag("sym", config.flag("sym", true));
+  Scheme& scheme = *schemes_.emplace(schemes_.begin());
+  scheme.dtype = bits == 4 ? DType::kInt4 : DType::kGroupedInt8;
+  scheme.scaling = {group, ScaleType::kF16, is_symmetric ? Offsets::kNone : Offsets::kZeroPoints};
+  return scheme;
+}
+
 void DeclaredQuantization::read_gptq(const Fields& config) {
-  check_gptq_settings(config, config);
-  const std::string format = config.text("checkpoint_format", "gptq");
-  if (format != "gptq" && format != "gptq_v2") config.refuse("checkpoint_format", kImplemented);
-  Scheme& scheme = schemes_.emplace_back();
-  scheme.dtype = DType::kInt4;
-  scheme.scaling = {read_group_size(config), ScaleType::kF16};
-  scheme.targets.add_all();
+  add_gptq_scheme(config, config).targets.add_all();
+  const char* format_key = config.has("checkpoint_format") ? "checkpoint_format" : "format";
+  const std::string format = config.text(format_key, "gptq");
+  if (format != "gptq" && format != "gptq_v2") config.refuse(format_key, kImplemented);
+  if (format == "gptq_v2") gptq_zero_shortfall_ = 0;
   if (!config.has("dynamic")) return;
   const Fields exceptions = config.object("dynamic");
   for (const auto& item : exceptions.json().items()) {
-    if (item.key().starts_with("-:")) {
-      ignored_.add_expression(item.key().substr(2));
+    const std::string& key = item.key();
+    if (key.starts_with("-:")) {
+      ignored_.add_expression(key.substr(2));
     } else if (item.value().is_object()) {
-      check_gptq_settings(exceptions.object(item.key()), config);
+      add_gptq_scheme(exceptions.object(key), config)
+          .targets.add_expression(key.substr(key.starts_with("+:") ? 2 : 0));
     }
+  }
+}
+
+void DeclaredQuantization::read_awq(const Fields& config) {
+  if (config.number("bits", 4) != 4) config.refuse("bits", "AWQ is implemented with 4");
+  for (const char* key : {"version", "format"}) {
+    const std::string layout = config.text(key, "gemm");
+    if (layout != "gemm" && layout != "GEMM") config.refuse(key, "only gemm is implemented");
+  }
+  Scheme& scheme = schemes_.emplace_back();
+  scheme.dtype = DType::kInt4;
+  scheme.scaling = {read_group_size(config), ScaleType::kF16, Offsets::kZeroPoints};
+  scheme.targets.add_all();
+  const Json* kept = config.find("modules_to_not_convert");
+  for (const Json& part : kept != nullptr ? *kept : Json()) {
+    if (part.is_string()) ignored_.add_path('*' + part.get<std::string>() + '*');
+  }
+}
+
+// It packs as GPTQ or as AWQ does, and may give each module its own bits.
+void DeclaredQuantization::read_auto_round(const Fields& config) {
+  for (const char* key : {"rotation_config", "hadamard_config", "spinquant_config"}) {
+    if (is_set(config, key)) config.refuse(key, "that rotation is not implemented");
+  }
+  const char* packing_key = config.has("packing_format") ? "packing_format" : "backend";
+  const std::string packing = config.text(packing_key, "auto_round:auto_gptq");
+  const bool is_awq = packing.ends_with("awq");
+  if (!is_awq && packing != "auto_round" && packing.find("gptq") == std::string::npos)
+    config.refuse(packing_key, "only auto_round, auto_gptq, gptqmodel and auto_awq are implemented");
+  if (packing == "auto_round" || packing.find("gptqmodel") != std::string::npos) gptq_zero_shortfall_ = 0;
+  const auto add_scheme = [&](const Fields& settings) -> Scheme& {
+    if (!settings.text("data_type", "int").starts_with("int")) settings.refuse("data_type", kImplemented);
+    if (settings.number("act_bits", 16) < 16) settings.refuse("act_bits", kImplemented);
+    Scheme& scheme = add_gptq_scheme(settings, config);
+    if (is_awq) scheme.scaling.offsets = Offsets::kZeroPoints;
+    return scheme;
+  };
+  add_scheme(config).targets.add_all();
+  if (!config.has("extra_config")) return;
+  const Fields exceptions = config.object("extra_config");
+  for (const auto& item : exceptions.json().items()) {
+    const Fields settings = exceptions.object(item.key());
+    ModulePatterns& modules = settings.number("bits", 4) >= 16 ? ignored_ : add_scheme(settings).targets;
+    item.key().find('*') != std::string::npos ? modules.add_expression(item.key()) : modules.add_path(item.key());
   }
 }
 
@@ -309,9 +370,11 @@ DeclaredQuantization::Scheme& DeclaredQuantization::add_modelopt_scheme(const Fi
     scheme.scaling = kMxScaling;
   } else if (algorithm == "FP8_PB_WO" || algorithm == "FP8_BLOCK_SCALES") {
     scheme.scaling = {128, ScaleType::kF32};
+  } else if (algorithm == "NVFP4" || algorithm == "W4A16_NVFP4") {
+    scheme.dtype = DType::kFp4;
+    scheme.scaling = nvfp4_scaling(holder);
   } else if (algorithm != "FP8" && algorithm != "FP8_PER_CHANNEL_PER_TOKEN") {
-    const bool is_nvfp4 = algorithm.find("NVFP4") != std::string::npos;
-    holder.refuse("quant_algo", concat(is_nvfp4 ? kNoNvfp4 : "", kImplemented));
+    holder.refuse("quant_algo", kImplemented);
   }
   return scheme;
 }
@@ -324,6 +387,18 @@ std::string DeclaredQuantization::listed_type(const std::string& tensor) const {
 
 bool DeclaredQuantization::declares(DType dtype) const {
   return std::ranges::count(schemes_, dtype, &Scheme::dtype) > 0;
+}
+
+bool DeclaredQuantization::has_zero_points() const {
+  return std::ranges::any_of(schemes_, [](const Scheme& scheme) {
+    return scheme.scaling.offsets == Offsets::kZeroPoints;
+  });
+}
+
+bool DeclaredQuantization::lacks_symmetric_weights() const {
+  return has_zero_points() && std::ranges::none_of(schemes_, [](const Scheme& scheme) {
+    return takes_int8_blocks(scheme.dtype) && scheme.scaling.offsets == Offsets::kNone;
+  });
 }
 
 const DeclaredQuantization::Scheme* DeclaredQuantization::scheme_for(const Weight& weight) const {

@@ -15,6 +15,9 @@ namespace sluice {
 // as weight-only, for other engines' sake, were made for INT8 inputs.
 inline constexpr const char* kInt8InputsField = "sluice_int8_inputs";
 
+// NVFP4's one scale for a matrix is repeated for every group.
+inline constexpr Scaling kNvfp4Scaling = {.group = 256, .subgroup = 16, .subtype = ScaleType::kE4m3};
+
 // What a checkpoint's metadata says about quantisation. Precision itself comes from the tensors;
 // this refuses the schemes whose tensors would be misread, says what they cannot, and informs
 // estimates.
@@ -28,6 +31,11 @@ class DeclaredQuantization {
     return listed_type(tensor) != "FLOAT";
   }
 
+  bool declares(DType dtype) const;
+  // Whether some, or all, of its packed integers are asymmetric.
+  bool has_zero_points() const;
+  bool lacks_symmetric_weights() const;
+  int gptq_zero_shortfall() const { return gptq_zero_shortfall_; }
   bool is_block_fp8() const { return is_block_fp8_; }
   bool has_int4() const { return declares(DType::kInt4) || declares(DType::kW4a8); }
   // kW4a8 only if all 4-bit integers were made for INT8 inputs.
@@ -53,9 +61,11 @@ class DeclaredQuantization {
   void read_compressed_tensors(const Fields& config);
   void read_block_fp8(const Fields& config);
   void read_gptq(const Fields& config);
+  void read_awq(const Fields& config);
+  void read_auto_round(const Fields& config);
+  Scheme& add_gptq_scheme(const Fields& settings, const Fields& config);
   void read_modelopt(const Fields& config);
   Scheme& add_modelopt_scheme(const Fields& holder);
-  bool declares(DType dtype) const;
   const Scheme* scheme_for(const Weight& weight) const;
 
   std::map<std::string, std::string> modelslim_types_;  // by nested name
@@ -63,6 +73,7 @@ class DeclaredQuantization {
   ModulePatterns ignored_;
   bool is_block_fp8_ = false;
   bool quantizes_cache_ = false;
+  int gptq_zero_shortfall_ = 1;
   int rotation_ = 0;
 };
 

@@ -14,7 +14,7 @@ namespace {
 class RandomRows : public RowSource {
  public:
   RandomRows(const std::string& name, int cols, DType dtype, float deviation, float mean)
-      : cols_(is_4_bit(dtype) ? ceil_div(cols, 2) : cols),
+      : cols_(is_quantized(dtype) ? static_cast<int>(row_bytes(dtype, cols)) : cols),
         dtype_(dtype),
         step_(deviation * std::sqrt(12.0F) / 256),
         mean_(mean) {
@@ -63,38 +63,54 @@ class RandomRows : public RowSource {
   }
 
   uint64_t seed_ = 0;
-  int cols_;  // of bytes, if values are 4-bit
+  int cols_;  // of bytes, if values are codes
   DType dtype_;
   float step_;
   float mean_;
 };
 
-// Gives random codes scales from a half to twice `typical`.
+// Gives random codes scales from a half to twice `typical`, and multipliers and offsets to match.
 class RandomScales : public RowSource {
  public:
   RandomScales(const Weight& weight, float typical)
       : codes_(weight.source),
-        type_(weight.stored_scaling.type),
-        per_row_(weight.stored_scaling.per_row(weight.cols)),
-        typical_(typical) {}
+        scaling_(weight.stored_scaling),
+        per_row_(scaling_.per_row(weight.cols)),
+        typical_(scaling_.subgroup > 0 ? typical / kMultiplier : typical),
+        min_(typical_ * static_cast<float>(code_offset(weight.stored))) {}
 
   void read(int64_t first_row, int count, void* values, float* scales) const override {
     codes_->read(first_row, count, values, scales);
     for (int64_t i = 0; i < count * per_row_; ++i) {
       const auto draw = static_cast<float>(mix_bits(first_row * per_row_ + i) % 1000);
-      const float scale = typical_ * (0.5F + draw * 0.0015F);
+      const auto index = static_cast<int>(i % scaling_.per_group());
+      const float value = draw_to_value(index, 0.5F + draw * 0.0015F);
       uint32_t stored = 0;
-      encode_scales(type_, &scale, 1, &stored);
-      decode_scales(type_, &stored, 1, &scales[i]);
+      encode_scales(scaling_.type_at(index), &value, 1, &stored);
+      decode_scales(scaling_.type_at(index), &stored, 1, &scales[i]);
     }
   }
 
  private:
+  static constexpr float kMultiplier = 30;
+
+  float draw_to_value(int index, float draw) const {
+    if (index == 0) return typical_ * draw;
+    if (index >= scaling_.per_subgroup()) return kMultiplier * draw;
+    return scaling_.offsets == Offsets::kMins ? min_ * draw : 4 * draw - 5;
+  }
+
   std::shared_ptr<const RowSource> codes_;
-  ScaleType type_;
+  Scaling scaling_;
   int64_t per_row_;
   float typical_;
+  float min_;
 };
+
+float code_deviation(DType dtype) {
+  if (dtype == DType::kFp8 || dtype == DType::kLut4) return 100;
+  return dtype == DType::kFp4 ? 3 : 0.575F * static_cast<float>(code_offset(dtype));
+}
 
 }  // namespace
 
@@ -112,10 +128,9 @@ Weight random_weight(const std::string& name, Role role, int rows, int cols, DTy
 
 Weight random_codes(const std::string& name, Role role, int rows, int cols, DType dtype,
                     Scaling scaling, float deviation) {
-  const float code_deviation = dtype == DType::kFp8 ? 100 : dtype == DType::kFp4 ? 3 : 4.6F;
   Weight weight = random_weight(name, role, rows, cols, dtype, deviation);
   weight.stored_scaling = scaling;
-  weight.source = std::make_shared<RandomScales>(weight, deviation / code_deviation);
+  weight.source = std::make_shared<RandomScales>(weight, deviation / code_deviation(dtype));
   return weight;
 }
 

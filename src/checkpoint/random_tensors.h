@@ -12,7 +12,7 @@ namespace sluice {
 Weight random_weight(const std::string& name, Role role, int rows, int cols, DType dtype,
                      float deviation, float mean = 0);
 
-// The same for FP8 and 4-bit matrices, which use every code and uneven scales.
+// The same for quantised matrices, which use every code and uneven scales.
 Weight random_codes(const std::string& name, Role role, int rows, int cols, DType dtype,
                     Scaling scaling, float deviation);
 

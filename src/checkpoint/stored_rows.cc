@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "base/text.h"
@@ -74,8 +75,11 @@ void check_fixed(const FixedTensor& fixed, const StoredMatrix& matrix) {
     if (all(0)) return;
     refuse_tensor(tensor, "is not all zero; only symmetric weights are implemented");
   }
-  if (all(0x88) || (fixed.content == Content::kGptqZeros && all(0x77))) return;
-  refuse_tensor(tensor, "holds a zero point other than 8; only symmetric weights are implemented");
+  const bool is_nibbles = is_4_bit(matrix.dtype);
+  if (all(is_nibbles ? 0x88 : 0x80)) return;
+  if (fixed.content == Content::kGptqZeros && all(is_nibbles ? 0x77 : 0x7F)) return;
+  refuse_tensor(tensor, concat("holds a zero point other than ", code_offset(matrix.dtype),
+                               ", but the config says that the weights are symmetric"));
 }
 
 class FileRows : public RowSource {
@@ -95,12 +99,23 @@ class FileRows : public RowSource {
       case CodeLayout::kInputMajor:
         read_transposed<uint32_t>(matrix_.values, matrix_.rows, first_row, count, out);
         break;
+      case CodeLayout::kOutputPacked:
+        read_output_packed(first_row, count, out);
+        break;
       case CodeLayout::kSignedRowPairs:
         read_row_pairs(first_row, count, out);
         break;
     }
-    if (matrix_.dtype == DType::kFp8) check_fp8(out, count * stride_);
-    if (matrix_.scales) read_scales(*matrix_.scales, first_row, count, scales);
+    if (matrix_.dtype == DType::kFp8) check_fp8(matrix_.values, out, count * stride_);
+    if (matrix_.dtype == DType::kGroupedInt8) {  // which is packed unsigned
+      for (uint8_t& code : std::span(out, count * stride_)) code ^= 0x80;
+    }
+    if (matrix_.scales && matrix_.scales->global) {
+      read_nvfp4_scales(*matrix_.scales, *matrix_.scales->global, first_row, count, scales);
+    } else if (matrix_.scales) {
+      read_scales(*matrix_.scales, first_row, count, scales);
+    }
+    if (matrix_.zero_points) insert_zero_points(*matrix_.zero_points, first_row, count, scales);
     if (first_row > 0) return;
     for (const FixedTensor& fixed : matrix_.fixed) check_fixed(fixed, matrix_);
   }
@@ -143,15 +158,78 @@ class FileRows : public RowSource {
       pack_row(&bytes[(row / 2 - first_pair) * cols], static_cast<int>(row % 2) * 4, out);
   }
 
-  void check_fp8(const uint8_t* codes, int64_t count) const {
-    uint8_t largest = 0;
-    for (int64_t i = 0; i < count; ++i) largest = std::max<uint8_t>(largest, codes[i] & 0x7F);
-    if (largest == 0x7F) refuse_tensor(matrix_.values, "holds a value that is not finite");
+  // The words that hold some rows of a tensor that is packed along its rows, as [words, length].
+  std::vector<uint32_t> read_words(const StoredTensor& tensor, int64_t first_row, int count,
+                                   int64_t length) const {
+    const int per_word = 32 / dtype_bits(matrix_.dtype);
+    const int64_t first = first_row / per_word;
+    const auto words = static_cast<int>((first_row + count - 1) / per_word + 1 - first);
+    if (!matrix_.is_transposed()) return read_elements<uint32_t>(tensor, first * length, words * length);
+    std::vector<uint32_t> transposed(words * length);
+    read_transposed<uint32_t>(tensor, tensor.shape.back(), first, words, transposed.data());
+    return transposed;
+  }
+
+  // Which of those words holds a row, and at which bit.
+  std::pair<int64_t, int> place_of(int64_t row, int64_t first_row) const {
+    const int bits = dtype_bits(matrix_.dtype);
+    const auto index = static_cast<int>(row % (32 / bits));
+    const int slot = matrix_.layout == CodeLayout::kOutputPacked ? index / 2 + index % 2 * 4 : index;
+    return {row / (32 / bits) - first_row / (32 / bits), slot * bits};
+  }
+
+  void read_output_packed(int64_t first_row, int count, uint8_t* out) const {
+    const int64_t cols = matrix_.cols;
+    const std::vector<uint32_t> words = read_words(matrix_.values, first_row, count, cols);
+    for (int64_t row = first_row; row < first_row + count; ++row, out += stride_) {
+      const auto [word, shift] = place_of(row, first_row);
+      const uint32_t* own = &words[word * cols];
+      for (int64_t i = 0; i < cols / 2; ++i)
+        out[i] = (own[2 * i] >> shift & 0xF) | own[2 * i + 1] >> shift << 4;
+    }
+  }
+
+  int64_t groups() const { return matrix_.scaling.per_row(matrix_.cols) / matrix_.scaling.per_group(); }
+
+  // From the end, so that no scale is overwritten before it has moved.
+  void insert_zero_points(const StoredZeroPoints& stored, int64_t first_row, int count,
+                          float* scales) const {
+    const std::vector<uint32_t> words = read_words(stored.tensor, first_row, count, groups());
+    const int offset = code_offset(matrix_.dtype);
+    for (int64_t row = count - 1; row >= 0; --row) {
+      const auto [word, shift] = place_of(first_row + row, first_row);
+      for (int64_t group = groups() - 1; group >= 0; --group) {
+        const uint32_t code = (words[word * groups() + group] >> shift) + stored.shortfall;
+        const int64_t index = row * groups() + group;
+        scales[2 * index] = scales[index];
+        scales[2 * index + 1] = static_cast<float>(static_cast<int>(code % (2 * offset)) - offset);
+      }
+    }
+  }
+
+  void read_nvfp4_scales(const StoredScales& scales, const StoredTensor& global, int64_t first_row,
+                         int count, float* out) const {
+    float scale = 0;
+    read_scale_values(global, 0, 1, &scale);
+    if (scales.global_is_inverse) scale = 1 / scale;
+    if (!std::isfinite(scale)) refuse_tensor(global, "gives a scale that is not finite");
+    const int64_t stored_per_row = scales.tensor.shape.back();
+    const auto codes = read_elements<uint8_t>(scales.tensor, first_row * stored_per_row, count * stored_per_row);
+    check_fp8(scales.tensor, codes.data(), std::ssize(codes));
+    const int per_group = matrix_.scaling.per_group();
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t first = 0; first < stored_per_row; first += per_group - 1, out += per_group) {
+        const int64_t present = std::min<int64_t>(per_group - 1, stored_per_row - first);
+        out[0] = scale;
+        decode_scales(ScaleType::kE4m3, &codes[row * stored_per_row + first], present, out + 1);
+        std::fill(out + 1 + present, out + per_group, 0);
+      }
+    }
   }
 
   void read_scales(const StoredScales& scales, int64_t first_row, int count, float* out) const {
-    const int64_t per_row = matrix_.scaling.per_row(matrix_.cols);
-    if (matrix_.layout == CodeLayout::kInputMajor) {
+    const int64_t per_row = groups();
+    if (matrix_.is_transposed()) {
       const ScaleType type = scale_type_of(scales.tensor);
       std::vector<uint32_t> stored(count * per_row);
       const auto read =
@@ -195,6 +273,12 @@ ScaleType scale_type_of(const StoredTensor& tensor) {
 
 std::shared_ptr<const RowSource> read_rows_of(StoredMatrix matrix) {
   return std::make_shared<FileRows>(std::move(matrix));
+}
+
+void check_fp8(const StoredTensor& tensor, const uint8_t* codes, int64_t count) {
+  uint8_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) largest = std::max<uint8_t>(largest, codes[i] & 0x7F);
+  if (largest == 0x7F) refuse_tensor(tensor, "holds a value that is not finite");
 }
 
 void refuse_tensor(const StoredTensor& tensor, const std::string& problem) {

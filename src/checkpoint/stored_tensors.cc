@@ -13,9 +13,6 @@ StoredTensors::StoredTensors(TensorIndex index, const DeclaredQuantization& decl
     : index_(std::move(index)), declared_(declared) {
   for (const auto& [name, tensor] : index_) {
     if (is_outside_text_model(name)) continue;
-    if (name.ends_with(".weight_global_scale") || name.ends_with(".weight_scale_2")) {
-      refuse_tensor(tensor, "belongs to NVFP4, which is not implemented");
-    }
     if (name.find(".lora_A.") != std::string::npos) {
       refuse_tensor(tensor, "belongs to a LoRA adapter; merge the adapter into the model first");
     }
@@ -49,6 +46,7 @@ Weight StoredTensors::take(const std::string& name, const Shape& shape, Role rol
   weight.cols = matrix.cols;
   weight.stored = weight.format = matrix.dtype;
   weight.stored_scaling = matrix.scaling;
+  weight.is_transposed = matrix.is_transposed();
   weight.remark = matrix.remark;
   if (is_quantized(matrix.dtype) && declared_.rotation() > 0) {
     weight.stored_rotation = weight.rotation = declared_.rotation();

@@ -11,6 +11,10 @@
 
 namespace sluice {
 
+namespace gguf {
+struct GgmlType;
+}
+
 // What a weight is for, which guides the plan in choosing its precision.
 enum class Role {
   kEmbedding,
@@ -27,7 +31,7 @@ enum class Role {
 
 std::string_view role_name(Role role);
 
-// How much of a 4-bit matrix to ask for at once: each row of GPTQ's is a column in its file.
+// How much to ask for at once of a matrix that `is_transposed`.
 inline constexpr int64_t kTransposedReadBytes = 512 << 10;
 
 // Rows of values as they are stored. Any thread may read.
@@ -47,6 +51,8 @@ struct Weight {
   DType stored = DType::kBf16;
   Scaling stored_scaling;
   int stored_rotation = 0;
+  bool is_transposed = false;                 // each row is a column in its file, as in GPTQ and AWQ
+  const gguf::GgmlType* ggml_type = nullptr;  // the blocks that `stored` is read from, if any
   std::string_view remark;  // a literal, for the plan: how its use differs from its writer's
   // The plan sets these two. If `rotation` is not 0, each row has been through `rotate_blocks` with
   // that block, and so must each input be.
@@ -70,6 +76,11 @@ struct Weight {
   // `run` rows from `first`, then as many from `first + stride`, and so on: `runs` times.
   Weight strided_rows(int first, int run, int stride, int runs) const;
   Weight slice_rows(int first, int count) const { return strided_rows(first, count, count, 1); }
+  // Row i is row `order[i]`. The bias follows.
+  Weight gather_rows(const std::vector<int>& order) const;
+  // The same for runs of `run` columns. A quantised weight becomes BF16 unless the runs are whole
+  // blocks.
+  Weight gather_cols(const std::vector<int>& order, int run) const;
   // In BF16, unless it is stored as other floats.
   Weight slice_cols(int first, int count) const;
 };

@@ -86,6 +86,10 @@ void quantize_checkpoint(const fs::path& source, const fs::path& out, const std:
     throw PlanError(concat("to is \"", to, "\"; it must be w8a8 or w4a8"));
   }
   const ModelSpec spec = open_checkpoint(source).spec;
+  if (!fs::is_directory(source)) {
+    throw PlanError(concat(source.string(), " is a GGUF file, which runs as it is; only a ",
+                           "safetensors checkpoint can be converted"));
+  }
   check_source_is_safe(source, out);
 
   Json config = read_json_object(source / "config.json");

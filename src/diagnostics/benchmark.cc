@@ -298,7 +298,7 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
   const BenchmarkOptions& first = benchmarks.at(0);
   CheckpointOrigin origin;
   if (first.shape.empty()) {
-    origin.folder = first.model;
+    origin.path = first.model;
   } else {
     origin = shaped_checkpoint(first.shape, first.layers).origin;
   }

@@ -8,6 +8,7 @@
 #include "base/hadamard.h"
 #include "base/numbers.h"
 #include "base/text.h"
+#include "checkpoint/gguf/ggml_types.h"
 #include "checkpoint/random_tensors.h"
 
 namespace sluice {
@@ -42,6 +43,7 @@ struct MatrixKind {
   DType format = DType::kBf16;
   Scaling scaling{};
   bool rotated = false;
+  std::string_view label = "";
 };
 
 // Those for INT8 rows are converted from floats, which gives each row scales of its own.
@@ -66,7 +68,14 @@ std::vector<MatrixKind> matrix_kinds(const DeviceProfile& device) {
       kinds.push_back({format, {32, ScaleType::kE8m0}});
     if (format == DType::kFp8) kinds.push_back({format, {128, ScaleType::kF32}});
     if (format == DType::kInt4) kinds.push_back({format, {128, ScaleType::kF16}});
-    if (format != DType::kFp4) kinds.push_back({format});
+    if (format == DType::kInt4)
+      kinds.push_back({format, {64, ScaleType::kBf16, Offsets::kZeroPoints}, false, "AWQ"});
+    if (format != DType::kFp4 && format != DType::kLut4) kinds.push_back({format});
+  }
+  // Between them, these have every way of scaling that the kernels tell apart.
+  for (const char* name : {"Q2_K", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ2_S", "IQ4_XS", "NVFP4"}) {
+    const gguf::GgmlType& type = gguf::ggml_type_named(name);
+    if (device.takes(type.dtype)) kinds.push_back({type.dtype, type.scaling, false, type.name});
   }
   return kinds;
 }
@@ -399,8 +408,8 @@ class CaseList {
     for (const MatrixKind format : formats_) {
       const int group = format.scaling.group;
       const std::string name =
-          concat(dtype_name(format.format), group > 0 ? concat(" in groups of ", group) : "");
-      const bool requantizes = format.format == DType::kInt8 || is_4_bit(format.format);
+          concat(dtype_name(format.format), group > 0 ? concat(" in groups of ", group) : "", format.label.empty() ? "" : ", as in ", format.label);
+      const bool requantizes = format.format == DType::kInt8 || takes_int8_blocks(format.format);
       const double moe_limit = requantizes ? requantization_limit() : 2 * kBf16Rounding;
       add("embed " + name, kFp32Rounding, embed_case, format, 67);
       add_linear("linear " + name, {format}, 71, 1103, false);

@@ -58,7 +58,7 @@ ByOp<Cost> min_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
       uses *= as_double(spec.moe.top_k) / spec.moe.experts;
       reads = as_double(work.experts_hit) / spec.moe.experts / spec.count(FeedForward::kMoe);
     }
-    const bool in_integers = module.computed == DType::kInt8 || is_4_bit(module.computed);
+    const bool in_integers = module.computed == DType::kInt8 || takes_int8_blocks(module.computed);
     add(op, uses * as_double(module.parameters),
         in_integers ? rates.int8_ops_per_second : rates.float_ops_per_second,
         reads * as_double(module.bytes));

@@ -53,7 +53,7 @@ struct WorkerConfig {
   template <typename Visit>
   void for_each_field(Visit visit) {
     const auto visit_all = [&](auto&... fields) { (visit(fields), ...); };
-    visit_all(origin.folder, origin.random_config, origin.hf_overrides,
+    visit_all(origin.path, origin.random_config, origin.hf_overrides,
               options.gpu_memory_utilization, options.device, options.threads, options.quantize,
               options.cache_memory, options.max_model_len, options.max_num_seqs,
               options.max_num_batched_tokens, options.enable_prefix_caching,

@@ -154,7 +154,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   plan.estimate = checkpoint.estimate;
   if (plan.estimate) {
     plan.reasons["estimate"] =
-        "no tensors were read, so sizes and precisions are an estimate from config.json";
+        "no tensors were read, so sizes and precisions are an estimate from the metadata";
   }
   report_settings(checkpoint, plan);
   plan_precision(checkpoint, quantize, plan);
@@ -193,7 +193,7 @@ std::string Plan::json() const {
   for (const ModulePlan& module : modules) {
     parameters += module.parameters;
     module_list.push_back({{"role", role_name(module.role)},
-                           {"stored", dtype_name(module.stored)},
+                           {"stored", module.stored_name},
                            {"computed", dtype_name(module.computed)},
                            {"rotation", module.rotation},
                            {"matrices", module.matrices},

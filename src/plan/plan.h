@@ -34,13 +34,15 @@ void assign_formats(const std::vector<TensorPlan>& tensors, Weights& weights) {
 struct ModulePlan {
   Role role = Role::kVector;
   DType stored = DType::kBf16;
+  std::string_view stored_name;  // ggml's, for its blocks
   bool stored_rotated = false;
   DType computed = DType::kBf16;
   int rotation = 0;  // the largest `Weight::rotation` among them
   std::string_view remark;
   int64_t matrices = 0;
   int64_t parameters = 0;
-  int64_t bytes = 0;  // resident
+  int64_t bytes = 0;       // resident
+  int64_t ggml_bytes = 0;  // in the file, for its blocks
 };
 
 struct SpeculationPlan {

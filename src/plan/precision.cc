@@ -5,6 +5,7 @@
 
 #include "base/hadamard.h"
 #include "base/text.h"
+#include "checkpoint/gguf/ggml_types.h"
 #include "sluice/error.h"
 
 namespace sluice {
@@ -38,6 +39,17 @@ int choose_rotation(const Weight& weight, DType format, const DeviceProfile& dev
 }
 
 std::string explain_kept(const ModulePlan& module, Quantize quantize) {
+  if (module.bytes > module.ggml_bytes * 11 / 10 && module.ggml_bytes > 0) {
+    return concat(module.stored_name, " is widened to ", dtype_name(module.computed),
+                  " with the same values, so its ", format_bytes(module.ggml_bytes), " take ",
+                  format_bytes(module.bytes));
+  }
+  if (takes_int8_blocks(module.stored) && !takes_int8_rows(module.stored)) {
+    return concat("the checkpoint stores ", module.stored_name,
+                  quantize == Quantize::kW4a8 && is_large(module.role) ? ", which rounding again would only harm" : "",
+                  "; it is multiplied exactly, by int8 inputs with a scale for every ",
+                  kScaleBlock);
+  }
   switch (module.stored) {
     case DType::kInt8:
       return "the checkpoint stores int8 weights with scales";
@@ -45,12 +57,6 @@ std::string explain_kept(const ModulePlan& module, Quantize quantize) {
       return "the checkpoint stores 4-bit weights for int8 inputs with a scale per token";
     case DType::kFp8:
       return "the checkpoint stores fp8, which is multiplied exactly, by float inputs";
-    case DType::kInt4:
-    case DType::kFp4:
-      return concat("the checkpoint stores ", dtype_name(module.stored),
-                    quantize == Quantize::kW4a8 ? ", which rounding again would only harm" : "",
-                    "; it is multiplied exactly, by int8 inputs with a scale for every ",
-                    kScaleBlock);
     default:
       return quantize != Quantize::kNone
                  ? "small and sensitive, so it is not quantised"
@@ -60,7 +66,7 @@ std::string explain_kept(const ModulePlan& module, Quantize quantize) {
 
 std::string explain_format(const ModulePlan& module, const DeviceProfile& device,
                            Quantize quantize) {
-  const std::string_view stored = dtype_name(module.stored);
+  const std::string_view stored = module.stored_name;
   if (module.computed == module.stored) return explain_kept(module, quantize);
   if (quantize != Quantize::kNone && is_large(module.role)) {
     return concat("quantize=", quantize == Quantize::kW8a8 ? "w8a8" : "w4a8", " converts ", stored,
@@ -89,13 +95,16 @@ std::string explain_rotation(const ModulePlan& module, const DeviceProfile& devi
 
 std::vector<ModulePlan> summarize(const ModelWeights& weights,
                                   const std::vector<TensorPlan>& tensors) {
-  std::map<std::tuple<Role, DType, bool, DType>, ModulePlan> groups;
+  std::map<std::tuple<Role, DType, std::string_view, bool, DType>, ModulePlan> groups;
   auto tensor = tensors.begin();
   weights.for_each([&](const Weight& weight) {
     const auto [format, rotation] = *tensor++;
-    ModulePlan& module = groups[{weight.role, weight.stored, weight.stored_rotation > 0, format}];
+    const gguf::GgmlType* type = weight.ggml_type;
+    const std::string_view name = type != nullptr ? type->name : dtype_name(weight.stored);
+    ModulePlan& module = groups[{weight.role, weight.stored, name, weight.stored_rotation > 0, format}];
     module.role = weight.role;
     module.stored = weight.stored;
+    module.stored_name = name;
     module.stored_rotated = weight.stored_rotation > 0;
     module.computed = format;
     module.rotation = std::max(module.rotation, rotation);
@@ -103,6 +112,7 @@ std::vector<ModulePlan> summarize(const ModelWeights& weights,
     module.matrices += 1;
     module.parameters += weight.size() + (weight.bias ? weight.rows : 0);
     module.bytes += weight.bytes(format);
+    if (type != nullptr) module.ggml_bytes += weight.size() / type->block_cols * type->block_bytes;
   });
   std::vector<ModulePlan> modules;
   modules.reserve(groups.size());
@@ -143,7 +153,8 @@ DType quantized_format(const Weight& weight, Quantize quantize) {
   if (quantize == Quantize::kNone || !is_large(weight.role)) return weight.stored;
   if (quantize == Quantize::kW8a8) return DType::kInt8;
   if (is_4_bit(weight.stored)) return weight.stored;
-  return weight.role == Role::kExperts ? DType::kW4a8 : DType::kInt8;
+  if (weight.role == Role::kExperts) return DType::kW4a8;
+  return dtype_bits(weight.stored) < 8 ? weight.stored : DType::kInt8;
 }
 
 template <typename Weights>

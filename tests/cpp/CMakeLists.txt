@@ -35,6 +35,7 @@ sluice_add_test(sluice_tests
   engine_test.cc
   exchange_plan_test.cc
   formats_test.cc
+  gguf_test.cc
   host_test.cc
   install_test.cc
   int8_test.cc

@@ -1,4 +1,4 @@
-// The rotation, the 4-bit rounding, and the exactness of FP8 and 4-bit products.
+// The rotation, the 4-bit rounding, and the exactness of products with codes.
 
 #include <algorithm>
 #include <array>
@@ -8,6 +8,7 @@
 
 #include "base/hadamard.h"
 #include "base/int4.h"
+#include "checkpoint/gguf/ggml_types.h"
 #include "checkpoint/random_tensors.h"
 #include "support/kernel_sets.h"
 #include "support/matchers.h"
@@ -107,11 +108,13 @@ SLUICE_ON_EACH_KERNEL_SET(Formats);
 // Inputs of 127 are their own codes, and with weights that are all alike they give the widest sums.
 TEST_P(Formats, EveryCodeIsMultipliedExactly) {
   constexpr int kCols = 200;
-  for (const DType dtype : {DType::kFp8, DType::kInt4, DType::kW4a8, DType::kFp4}) {
+  for (const DType dtype : {DType::kFp8, DType::kGroupedInt8, DType::kInt6, DType::kInt5,
+                            DType::kInt4, DType::kW4a8, DType::kFp4, DType::kLut4}) {
     Weight weight;
     weight.rows = 256;
     weight.cols = kCols;
     weight.stored = weight.format = dtype;
+    weight.stored_scaling.codebook = gguf::ggml_type_named("IQ4_NL").scaling.codebook;
     weight.source = std::make_shared<EveryByte>(dtype, kCols);
     const auto device = backend();
     const auto linear = device.ops->load_linear(std::array{weight});
@@ -131,7 +134,8 @@ TEST_P(Formats, EveryCodeIsMultipliedExactly) {
 
     const std::vector<float> values = weight.read_floats();
     for (int row = 0; row < weight.rows; ++row) {
-      const float expected = 127 * (values[row * kCols] + values[row * kCols + 1]) * kCols / 2;
+      const auto own = std::span(values).subspan(row * kCols, kCols);
+      const auto expected = static_cast<float>(127 * std::accumulate(own.begin(), own.end(), 0.0));
       EXPECT_EQ(sums[row], expected) << dtype_name(dtype) << ", byte " << row;
       EXPECT_EQ(sums[weight.rows + row], -expected) << dtype_name(dtype) << ", byte " << row;
     }
@@ -148,6 +152,10 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
     for (const Scaling scaling :
          {Scaling(), kInt4Scaling, Scaling{96, ScaleType::kF16}, Scaling{128, ScaleType::kF32}})
       weights.push_back(random_codes("weight", Role::kExperts, kOutputs, kCols, dtype, scaling, 1));
+  }
+  for (const char* name : {"Q2_K", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4"}) {
+    const gguf::GgmlType& type = gguf::ggml_type_named(name);
+    weights.push_back(random_codes(name, Role::kExperts, kOutputs, kCols, type.dtype, type.scaling, 1));
   }
   for (const DType dtype : {DType::kBf16, DType::kInt8}) {
     weights.push_back(random_weight("weight", Role::kExperts, kOutputs, kCols, DType::kBf16, 1));

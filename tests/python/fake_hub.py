@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -18,7 +19,6 @@ class FakeHub(ThreadingHTTPServer):
         self.tags = {}
         self.damaged = {}  # what a download gets, where it differs from the content
         self.claimed_sizes = {}  # what the listing says, where it differs from the content
-        self.card = {}
         self.refusal = None  # a status and the hub's error code, for every request
         self.downloads = []
 
@@ -60,11 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif action == "tree":
             self._send(json.dumps(self._listing(files)).encode())
         elif action != "resolve":
-            self._send(json.dumps({"id": REPO, "sha": commit, "cardData": hub.card}).encode())
+            self._send(json.dumps({"id": REPO, "sha": commit}).encode())
         elif name not in files:
             self._refuse(404, "EntryNotFound")
         else:
-            if self.command == "GET":
+            if self.command == "GET" and "Range" not in self.headers:
                 hub.downloads.append(name)
             headers = {"ETag": f'"{_sha256(files[name])}"', "X-Repo-Commit": commit}
             self._send(hub.damaged.get(name, files[name]), headers=headers)
@@ -75,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         sizes = {name: len(content) for name, content in files.items()} | self.server.claimed_sizes
         entries = [{"type": "file", "path": n, "size": s, "oid": n} for n, s in sizes.items()]
         for entry in entries:
-            if entry["path"].endswith(".safetensors") and entry["path"] in files:
+            if entry["path"].endswith((".safetensors", ".gguf")) and entry["path"] in files:
                 oid = _sha256(files[entry["path"]])
                 entry["lfs"] = {"oid": oid, "size": entry["size"], "pointerSize": 130}
         return entries
@@ -89,7 +89,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client that wants a header hangs up after it
+                self.wfile.write(body)
 
     def log_message(self, *_arguments):
         pass

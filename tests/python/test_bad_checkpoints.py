@@ -195,12 +195,6 @@ def test_malformed_json(make_model, name, content):
     assert_refused(folder, name)
 
 
-def test_gguf(tmp_path):
-    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF\3\0\0\0")
-    assert_refused(tmp_path, "GGUF", "Download the safetensors")
-    assert_refused(tmp_path / "model-Q4_K_M.gguf", "GGUF", "Download the safetensors")
-
-
 def test_an_adapter(tmp_path, make_model):
     write_json(tmp_path / "adapter_config.json", {})
     assert_refused(tmp_path, "LoRA", "merge")

@@ -29,7 +29,7 @@ def test_matches_torch(cli, model, llm, text):
     result = cli("eval", model, "--text", text, "--json", *flags)
     assert "first 100 tokens" in result.stderr
 
-    tokens = Tokenizer(model / "tokenizer.json").encode(TEXT, add_special_tokens=False)
+    tokens = Tokenizer.read(model / "tokenizer.json").encode(TEXT, add_special_tokens=False)
     windows = [tokens[:40], tokens[40:80], tokens[80:100]]
     with LLM(model, quantize="w4a8") as quantized:
         own, other = (

@@ -5,10 +5,13 @@ import re
 import threading
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import save
 
 from fake_hub import REPO, FakeHub
 from synthetic.configs import tiny_config
+from synthetic.gguf_models import random_tensors as gguf_tensors
+from synthetic.gguf_models import write_gguf
 from synthetic.storage import MODELSLIM
 from synthetic.weights import draft_head_tensors
 
@@ -96,7 +99,7 @@ def test_resumes_after_a_failed_shard(hub, sluice):
     ("settings", "cause"),
     [
         ({"hidden_size": 65536, "moe_intermediate_size": 65536}, "memory.*short.*would fit"),
-        ({"quantization_config": {"quant_method": "awq"}}, f"{REPO}/config.json.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, f"{REPO}/config.json.*hqq"),
     ],
 )
 def test_refuses_from_the_config_alone(hub, sluice, settings, cause):
@@ -157,10 +160,47 @@ def test_side_files_are_downloaded(hub, sluice, make_model):
     assert sorted(hub.downloads) == sorted(hub.files)
 
 
-def test_gguf_names_the_original(hub, sluice):
-    hub.files, hub.card = {"Q4/tiny.gguf": b"GGUF"}, {"base_model": ["owner/original"]}
-    assert re.search("GGUF.*Download owner/original", refusal(sluice("run", REPO, *RUN)))
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    """The repository holds a file, a split one in a subfolder, and a vision tower."""
+    folder = tmp_path / "published"
+    (folder / "Q8_0").mkdir(parents=True)
+    write_gguf(folder / "tiny-Q4_K_M.gguf", gguf_tensors(Type.Q4_K))
+    write_gguf(folder / "Q8_0/tiny-Q8_0.gguf", gguf_tensors(Type.Q8_0), split_max_tensors=20)
+    hub.files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.gguf")}
+    hub.files |= {"mmproj-F16.gguf": b"unused", "config.json": b"{}"}
+    return folder
+
+
+def test_only_the_chosen_gguf_is_downloaded(hub, sluice, cli, ggufs):
+    plan = json.loads(sluice("plan", f"{REPO}:Q8_0", "--json").stdout)
+    assert (plan["estimate"], plan["moe"]["expert_format"]) == (True, "grouped_int8")
     assert not hub.downloads
+
+    expected = cli("run", ggufs / "Q8_0", *RUN).stdout
+    assert sluice("run", f"{REPO}:q8_0", *RUN).stdout == expected
+    assert sluice("run", f"{REPO}:Q8_0", *RUN, HF_HUB_OFFLINE="1").stdout == expected
+    assert hub.downloads == [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    assert "not in the cache" in refusal(sluice("run", f"{REPO}:Q4_K_M", *RUN, HF_HUB_OFFLINE="1"))
+
+
+def test_a_choice_of_ggufs_is_listed(hub, sluice, ggufs):
+    hub.claimed_sizes["tiny-BF16.gguf"] = 1 << 50
+    listing = rf"{REPO}:Q4_K_M .* MiB +fits\n.*:Q8_0 .*fits\n.*:BF16 .*TiB +needs more memory"
+    for model in (REPO, f"{REPO}:Q5_K_M"):
+        assert re.search(listing, sluice("run", model, *RUN).stderr)
+    assert not hub.downloads
+
+
+def test_a_gguf_is_refused_from_its_header_or_its_hash(hub, sluice, tmp_path):
+    name = "tiny-Q4_K_M.gguf"
+    hub.files = {name: write_gguf(tmp_path / name, architecture="gemma3").read_bytes()}
+    assert re.search(f"{REPO}/{name}.*gemma3", refusal(sluice("run", REPO, *RUN)))
+    assert not hub.downloads
+
+    hub.files[name] = write_gguf(tmp_path / name).read_bytes()
+    hub.damaged[name] = with_a_bit_changed(hub.files[name])
+    assert re.search(f"{name}.*hash", refusal(sluice("run", REPO, *RUN)))
 
 
 def test_unavailable(hub, sluice):

@@ -23,7 +23,7 @@ stop_lists = st.lists(st.lists(fragments, min_size=1, max_size=3).map("".join), 
 
 def load(tokenizer, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder / "tokenizer.json")
+    return Tokenizer.read(folder / "tokenizer.json")
 
 
 @pytest.fixture(scope="module")

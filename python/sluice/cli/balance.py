@@ -14,7 +14,7 @@ from sluice.files import read_text, refuse_to_overwrite
 from sluice.locate import locate_model, plan_model
 from sluice.options import EngineOptions, SamplingParams
 from sluice.placement import is_placement_file, write_placement
-from sluice.text.tokenizer import Tokenizer
+from sluice.text.processor import TextProcessor
 
 PROMPT_TOKENS = 1024
 
@@ -48,12 +48,12 @@ def balance(
     if plan_model(model, engine)["moe"]["path"] is None:
         raise PlanError("the model has no routed experts to place")
 
-    folder = locate_model(model, engine)
+    path = locate_model(model, engine)
     # An earlier placement may be kept with the model, and is there to be replaced.
     if not is_placement_file(out):
-        refuse_to_overwrite(out, folder.rglob("*"))
-    tokens = Tokenizer(folder / "tokenizer.json").encode(sample, add_special_tokens=False)
-    with LLM(folder, **engine) as llm:
+        refuse_to_overwrite(out, path.rglob("*") if path.is_dir() else [path, *path.parent.glob("*.gguf")])
+    tokens = TextProcessor(path).require_tokenizer().encode(sample, add_special_tokens=False)
+    with LLM(path, **engine) as llm:
         length = max(1, min(PROMPT_TOKENS, llm.plan["limits"]["max_model_len"] - 1))
         prompts = [tokens[start : start + length] for start in range(0, len(tokens), length)]
         # Asking for their scores takes the tokens through the last layer too.

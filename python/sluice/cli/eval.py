@@ -16,7 +16,7 @@ from sluice.errors import Error, RequestError
 from sluice.files import read_text
 from sluice.locate import locate_model, plan_model
 from sluice.options import EngineOptions
-from sluice.text.tokenizer import Tokenizer
+from sluice.text.processor import TextProcessor
 from sluice.units import format_bytes
 
 if TYPE_CHECKING:
@@ -68,15 +68,15 @@ def evaluate(
     if window is not None and window > context:
         raise RequestError(f"--window is {window}, but the context is {context} tokens")
 
-    folders = [locate_model(name, options) for name, options in runs]
-    start, tokens = _tokenize(sample, folders)
+    paths = [locate_model(name, options) for name, options in runs]
+    start, tokens = _tokenize(sample, paths)
     windows = cut_windows(tokens[:max_tokens], start, window or min(DEFAULT_WINDOW, context))
     if not windows:
         raise RequestError(f"{text} holds too little text to predict a token")
     if len(tokens) > max_tokens:
         print_note(f"Using the first {max_tokens} tokens of {text}; --max-tokens takes more.")
 
-    passes = [_logits(folder, run[1], windows) for folder, run in zip(folders, runs, strict=True)]
+    passes = [_logits(path, run[1], windows) for path, run in zip(paths, runs, strict=True)]
     scores = Scores()
     if len(passes) == 1:
         for tokens, logits in zip(windows, passes[0], strict=True):
@@ -86,9 +86,9 @@ def evaluate(
     print_result(scores.summary(), _print_summary, as_json=as_json)
 
 
-def _tokenize(text: str, folders: Sequence[Path]) -> tuple[list[int], list[int]]:
+def _tokenize(text: str, paths: Sequence[Path]) -> tuple[list[int], list[int]]:
     """The token that begins every text, if the model has one, and this text's tokens."""
-    tokenizer, *others = (Tokenizer(folder / "tokenizer.json") for folder in folders)
+    tokenizer, *others = (TextProcessor(path).require_tokenizer() for path in paths)
     tokens = tokenizer.encode(text, add_special_tokens=False)
     if any(other.encode(text, add_special_tokens=False) != tokens for other in others):
         raise RequestError("the two models tokenize the text differently, so cannot be compared")
@@ -96,8 +96,8 @@ def _tokenize(text: str, folders: Sequence[Path]) -> tuple[list[int], list[int]]
     return marked if marked != plain else [], tokens
 
 
-def _logits(folder: Path, options: EngineOptions, windows: list[list[int]]) -> Iterator["Logits"]:
-    with LLM(folder, **options) as llm:
+def _logits(path: Path, options: EngineOptions, windows: list[list[int]]) -> Iterator["Logits"]:
+    with LLM(path, **options) as llm:
         for window in tqdm(windows, desc="Scoring", leave=False, disable=None):
             yield llm.logits(window)
 

@@ -12,7 +12,7 @@ from sluice.cli.values import parse_count, parse_length, parse_object
 
 Command = Callable[..., None]
 
-MODEL_HELP = "A checkpoint folder or a hub id."
+MODEL_HELP = "A checkpoint folder, a GGUF file, or a hub id such as owner/name[:Q4_K_M]."
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON object.")]
 

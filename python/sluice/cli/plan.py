@@ -25,7 +25,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
     size = format_parameters(model["parameters"])
     print(f"{model['type']}: {model['layers']} layers, {size} parameters")
     if plan["estimate"]:
-        print("This is an estimate from the config, since the weights are not here.")
+        print("This is an estimate from the metadata, since the weights are not here.")
     for warning in plan["warnings"]:
         print(f"Warning: {warning}")
 

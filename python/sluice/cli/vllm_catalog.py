@@ -196,7 +196,7 @@ _REFUSED = {
 _SPREAD = "use --ep-size {}, which spreads the experts and the sequences over the ranks"
 _STORED_FORMATS = """
     compressed-tensors ascend modelopt modelopt_fp4 modelopt_mixed modelopt_mxfp8 gptq gptq_marlin
-    auto_gptq awq awq_marlin auto_awq moe_wna16 auto-round quark None
+    auto_gptq awq awq_marlin auto_awq moe_wna16 auto-round gguf quark None
 """
 
 # The values that mean what sluice does anyway, and the reason to refuse any other.
@@ -227,8 +227,8 @@ _ONLY = {
         "the recurrent state is kept in float32; leave it out",
     ),
     "load-format": (
-        "auto hf safetensors fastsafetensors instanttensor runai_streamer",
-        "weights are read from the checkpoint's safetensors files",
+        "auto hf safetensors gguf fastsafetensors instanttensor runai_streamer",
+        "weights are read from the checkpoint's safetensors or GGUF files",
     ),
     "config-format": ("auto hf", "only config.json is read"),
     "tokenizer-mode": ("auto hf slow", "only tokenizer.json is read"),

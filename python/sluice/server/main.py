@@ -57,15 +57,15 @@ def serve(
         logger.info("%s", note)
     raise_descriptor_limit()
 
-    folder = locate_model(model, options)
-    text = TextProcessor(folder, chat_template)
+    path = locate_model(model, options)
+    text = TextProcessor(path, chat_template)
     template = chat_template or text.config.chat_templates().get("default", "")
     tokenizer_info = text.config.special_tokens() | {"chat_template": template}
     settings = replace(settings, tokenizer_info=tokenizer_info)
     if is_front:
-        logger.info("Loading %s", folder)
+        logger.info("Loading %s", path)
     with loading_bar() as progress:
-        engine = _core.Engine(os.fspath(folder), core_options(options), progress)
+        engine = _core.Engine(os.fspath(path), core_options(options), progress)
     assert listening
     with closing(engine), listening:
         plan = json.loads(engine.plan_json())

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sluice.errors import CheckpointError, RequestError
 from sluice.text.capabilities import EFFORTS, Effort, TemplateCaps, TemplateProbe, nearest_effort
 from sluice.text.escaping import TokenEscaper
+from sluice.text.gguf_tokenizer import GgufVocabulary
 from sluice.text.grammar.constraints import Constraint
 from sluice.text.grammar.matcher import Grammar
 from sluice.text.history import History, Turn, split_inline_thinking
@@ -27,7 +28,7 @@ from sluice.text.messages import (
 from sluice.text.prompt import THINK_END, THINK_START, ChatPrompt
 from sluice.text.template import ChatTemplate, Message, Tool
 from sluice.text.tokenizer import Tokenizer
-from sluice.text.tokenizer_config import TokenizerConfig
+from sluice.text.tokenizer_config import GgufTokenizerConfig, TokenizerConfig
 
 if TYPE_CHECKING:
     from sluice.text.grammar.compiler import Compiler
@@ -38,11 +39,9 @@ _MAX_CACHED_CAPS = 64
 class TextProcessor:
     """Any thread may call it."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, model: Path, chat_template: str | None = None) -> None:
         """`chat_template` is the source of a template that replaces the checkpoint's."""
-        self.config = TokenizerConfig.read(folder)
-        file = folder / "tokenizer.json"
-        self.tokenizer = Tokenizer(file) if os.path.lexists(file) else None
+        self.config, self.tokenizer = _read_folder(model) if model.is_dir() else _read_gguf(model)
         if chat_template is not None:
             self._template = ChatTemplate(self.config, chat_template)
         self._caps: dict[bytes, TemplateCaps] = {}  # by a hash of what they were probed with
@@ -66,9 +65,8 @@ class TextProcessor:
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise CheckpointError(
-                f"{self.config.folder} has no tokenizer.json, so prompts must be token ids"
-            )
+            name = "tokenizer.json" if self.config.path.is_dir() else "tokenizer"
+            raise CheckpointError(f"{self.config.path} has no {name}, so prompts must be token ids")
         return self.tokenizer
 
     def chat_prompt(
@@ -173,6 +171,18 @@ class TextProcessor:
         }
         tokens = tokenizer.encode(text, add_special_tokens=False)
         return next((token for token in tokens if token in special), None)
+
+
+def _read_folder(folder: Path) -> tuple[TokenizerConfig, Tokenizer | None]:
+    file = folder / "tokenizer.json"
+    return TokenizerConfig.read(folder), Tokenizer.read(file) if os.path.lexists(file) else None
+
+
+def _read_gguf(file: Path) -> tuple[TokenizerConfig, Tokenizer | None]:
+    vocabulary = GgufVocabulary(file)
+    config = GgufTokenizerConfig(file, vocabulary.settings(), vocabulary.eos_token_ids)
+    tokenizer = vocabulary.tokenizer()
+    return config, Tokenizer(tokenizer) if tokenizer is not None else None
 
 
 def _check_roles(turns: list[Turn], probe: TemplateProbe) -> None:

@@ -17,8 +17,8 @@ Tool = Mapping[str, Any]
 class ChatTemplate:
     def __init__(self, config: TokenizerConfig, source: str | None = None) -> None:
         """`source` replaces the checkpoint's templates."""
-        self._name = f"the chat template of {config.folder}"
-        self._folder = config.folder
+        self._name = f"the chat template of {config.path}"
+        self._model = config.path
         self._sources = config.chat_templates() if source is None else {"default": source}
         self._special_tokens = config.special_tokens()
         if source is not None:
@@ -57,7 +57,7 @@ class ChatTemplate:
         source = self.source(with_tools=with_tools)
         if not source:
             raise CheckpointError(
-                f"{self._folder} has no chat template; give it plain text, "
+                f"{self._model} has no chat template; give it plain text, "
                 "with `LLM.generate` or `sluice run --raw`"
             )
         try:

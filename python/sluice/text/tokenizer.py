@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json, used as it is."""
+"""A checkpoint's tokenizer, used as it is."""
 
 import codecs
 import re
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Self
 
 import tokenizers
 
@@ -26,12 +27,8 @@ _one_long_text = threading.Lock()
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        source = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises nothing more specific
-            raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        self._tokenizer = tokenizer
         # Settings left over from training would silently change prompts.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -53,6 +50,15 @@ class Tokenizer:
         self._plain.normalizer = self._tokenizer.normalizer
         self._plain.pre_tokenizer = self._tokenizer.pre_tokenizer
         self._plain.add_special_tokens([_EARLIER_TEXT])
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        source = read_text(path)
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing more specific
+            raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
+        return cls(tokenizer)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return _encode(self._tokenizer, text, add_special_tokens)

@@ -19,7 +19,7 @@ TEMPLATE_FILES = {
 class TokenizerConfig:
     """tokenizer_config.json and its companions, with the precedence that transformers gives."""
 
-    folder: Path
+    path: Path  # of the model
     settings: dict[str, Any]
 
     @classmethod
@@ -42,8 +42,8 @@ class TokenizerConfig:
 
     def eos_token_ids(self) -> list[int]:
         """Those that the model's own configs name. The core checks these files."""
-        config = _read_if_present(self.folder / "config.json")
-        generation = _read_if_present(self.folder / "generation_config.json")
+        config = _read_if_present(self.path / "config.json")
+        generation = _read_if_present(self.path / "generation_config.json")
         found: list[object] = []
         for section in (config, config.get("text_config"), generation):
             value = section.get("eos_token_id") if isinstance(section, dict) else None
@@ -52,14 +52,27 @@ class TokenizerConfig:
 
     def chat_templates(self) -> dict[str, str]:
         """The source of each chat template, by name."""
-        paths = {name: self.folder / file for name, file in TEMPLATE_FILES.items()}
+        paths = {name: self.path / file for name, file in TEMPLATE_FILES.items()}
         from_files = {name: read_text(p) for name, p in paths.items() if os.path.lexists(p)}
         if from_files:
             return from_files
         if self.settings.get("chat_template"):
-            return _embedded_templates(self.settings, self.folder / "tokenizer_config.json")
-        processor_file = self.folder / "chat_template.json"  # where older processors save it
+            return _embedded_templates(self.settings, self.path / "tokenizer_config.json")
+        processor_file = self.path / "chat_template.json"  # where older processors save it
         return _embedded_templates(_read_if_present(processor_file), processor_file)
+
+
+@dataclass(frozen=True)
+class GgufTokenizerConfig(TokenizerConfig):
+    """The same settings, from a GGUF file."""
+
+    end_tokens: list[int]
+
+    def eos_token_ids(self) -> list[int]:
+        return self.end_tokens
+
+    def chat_templates(self) -> dict[str, str]:
+        return _embedded_templates(self.settings, self.path)
 
 
 def _embedded_templates(settings: dict[str, Any], file: Path) -> dict[str, str]:

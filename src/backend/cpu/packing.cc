@@ -13,12 +13,13 @@ uint32_t offsets_of(const Kernels& kernels, DType format) {
   return format == DType::kInt8 ? kernels.int8_offset * 0x01010101U : 0;
 }
 
-// The bytes of one output that stand together in a panel.
-int unit_bytes(DType format) { return static_cast<int>(row_bytes(format, group_size(format))); }
-
 // Plain formats have one span, with no scales.
 int span_cols_of(const PackedMatrix& matrix) {
   return has_spans(matrix.format) ? span_cols(matrix.scaling) : matrix.cols;
+}
+
+int scales_per_span(const PackedMatrix& matrix) {
+  return matrix.scaling.group > 0 ? matrix.scaling.per_group() : 0;
 }
 
 template <typename T>
@@ -38,10 +39,11 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   matrix.rows = weight.rows;
   matrix.cols = weight.cols;
   matrix.panels = ceil_div(weight.rows, width);
-  const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : group_size(format));
+  const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : 1);
+  const auto code_bytes = round_up<int64_t>(row_bytes(format, padded), unit_bytes(format));
   const int spans = ceil_div(weight.cols, span_cols_of(matrix));
   matrix.panel_bytes =
-      width * (row_bytes(format, padded) + spans * span_scale_bytes(matrix.scaling));
+      width * (code_bytes + spans * span_scale_bytes(matrix.scaling));
 
   const size_t outputs = round_up(weight.rows, width);
   if (is_quantized(format) && matrix.scaling.group == 0) {
@@ -73,28 +75,28 @@ struct ReadRows {
   int row_scales;
 };
 
-// `bytes` of each row from `first` on, to [groups, width], a Group being one output's weights for
-// one group of inputs.
-template <typename Group>
-void interleave(const ReadRows& rows, size_t first, size_t bytes, int width, Group flip,
+// `bytes` of each row from `first` on, to [units, width], a Unit being what stands together of one
+// output.
+template <typename Unit>
+void interleave(const ReadRows& rows, size_t first, size_t bytes, int width, Unit flip,
                 std::byte* out) {
-  constexpr size_t kBlock = 64 / sizeof(Group);  // a cache line of each row at a time
-  auto* const panel = reinterpret_cast<Group*>(out);
+  constexpr size_t kBlock = 64 / sizeof(Unit);  // a cache line of each row at a time
+  auto* const panel = reinterpret_cast<Unit*>(out);
   const std::byte* const values = rows.values + first;
   const size_t stride = rows.stride;
   const int count = rows.count;
-  const size_t whole = bytes / sizeof(Group);
-  const size_t tail_bytes = bytes % sizeof(Group);
-  if (count < width) std::fill_n(panel, ceil_div(bytes, sizeof(Group)) * width, flip);
-  const auto copy = [&](int row, size_t group, size_t size) {
-    Group value = 0;
-    std::memcpy(&value, values + row * stride + group * sizeof(Group), size);
-    panel[group * width + row] = value ^ flip;
+  const size_t whole = bytes / sizeof(Unit);
+  const size_t tail_bytes = bytes % sizeof(Unit);
+  if (count < width) std::fill_n(panel, ceil_div(bytes, sizeof(Unit)) * width, flip);
+  const auto copy = [&](int row, size_t unit, size_t size) {
+    Unit value = 0;
+    std::memcpy(&value, values + row * stride + unit * sizeof(Unit), size);
+    panel[unit * width + row] = value ^ flip;
   };
   for (size_t block = 0; block < whole; block += kBlock) {
     const size_t end = std::min(whole, block + kBlock);
     for (int row = 0; row < count; ++row) {
-      for (size_t group = block; group < end; ++group) copy(row, group, sizeof(Group));
+      for (size_t unit = block; unit < end; ++unit) copy(row, unit, sizeof(Unit));
     }
   }
   for (int row = 0; tail_bytes > 0 && row < count; ++row) copy(row, whole, tail_bytes);
@@ -107,15 +109,17 @@ void pack_panel(const Kernels& kernels, const ReadRows& rows, const PackedMatrix
   const int span = span_cols_of(matrix);
   if (matrix.scales != nullptr) std::copy_n(rows.scales, rows.count, matrix.scales + panel * width);
 
+  const int per_span = scales_per_span(matrix);
+  const float* next_scale = rows.scales;
   std::byte* out = matrix.data[panel];
   if (has_spans(format) && matrix.cols % kScaleBlock != 0) std::memset(out, 0, matrix.panel_bytes);
   for (int first = 0; first < matrix.cols; first += span) {
-    if (matrix.scaling.group > 0) {
-      float scales[kMaxPanelWidth] = {};
-      for (int row = 0; row < rows.count; ++row)
-        scales[row] = rows.scales[row * rows.row_scales + first / span];
-      encode_scales(matrix.scaling.type, scales, width, out);
-      out += width * span_scale_bytes(matrix.scaling);
+    for (int index = 0; index < per_span; ++index, ++next_scale) {
+      float scales[kMaxPanelWidth];
+      for (int row = 0; row < rows.count; ++row) scales[row] = next_scale[row * rows.row_scales];
+      std::fill(scales + rows.count, scales + width, 0);
+      encode_scales(matrix.scaling.type_at(index), scales, width, out);
+      out += width * scale_bytes(matrix.scaling.type_at(index));
     }
     const size_t start = row_bytes(format, first);
     const size_t bytes = row_bytes(format, std::min(span, matrix.cols - first));
@@ -144,7 +148,7 @@ struct Strip {
 void add_strips(Context& context, const Weight& weight, const PackedMatrix& matrix, Span share,
                 std::vector<Strip>& strips) {
   const int64_t stored_panel = context.kernels.panel_width * row_bytes(weight.stored, weight.cols);
-  const int64_t wanted = is_4_bit(weight.stored) ? kTransposedReadBytes / stored_panel : 1;
+  const int64_t wanted = weight.is_transposed ? kTransposedReadBytes / stored_panel : 1;
   const auto limit = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
   for (int first = share.begin; first < share.end; first += limit) {
     const Strip strip = {&weight, &matrix, first, std::min(limit, share.end - first)};
@@ -171,18 +175,18 @@ void pack_strip(const Kernels& kernels, const Strip& strip, float* scratch) {
 }
 
 // One output's values from a span of a panel, without their scales.
-template <typename Group>
+template <typename Unit>
 void gather(const Kernels& kernels, DType format, const std::byte* span, int lane, int cols,
             float* out) {
   const int width = kernels.panel_width;
-  constexpr int kGroups = 64;
-  const int group_cols = group_size(format);
-  const auto flip = static_cast<Group>(offsets_of(kernels, format));
-  const Group* values = reinterpret_cast<const Group*>(span) + lane;
-  for (int first = 0; first < cols; first += kGroups * group_cols) {
-    const int count = std::min(kGroups * group_cols, cols - first);
-    Group row[kGroups] = {};
-    for (int i = 0; i < ceil_div(count, group_cols); ++i, values += width) row[i] = *values ^ flip;
+  constexpr int kColsAtOnce = 64;
+  const auto flip = static_cast<Unit>(offsets_of(kernels, format));
+  const Unit* values = reinterpret_cast<const Unit*>(span) + lane;
+  for (int first = 0; first < cols; first += kColsAtOnce) {
+    const int count = std::min(kColsAtOnce, cols - first);
+    const auto units = ceil_div<int64_t>(row_bytes(format, count), sizeof(Unit));
+    Unit row[kColsAtOnce] = {};
+    for (int i = 0; i < units; ++i, values += width) row[i] = *values ^ flip;
     to_floats(format, row, count, out + first);
   }
 }
@@ -217,10 +221,11 @@ void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, flo
   const int span = span_cols_of(matrix);
   const std::byte* in = matrix.data[row / width];
   for (int first = 0; first < matrix.cols; first += span) {
-    float factor = matrix.scales != nullptr ? matrix.scales[row] : 1;
-    if (const int bytes = span_scale_bytes(matrix.scaling); bytes > 0) {
-      decode_scales(matrix.scaling.type, in + lane * bytes, 1, &factor);
-      in += width * bytes;
+    float scales[Scaling::kMaxPerGroup] = {1};
+    for (int index = 0; index < scales_per_span(matrix); ++index) {
+      const ScaleType type = matrix.scaling.type_at(index);
+      decode_scales(type, in + lane * scale_bytes(type), 1, &scales[index]);
+      in += width * scale_bytes(type);
     }
     const int count = std::min(span, matrix.cols - first);
     if (unit_bytes(matrix.format) == sizeof(uint16_t)) {
@@ -228,10 +233,12 @@ void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, flo
     } else {
       gather<uint32_t>(kernels, matrix.format, in, lane, count, out + first);
     }
-    factor *= scale;
-    for (int i = first; i < first + count; ++i) out[i] *= factor;
+    if (has_spans(matrix.format))
+      apply_scales(matrix.format, matrix.scaling, scales, count, out + first);
     in += width * row_bytes(matrix.format, count);
   }
+  if (matrix.scales != nullptr) scale *= matrix.scales[row];
+  for (int i = 0; i < matrix.cols; ++i) out[i] *= scale;
   if (matrix.rotation > 0) rotate_blocks(out, matrix.cols, matrix.rotation, out);
 }
 

@@ -22,7 +22,7 @@ DeviceProfile device_profile(const Kernels& kernels) {
   return {.name = "cpu",
           .uses_host_memory = true,
           .weight_formats = {DType::kBf16, DType::kF16, DType::kF32, DType::kInt8, DType::kFp8,
-                             DType::kInt4, DType::kW4a8, DType::kFp4},
+                             DType::kGroupedInt8, DType::kInt6, DType::kInt5, DType::kInt4, DType::kW4a8, DType::kFp4, DType::kLut4},
           .rotates_inputs = true,
           .kv_dtype = DType::kBf16,
           .conv_dtype = DType::kF32,

@@ -52,9 +52,11 @@ add_library(sluice_cuda MODULE
   ../../base/hadamard.cc
   ../../base/host.cc
   ../../base/int4.cc
+  ../../base/scaling.cc
   ../../base/text.cc
   ../../base/thread_pool.cc
   ../../checkpoint/weight.cc
+  ../../checkpoint/weight_views.cc
   ../../comm/messages.cc
   ../../spec/device.cc
   ../../spec/dispatch.cc

@@ -38,7 +38,7 @@ Matrix::Matrix(const Weight& weight)
     : cols_(weight.cols),
       rotation_(weight.rotation),
       int8_inputs_(takes_int8_rows(weight.format) ? cols_
-                   : is_4_bit(weight.format)      ? kScaleBlock
+                   : takes_int8_blocks(weight.format) ? kScaleBlock
                                                   : 0),
       bias_(weight.bias ? weight.bias->read_floats() : Row(weight.rows)) {
   const Scaling scaling = weight.scaling();
@@ -49,8 +49,9 @@ Matrix::Matrix(const Weight& weight)
   for (int row = 0; row < weight.rows; ++row) {
     weight.read(row, 1, bytes.data(), scales.data());
     to_floats(weight.format, bytes.data(), weight.cols, codes.data());
-    for (size_t i = 0; i < cols_; ++i)
-      values_.push_back(double{codes[i]} * scales[scaling.group > 0 ? i / scaling.group : 0]);
+    if (is_quantized(weight.format))
+      apply_scales(weight.format, scaling, scales.data(), weight.cols, codes.data());
+    values_.insert(values_.end(), codes.begin(), codes.end());
   }
 }
 

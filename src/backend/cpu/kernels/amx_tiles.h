@@ -54,6 +54,21 @@ SLUICE_INLINE void add_across_panel(const std::byte* inputs, size_t input_stride
   add_product<kKind, 3, kInputs, kWeights + 1>();
 }
 
+SLUICE_INLINE void zero_sums() {
+  zero_tile<0>();
+  zero_tile<1>();
+  zero_tile<2>();
+  zero_tile<3>();
+}
+
+template <typename Vector>
+SLUICE_INLINE void store_sums(Vector (&sums)[kTileRows][kPanelVectors]) {
+  store_tile<0>(&sums[0][0], sizeof(sums[0]));
+  store_tile<1>(&sums[0][1], sizeof(sums[0]));
+  store_tile<2>(&sums[0][2], sizeof(sums[0]));
+  store_tile<3>(&sums[0][3], sizeof(sums[0]));
+}
+
 // One tile of rows across the whole panel.
 template <Weights kKind>
 SLUICE_INLINE void multiply_short(const Block block, Prefetch& prefetch) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "backend/cpu/kernels/block_formats.h"
 #include "backend/cpu/kernels/entry_points.h"
-#include "backend/cpu/kernels/scaled_formats.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -49,12 +49,12 @@ SLUICE_INLINE void store_int8_row(int cols, float scale, std::byte* encoded, Cod
   header->row_term = sum_lanes(row_term);
 }
 
-NibbleInputs& block_of(std::byte* encoded, int first) {
-  return reinterpret_cast<NibbleInputs*>(encoded + sizeof(RowHeader))[first / kScaleBlock];
+InputBlock& block_of(std::byte* encoded, int first) {
+  return reinterpret_cast<InputBlock*>(encoded + sizeof(RowHeader))[first / kScaleBlock];
 }
 
 template <typename Format>
-SLUICE_INLINE void store_block(const Int8Rounding& rounding, int first, NibbleInputs& out) {
+SLUICE_INLINE void store_block(const Int8Rounding& rounding, int first, InputBlock& out) {
   int32_t wide[kScaleBlock];
   SLUICE_UNROLL
   for (int i = 0; i < kScaleBlock; i += kLanes) store(rounding.codes(first + i), wide + i);
@@ -83,7 +83,7 @@ void encode_floats(bool as_bf16, const float* row, int cols, std::byte* encoded)
 }
 
 size_t encoded_block_bytes(DType format) {
-  if (is_4_bit(format)) return sizeof(NibbleInputs);
+  if (takes_int8_blocks(format)) return sizeof(InputBlock);
   if (format == DType::kInt8) return kScaleBlock * sizeof(Int8Format::Input);
   const bool as_bf16 = input_form(format) == DType::kBf16;
   return kScaleBlock * (as_bf16 ? Bf16Format::kInputBytes / Bf16Format::kGroup : sizeof(float));
@@ -97,8 +97,10 @@ size_t encoded_bytes(DType format, int cols) {
 }
 
 void encode(DType format, const float* row, int cols, std::byte* encoded) {
-  if (format == DType::kInt4) return encode_by_blocks<Int4Format>(row, cols, encoded);
-  if (format == DType::kFp4) return encode_by_blocks<Fp4Format>(row, cols, encoded);
+  if (takes_int8_blocks(format) && !takes_int8_rows(format)) {
+    return with_block_format(
+        format, [&]<typename Format>(Format) { encode_by_blocks<Format>(row, cols, encoded); });
+  }
   if (!takes_int8_rows(format)) {
     return encode_floats(input_form(format) == DType::kBf16, row, cols, encoded);
   }
@@ -108,7 +110,7 @@ void encode(DType format, const float* row, int cols, std::byte* encoded) {
                           [&](int i) { return rounding.codes(i); });
   }
   for (int i = 0; i < cols; i += kScaleBlock)
-    store_block<Int4Format>(rounding, i, block_of(encoded, i));
+    store_block<W4a8Format>(rounding, i, block_of(encoded, i));
 }
 
 void encode_int8_wire(DType format, const std::byte* wire, int cols, std::byte* encoded) {
@@ -120,7 +122,7 @@ void encode_int8_wire(DType format, const std::byte* wire, int cols, std::byte* 
   for (int i = 0; i < cols; i += kScaleBlock) {
     int8_t codes[kScaleBlock];
     std::memcpy(codes, wire + i, sizeof(codes));
-    Int4Format::store_inputs(codes, scale, block_of(encoded, i));
+    W4a8Format::store_inputs(codes, scale, block_of(encoded, i));
   }
 }
 

@@ -9,6 +9,7 @@
 //   kMaxRows       the tallest tile whose sums stay in registers
 //   kWideRows      the tallest tile that can span a whole panel; taller ones span half
 //   Rounds         optionally, a faster way through four K-steps
+//   kFactor        if it `has_spans`, the power of two that its decoded codes are short of
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
@@ -31,6 +32,12 @@ struct alignas(64) RowHeader {
   float scale;  // both only for INT8
   uint32_t row_term;
 };
+
+template <typename Format>
+concept Scaled = requires { Format::kFactor; };
+
+// K-steps of a Scaled format in kScaleBlock inputs.
+inline constexpr int kBlockSteps = 4;
 
 template <int R>
 using RowPointers = const std::byte* [R];

@@ -46,7 +46,7 @@ void rescale(const Gemm& gemm, int panel, float factor, float* sums) {
   const bool scales_inputs = gemm.matrix->format == DType::kW4a8;
   if (scales == nullptr && factor == 1 && !scales_inputs) return;
   for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
-    const auto* block = reinterpret_cast<const NibbleInputs*>(gemm.inputs[row] + sizeof(RowHeader));
+    const auto* block = reinterpret_cast<const InputBlock*>(gemm.inputs[row] + sizeof(RowHeader));
     const float row_factor = scales_inputs ? factor * block->scale : factor;
     SLUICE_UNROLL
     for (int i = 0; i < kPanelWidth; i += kLanes) {
@@ -176,12 +176,13 @@ void gemm(const Gemm& gemm) {
       return multiply<F32Format>(gemm);
     case DType::kFp8:
       return multiply<Fp8Format>(gemm);
-    case DType::kInt4:
-      return multiply<Int4Format>(gemm);
-    case DType::kW4a8:
-      return multiply<W4a8Format>(gemm);
-    case DType::kFp4:
-      return multiply<Fp4Format>(gemm);
+    default:
+      with_block_format(gemm.matrix->format, [&]<typename Format>(Format) {
+        if constexpr (Format::Codes::kBits == 4) {
+          if (gemm.matrix->scaling.subgroup == 16) return multiply<typename Format::InHalves>(gemm);
+        }
+        multiply<Format>(gemm);
+      });
   }
 }
 

@@ -16,10 +16,9 @@
 
 namespace sluice::cpu {
 
-// Consecutive inputs whose weights stand together in a panel.
-constexpr int group_size(DType format) {
-  if (is_4_bit(format)) return 8;
-  return format == DType::kInt8 ? 4 : format == DType::kBf16 || format == DType::kFp8 ? 2 : 1;
+// The bytes of one output that stand together in a panel.
+constexpr int unit_bytes(DType format) {
+  return format == DType::kF16 || format == DType::kFp8 ? 2 : 4;
 }
 
 // Formats with the same form take the same encoded rows.
@@ -27,16 +26,16 @@ constexpr DType input_form(DType format) {
   return format == DType::kFp8 ? DType::kBf16 : format == DType::kF16 ? DType::kF32 : format;
 }
 
-// FP8 and 4-bit panels are cut into spans of inputs. A span is its outputs' scales, unless they
-// hold for whole rows, and then its weights. The last span is padded only to a multiple of
-// kScaleBlock.
+// Quantised panels, but for INT8's, are cut into spans of inputs. A span is each of its group's
+// scales for every output, unless there is one for a whole row, and then its codes. The last span
+// is padded only to a multiple of kScaleBlock.
 constexpr bool has_spans(DType format) { return is_quantized(format) && format != DType::kInt8; }
-constexpr int span_cols(Scaling scaling) { return scaling.group > 0 ? scaling.group : 128; }
-constexpr int span_scale_bytes(Scaling scaling) {
-  return scaling.group > 0 ? scale_bytes(scaling.type) : 0;
+constexpr int span_cols(const Scaling& scaling) { return scaling.group > 0 ? scaling.group : 128; }
+constexpr int span_scale_bytes(const Scaling& scaling) {
+  return scaling.group > 0 ? scaling.bytes_per_group() : 0;
 }
 
-// A matrix cut into panels of `Kernels::panel_width` outputs. A panel is [groups, outputs, group],
+// A matrix cut into panels of `Kernels::panel_width` outputs. A panel is [units, outputs, unit],
 // padded with zeros. INT8 weights have `Kernels::int8_offset` added.
 struct PackedMatrix {
   DType format = DType::kBf16;

@@ -242,6 +242,13 @@ SLUICE_INLINE Ints widen(Bytes x) {
 #endif
 }
 
+SLUICE_INLINE Floats from_int8(Bytes x) { return __builtin_convertvector(widen(x), Floats); }
+
+// An E4M3 over 256 has the same fields as an F16, subnormals included.
+SLUICE_INLINE Floats from_e4m3(Bytes x) {
+  return from_f16(__builtin_convertvector(x, Halves) << 7 & 0xBF80) * 256;
+}
+
 SLUICE_INLINE float sum_of_squares(const float* row, int cols) {
   Floats even{};
   Floats odd{};

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/cpu/kernels/scaled_formats.h"
+#include "backend/cpu/kernels/fp8_format.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -50,7 +50,7 @@ inline constexpr int kRoundSteps = kBlockSteps;
 
 // What a round reads of a panel, with its share of the scales.
 template <typename Format>
-size_t block_bytes(Scaling scaling) {
+size_t block_bytes(const Scaling& scaling) {
   const size_t weights = kRoundSteps * kPanelStepBytes<Format>;
   if constexpr (!Scaled<Format>) return weights;
   return weights + kPanelWidth * span_scale_bytes(scaling) * kScaleBlock / span_cols(scaling);
@@ -111,37 +111,42 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   }
 }
 
-template <int V>
-SLUICE_INLINE void load_scales(Scaling scaling, const std::byte* from, Floats (&scales)[V]) {
-  const auto each = [&](auto load_vector) __attribute__((always_inline)) {
+// One number of a span for each output of a panel. Returns the place of the next.
+__attribute__((noinline)) inline const std::byte* load_scales(ScaleType type, const std::byte* from,
+                                                              Floats (&scales)[kPanelVectors]) {
+  const auto each = [&](auto stored, auto decode) __attribute__((always_inline)) {
     SLUICE_UNROLL
-    for (int v = 0; v < V; ++v) scales[v] = load_vector(v);
+    for (Floats& scale : scales) {
+      scale = decode(load<decltype(stored)>(from));
+      from += sizeof(stored);
+    }
+    return from;
   };
-  if (scaling.group == 0) return each([](int) { return splat(1); });
-  switch (scaling.type) {
-    case ScaleType::kBf16:
-      return each([&](int v) { return from_bf16(load<Halves>(from + v * sizeof(Halves))); });
+  switch (type) {
     case ScaleType::kF16:
-      return each([&](int v) { return from_f16(load<Halves>(from + v * sizeof(Halves))); });
+      return each(Halves(), [](Halves bits) { return from_f16(bits); });
+    case ScaleType::kBf16:
+      return each(Halves(), [](Halves bits) { return from_bf16(bits); });
+    case ScaleType::kInt8:
+      return each(Bytes(), [](Bytes bits) { return from_int8(bits); });
     case ScaleType::kE8m0:
-      return each([&](int v) {
-        const Ints exponents = (widen(load<Bytes>(from + v * kLanes)) & 0xFF) << 23;
+      return each(Bytes(), [](Bytes bits) {
+        const Ints exponents = (widen(bits) & 0xFF) << 23;
         return bits_as<Floats>(max(exponents, Ints{} + bits_as<int32_t>(0x1p-127F)));
       });
     default:
-      return each([&](int v) { return load(from + v * kVectorBytes); });
+      return each(Floats(), [](Floats bits) { return bits; });
   }
 }
 
-// Registers hold the sums of a block or a span. They are then scaled into the totals.
+// FP8: registers hold the sums of a span, which are then scaled into the totals.
 template <Scaled Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
                                              int first_vector, Prefetch prefetch) {
   // Enough for 16-bit scales with every block.
   constexpr int kBlockLines = ceil_div(V * (kBlockSteps * Format::kWeightBytes + 2 * kLanes), 64);
   float* const place = product.sums + first_row * kPanelWidth + first_vector * kLanes;
-  const Scaling scaling = product.scaling;
-  const int vector_scale_bytes = kLanes * span_scale_bytes(scaling);
+  const Scaling& scaling = product.scaling;
   const size_t span_inputs = span_cols(scaling) / Format::kGroup * Format::kInputBytes;
   const size_t all_inputs = static_cast<size_t>(product.k_steps) * Format::kInputBytes;
 
@@ -155,33 +160,24 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
       totals[r][v] = product.accumulate ? load(place + r * kPanelWidth + v * kLanes) : Floats{};
   }
 
-  typename Format::Sum sums[R][V];
-  Floats scales[V] = {};
+  Floats scales[kPanelVectors];
+  std::ranges::fill(scales, splat(1));
   const std::byte* weights = product.weights;
-  for (size_t at = 0, span_end = 0; at < all_inputs;) {
-    if (at == span_end) {
-      load_scales(scaling, weights + first_vector * vector_scale_bytes, scales);
-      weights += kPanelVectors * vector_scale_bytes;
-      span_end += span_inputs;
-    }
-    const size_t start = at;
-    const size_t end = Format::kSumsBlocks ? at : std::min(span_end, all_inputs);
-    SLUICE_UNROLL
-    for (int r = 0; r < R; ++r) {
-      SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] = Format::start(inputs[r] + start);
-    }
+  for (size_t at = 0; at < all_inputs;) {
+    if (scaling.group > 0) weights = load_scales(scaling.type, weights, scales);
+    const size_t end = std::min(at + span_inputs, all_inputs);
+    Floats sums[R][V] = {};
     do {
-      Format::add_block(sums, weights + first_vector * Format::kVectorStride, inputs, at);
+      Format::add_block(sums, weights + first_vector * Format::kPairBytes, inputs, at);
       prefetch.advance<kBlockLines, R <= kStreamingRows<Format>>();
       weights += kBlockSteps * kPanelStepBytes<Format>;
       at += kBlockSteps * Format::kInputBytes;
-    } while (!Format::kSumsBlocks && at < end);
+    } while (at < end);
     SLUICE_UNROLL
     for (int r = 0; r < R; ++r) {
       SLUICE_UNROLL
       for (int v = 0; v < V; ++v)
-        totals[r][v] = Format::add_scaled(totals[r][v], sums[r][v], scales[v], inputs[r] + start);
+        totals[r][v] = mul_add(sums[r][v], scales[first_vector + v], totals[r][v]);
     }
   }
   SLUICE_UNROLL

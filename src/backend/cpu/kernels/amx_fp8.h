@@ -1,7 +1,6 @@
 #pragma once
 
-// FP8 and 4-bit panels on AMX. A few blocks of weights at a time are expanded in L1, to BF16 or to
-// bytes, and every tile of rows passes over them. The vector unit applies the scales.
+// FP8 panels on AMX. A few blocks of weights at a time are expanded to BF16 in L1, and every tile of rows passes over them. The vector unit applies the scales.
 
 #include <algorithm>
 #include <optional>
@@ -10,10 +9,11 @@
 
 namespace sluice::cpu::SLUICE_ISA::amx {
 
-template <Scaled Format>
-class ScaledProduct {
+class Fp8Product {
+  using Format = Fp8Format;
+
  public:
-  explicit ScaledProduct(const PanelProduct& product)
+  explicit Fp8Product(const PanelProduct& product)
       : product_(product),
         blocks_(product.k_steps / kBlockSteps),
         span_blocks_(span_cols(product.scaling) / kScaleBlock),
@@ -34,10 +34,8 @@ class ScaledProduct {
   }
 
  private:
-  static constexpr bool kIsBf16 = !Format::kSumsBlocks;
-  static constexpr Weights kKind = kIsBf16 ? Weights::kBf16 : Weights::kSignedBytes;
-  static constexpr int kBlockTileSteps = kScaleBlock / (kIsBf16 ? 2 : 4);
-  static constexpr int kRunBlocks = kIsBf16 ? 4 : 1;
+  static constexpr int kBlockTileSteps = kScaleBlock / 2;
+  static constexpr int kRunBlocks = 4;
   static constexpr int kHeldBlocks = 8;
 
   // Blocks whose sums are scaled together. Runs are counted from the start of a span, so they are
@@ -69,7 +67,8 @@ class ScaledProduct {
         weights_ += kPanelWidth * span_scale_bytes(product_.scaling);
       }
       Run& run = runs_[run_count_++];
-      load_scales(product_.scaling, span_scales_, run.scales);
+      std::ranges::fill(run.scales, splat(1));
+      if (product_.scaling.group > 0) load_scales(product_.scaling.type, span_scales_, run.scales);
       run.first_block = block;
       run.end_block = block + std::min({kRunBlocks, span_blocks_ - in_span, blocks_ - block});
       for (; block < run.end_block; ++block) {
@@ -84,20 +83,14 @@ class ScaledProduct {
   // The run before is scaled while the tiles work on this one.
   SLUICE_INLINE void multiply_run(const Run& run, int first_held, int row) {
     const size_t stride = input_stride(product_);
-    zero_tile<0>();
-    zero_tile<1>();
-    zero_tile<2>();
-    zero_tile<3>();
+    zero_sums();
     for (int block = run.first_block; block < run.end_block; ++block) {
-      add_across_panel<kKind>(inputs_at(row, block), stride,
+      add_across_panel<Weights::kBf16>(inputs_at(row, block), stride,
                               reinterpret_cast<const std::byte*>(expanded_[block - first_held]));
       prefetch_.advance<0, false>();
     }
     scale_pending();
-    store_tile<0>(&sums_[0][0], sizeof(sums_[0]));
-    store_tile<1>(&sums_[0][1], sizeof(sums_[0]));
-    store_tile<2>(&sums_[0][2], sizeof(sums_[0]));
-    store_tile<3>(&sums_[0][3], sizeof(sums_[0]));
+    store_sums(sums_);
     pending_ = {&run, row};
   }
 
@@ -107,21 +100,19 @@ class ScaledProduct {
     const int first_row = pending_->row;
     const int rows = rows_from(first_row);
     const bool has_totals = product_.accumulate || block > 0;
-    const size_t stride = input_stride(product_);
-    const std::byte* inputs = inputs_at(first_row, block);
     float* totals = product_.sums + first_row * kPanelWidth;
-    for (int row = 0; row < rows; ++row, totals += kPanelWidth, inputs += stride) {
+    for (int row = 0; row < rows; ++row, totals += kPanelWidth) {
       SLUICE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const Floats total = has_totals ? load(totals + v * kLanes) : Floats{};
-        store(Format::add_scaled(total, sums_[row][v], scales[v], inputs), totals + v * kLanes);
+        store(mul_add(sums_[row][v], scales[v], total), totals + v * kLanes);
       }
     }
     pending_.reset();
   }
 
   Words expanded_[kHeldBlocks][kBlockTileSteps * kPanelVectors];
-  typename Format::Sum sums_[kTileRows][kPanelVectors];
+  Floats sums_[kTileRows][kPanelVectors];
   Run runs_[kHeldBlocks];
   const PanelProduct& product_;
   int blocks_;
@@ -133,10 +124,5 @@ class ScaledProduct {
   std::optional<Pending> pending_;
   Registers registers_;
 };
-
-template <Scaled Format>
-void multiply_panel(const PanelProduct& product) {
-  ScaledProduct<Format>(product).multiply();
-}
 
 }  // namespace sluice::cpu::SLUICE_ISA::amx

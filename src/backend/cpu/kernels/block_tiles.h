@@ -1,0 +1,284 @@
+#pragma once
+
+// Tiles for the formats of block_formats.h. One row decodes the weights as it goes. More rows have a
+// run of blocks expanded to bytes in L1 first, so that their tiles need not know the format. The
+// arithmetic is the same either way.
+
+#include <algorithm>
+
+#include "backend/cpu/kernels/block_formats.h"
+#include "backend/cpu/kernels/tiles.h"
+
+namespace sluice::cpu::SLUICE_ISA {
+
+// For the inputs that are summed together, a weight is its code's value * scale + offset.
+struct PartScales {
+  Floats scales[kPanelVectors];
+  Floats offsets[kPanelVectors];
+};
+
+// Walks the spans of a panel.
+template <typename Format>
+class SpanReader {
+ public:
+  SLUICE_INLINE explicit SpanReader(const PanelProduct& product)
+      : scaling_(product.scaling), next_(product.weights) {}
+
+  // Returns the block's codes.
+  SLUICE_INLINE const std::byte* next_block() {
+    if (cols_left_ == 0) enter_span();
+    cols_left_ -= kScaleBlock;
+    return std::exchange(next_, next_ + kBlockSteps * kPanelStepBytes<Format>);
+  }
+
+  // Of the next part of that block.
+  SLUICE_INLINE void read_scales(PartScales& out) {
+    if (scaling_.offsets == Offsets::kMins) {
+      constexpr float kCodeOffset = 1 << (Format::Codes::kBits - 1);
+      if (scaling_.subgroup == 0) {
+        return fill(
+            out, [&](int v) { return scales_[v]; },
+            [&](int v, Floats scale) { return mul_add(scale, splat(kCodeOffset), -offsets_[v]); });
+      }
+      const std::byte* both = std::exchange(multipliers_, multipliers_ + 2 * kPanelWidth);
+      return fill(
+          out, [&](int v) { return scales_[v] * from_int8(load<Bytes>(both + v * kLanes)); },
+          [&](int v, Floats scale) {
+            const Floats multiplier = from_int8(load<Bytes>(both + kPanelWidth + v * kLanes));
+            return mul_add(scale, splat(kCodeOffset), -(offsets_[v] * multiplier));
+          });
+    }
+    if (scaling_.subgroup > 0) {
+      const std::byte* multipliers = std::exchange(multipliers_, multipliers_ + kPanelWidth);
+      const bool is_e4m3 = Format::kFactor != 1 && scaling_.subtype == ScaleType::kE4m3;
+      SLUICE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const auto bits = load<Bytes>(multipliers + v * kLanes);
+        out.scales[v] = scales_[v] * (is_e4m3 ? from_e4m3(bits) : from_int8(bits));
+      }
+    } else if (scaling_.offsets == Offsets::kZeroPoints) {
+      fill(
+          out, [&](int v) { return scales_[v]; },
+          [&](int v, Floats scale) { return -offsets_[v] * scale; });
+    } else {
+      SLUICE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) out.scales[v] = scales_[v];
+    }
+  }
+
+ private:
+  template <typename ScaleOf, typename OffsetOf>
+  static SLUICE_INLINE void fill(PartScales& out, ScaleOf scale_of, OffsetOf offset_of) {
+    SLUICE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats scale = scale_of(v);
+      out.offsets[v] = offset_of(v, scale);
+      out.scales[v] = scale;
+    }
+  }
+
+  SLUICE_INLINE void enter_span() {
+    cols_left_ = span_cols(scaling_);
+    if (scaling_.group == 0) return static_cast<void>(std::ranges::fill(scales_, splat(1)));
+    multipliers_ = load_scales(scaling_.type, next_, scales_);
+    if (scaling_.offsets != Offsets::kNone)
+      multipliers_ = load_scales(scaling_.type_at(1), multipliers_, offsets_);
+    const int subgroups = scaling_.subgroup > 0 ? cols_left_ / kPartCols : 0;
+    next_ = multipliers_ + subgroups * scaling_.per_subgroup() * kPanelWidth;
+  }
+
+  static constexpr int kPartCols = kScaleBlock / Format::Products::kParts;
+
+  Floats scales_[kPanelVectors];
+  Floats offsets_[kPanelVectors];  // mins or zero points
+  const Scaling& scaling_;
+  const std::byte* next_;
+  const std::byte* multipliers_ = nullptr;
+  int cols_left_ = 0;
+};
+
+SLUICE_INLINE const InputBlock* input_blocks(const PanelProduct& product, int row) {
+  return reinterpret_cast<const InputBlock*>(product.inputs[row] + product.input_offset);
+}
+
+// Adds one row's sums of a part of a block to V vectors of its totals.
+template <typename Products, bool kHasOffsets, int V>
+SLUICE_INLINE void add_to_totals(const Words (&sums)[V], const InputBlock& inputs, int part,
+                                 const PartScales& weights, int first_vector, float* totals) {
+  const Floats input_scale = splat(inputs.scale);
+  const Floats input_total = splat(Products::terms(inputs, part).total);
+  SLUICE_UNROLL
+  for (int v = 0; v < V; ++v) {
+    const int vector = first_vector + v;
+    Floats total = load(totals + vector * kLanes);
+    if constexpr (kHasOffsets) total = mul_add(weights.offsets[vector], input_total, total);
+    store(Products::add_scaled(total, sums[v], weights.scales[vector], input_scale),
+          totals + vector * kLanes);
+  }
+}
+
+// `codes_of(quad, vector)` gives decoded codes, and `scales_of(part)` their PartScales.
+template <typename Products, int R, int V, typename CodesOf, typename ScalesOf>
+SLUICE_INLINE void multiply_block(const InputBlock* const (&rows)[R], int block, int first_vector,
+                                  bool has_offsets, float* totals, CodesOf codes_of,
+                                  ScalesOf scales_of) {
+  constexpr int kPartQuads = kBlockQuads / Products::kParts;
+  SLUICE_UNROLL_IF_TUNED
+  for (int part = 0; part < Products::kParts; ++part) {
+    Words sums[R][V];
+    RowPointers<R> inputs;
+    SLUICE_UNROLL
+    for (int r = 0; r < R; ++r) {
+      inputs[r] = reinterpret_cast<const std::byte*>(rows[r][block].codes);
+      SLUICE_UNROLL
+      for (int v = 0; v < V; ++v) sums[r][v] = Products::terms(rows[r][block], part).start + Words{};
+    }
+    SLUICE_UNROLL_IF_TUNED
+    for (int index = 0; index < kPartQuads; ++index) {
+      const int quad = part * kPartQuads + index;
+      Words vectors[V];
+      SLUICE_UNROLL
+      for (int v = 0; v < V; ++v) vectors[v] = codes_of(quad, first_vector + v);
+      add_dot_products(sums, vectors, inputs, 4 * quad, Products::dot);
+    }
+    const PartScales& scales = scales_of(part);
+    const auto add_rows = [&](auto with_offsets) __attribute__((always_inline)) {
+      SLUICE_UNROLL
+      for (int r = 0; r < R; ++r) {
+        add_to_totals<Products, with_offsets>(sums[r], rows[r][block], part, scales, first_vector,
+                                              totals + r * kPanelWidth);
+      }
+    };
+    has_offsets ? add_rows(std::true_type()) : add_rows(std::false_type());
+  }
+}
+
+template <typename Format>
+__attribute__((noinline)) void multiply_one_row(const PanelProduct& product) {
+  // Enough for four bytes of scales with every block.
+  constexpr int kLines = ceil_div(kPanelWidth * 4 * (Format::Codes::kBits + 1), 64);
+  Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling)};
+  const typename Format::Codes codes(product.scaling);
+  const InputBlock* const rows[] = {input_blocks(product, 0)};
+  const bool has_offsets = product.scaling.offsets != Offsets::kNone;
+  SpanReader<Format> reader(product);
+  PartScales scales{};
+  for (int block = 0; block < product.k_steps / kBlockSteps; ++block) {
+    prefetch.advance<kLines, true>();
+    const std::byte* packed = reader.next_block();
+    multiply_block<typename Format::Products, 1, kPanelVectors>(
+        rows, block, 0, has_offsets, product.sums,
+        [&](int quad, int vector)
+            __attribute__((always_inline)) { return codes.decode(opaque(packed), quad, vector); },
+        [&](int /*part*/) __attribute__((always_inline))->const PartScales& {
+          reader.read_scales(scales);
+          return scales;
+        });
+  }
+}
+
+// Consecutive blocks of a panel, which with their scales fill about half of L1.
+template <int kParts>
+struct ExpandedRun {
+  static constexpr int kMaxBlocks = kLanes == 16 ? 8 : 16;
+
+  struct Block {
+    Words codes[kBlockQuads][kPanelVectors];
+    PartScales scales[kParts];
+  };
+
+  int first = 0;
+  int count = 0;
+  Block blocks[kMaxBlocks];
+};
+
+// With `kSigned`, the codes lose their offset.
+template <typename Format, bool kSigned>
+__attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling& scaling,
+                                      ExpandedRun<Format::Products::kParts>& run,
+                                      Prefetch& prefetch) {
+  using UnsignedBytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  constexpr uint8_t kOffset = kSigned ? Format::Codes::kOffset : 0;
+  const typename Format::Codes codes(scaling);
+  for (int index = 0; index < run.count; ++index) {
+    auto& block = run.blocks[index];
+    prefetch.advance<0, false>();
+    const std::byte* packed = reader.next_block();
+    for (PartScales& scales : block.scales) reader.read_scales(scales);
+    SLUICE_UNROLL_IF_TUNED
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Words quads[kBlockQuads];
+      SLUICE_UNROLL_IF_TUNED
+      for (int quad = 0; quad < kBlockQuads; ++quad) quads[quad] = codes.decode(packed, quad, v);
+      SLUICE_UNROLL_IF_TUNED
+      for (int quad = 0; quad < kBlockQuads; ++quad)
+        block.codes[quad][v] = bits_as<Words>(bits_as<UnsignedBytes>(quads[quad]) - kOffset);
+    }
+  }
+}
+
+// `rows` rows, from two to R, across the whole panel.
+template <typename Products, int R>
+__attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
+                                                 const ExpandedRun<Products::kParts>& run,
+                                                 int first_row, int rows, Prefetch& prefetch) {
+  if constexpr (R > 2) {
+    if (rows < R) return multiply_expanded<Products, R - 1>(product, run, first_row, rows, prefetch);
+  }
+  constexpr int kVectors = kHas32Registers ? kPanelVectors : kPanelVectors / 2;
+  const InputBlock* inputs[R];
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) inputs[r] = input_blocks(product, first_row + r) + run.first;
+  const bool has_offsets = product.scaling.offsets != Offsets::kNone;
+  float* const totals = product.sums + first_row * kPanelWidth;
+  Prefetch ahead = prefetch;
+  for (int index = 0, count = run.count; index < count; ++index) {
+    const auto& block = run.blocks[index];
+    ahead.advance<0, false>();
+#pragma GCC unroll 1
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      multiply_block<Products, R, kVectors>(
+          inputs, index, first, has_offsets, totals,
+          [&](int quad, int vector)
+              __attribute__((always_inline)) { return block.codes[quad][vector]; },
+          [&](int part) __attribute__((always_inline))->const PartScales& {
+            return block.scales[part];
+          });
+    }
+  }
+  prefetch = ahead;
+}
+
+// Calls `multiply(run, prefetch)` for each run. It makes `passes` passes over the run's blocks.
+template <typename Format, bool kSigned, typename Multiply>
+SLUICE_INLINE void for_each_run(const PanelProduct& product, int passes, Multiply multiply) {
+  const int blocks = product.k_steps / kBlockSteps;
+  Prefetch prefetch = {product.upcoming,
+                       ceil_div<size_t>(block_bytes<Format>(product.scaling), 1 + passes)};
+  SpanReader<Format> reader(product);
+  ExpandedRun<Format::Products::kParts> run;
+  for (; run.first < blocks; run.first += run.count) {
+    run.count = std::min(run.kMaxBlocks, blocks - run.first);
+    expand<Format, kSigned>(reader, product.scaling, run, prefetch);
+    multiply(run, prefetch);
+  }
+}
+
+// Adds to the product's sums.
+template <typename Format>
+void multiply_blocks(const PanelProduct& product) {
+  if (product.rows == 1) return multiply_one_row<Format>(product);
+  const int tiles = ceil_div(product.rows, Format::kMaxRows);
+  const int short_rows = product.rows / tiles;
+  const int tall_tiles = product.rows % tiles;
+  for_each_run<Format, false>(product, tiles, [&](const auto& run, Prefetch& prefetch) {
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
+      multiply_expanded<typename Format::Products, Format::kMaxRows>(product, run, row, rows,
+                                                                     prefetch);
+      row += rows;
+    }
+  });
+}
+
+}  // namespace sluice::cpu::SLUICE_ISA

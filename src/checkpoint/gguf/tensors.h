@@ -1,0 +1,29 @@
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/model_weights.h"
+
+namespace sluice::gguf {
+
+// The tensors of a GGUF file, by ggml's names.
+class Tensors : public TensorProvider {
+ public:
+  explicit Tensors(const File& file) : file_(file) {}
+
+  bool has(const std::string& name) const override { return file_.tensors.contains(name); }
+  Weight take(const std::string& name, const Shape& shape, Role role) override;
+
+  // Throws if a tensor was never taken, unless it is of a block from `layers` on.
+  void check_all_taken(int layers) const;
+
+ private:
+  const StoredTensor* take_if_present(const std::string& name);
+
+  const File& file_;
+  std::set<std::string> taken_;
+};
+
+}  // namespace sluice::gguf
