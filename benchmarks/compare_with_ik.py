@@ -1,8 +1,10 @@
 """Times sluice and ik_llama.cpp in turn on five workloads, and writes a table and a plot.
 
+    compare_with_ik.py bin/llama-batched-bench --gguf q4_k_m.gguf
     compare_with_ik.py bin/llama-batched-bench --w8a8 q8_0.gguf --bf16 bf16.gguf --w4a8 q4_0.gguf
 
-Each GGUF file must hold the shapes of Qwen3.5-35B-A3B with 8 layers.
+With --gguf, both engines run that file. With the others, sluice runs its own format on random
+weights, and each file must hold the shapes of Qwen3.5-35B-A3B with 8 layers.
 docs/internals/performance.md says how the peer has to be changed. The plot needs matplotlib.
 """
 
@@ -21,7 +23,7 @@ from sluice.errors import PlanError
 from sluice.options import core_options, fill
 
 STEPS = 24
-PEER_FORMATS = {"w8a8": "Q8_0", "bf16": "BF16", "w4a8": "Q4_0"}
+PEER_FORMATS = {"gguf": "the same file", "w8a8": "Q8_0", "bf16": "BF16", "w4a8": "Q4_0"}
 # The peer's fastest: weights in memory and repacked, fused attention and MoE, one batch.
 PEER_SETTINGS = "--no-mmap -rtr -fa on -b 2048 -ub 2048"
 
@@ -73,16 +75,17 @@ def time_peer(program: str, gguf: str, threads: int, workloads: list[Workload]) 
     return [median(speeds[w.phase, w.prompt, w.batch]) for w in workloads]
 
 
-def time_sluice(form: str, threads: int, workloads: list[Workload]) -> list[tuple[float, float]]:
+def time_sluice(form: str, gguf: str, threads: int, workloads: list[Workload]) -> list[tuple[float, float]]:
     benchmarks = []
     for w in workloads:
-        settings = {"shape": "qwen3.5-35b-a3b", "layers": 8, "batch": w.batch, "repeat": w.repeat}
+        settings: dict[str, object] = {"batch": w.batch, "repeat": w.repeat}
+        settings |= {"model": gguf} if form == "gguf" else {"shape": "qwen3.5-35b-a3b", "layers": 8}
         if w.phase == "prefill":
             settings |= {"prefill": w.prompt, "decode": 0}
         else:
             settings |= {"prefill": 0, "decode": STEPS, "depth": w.prompt}
         benchmarks.append(fill(_core.BenchmarkOptions(), settings, PlanError))
-    quantize = "none" if form == "bf16" else form
+    quantize = "none" if form in ("bf16", "gguf") else form
     options = core_options(
         {"threads": threads, "quantize": quantize, "max_num_batched_tokens": 2048}
     )
@@ -139,8 +142,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("peer", help="ik_llama.cpp's llama-batched-bench program")
     for form, theirs in PEER_FORMATS.items():
-        parser.add_argument(f"--{form}", metavar="GGUF", help=f"the peer's {theirs} model")
-    parser.add_argument("--only", default="", help="the workloads whose names contain this")
+        parser.add_argument(f"--{form}", metavar="GGUF", help=f"the peer runs {theirs}")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to run")
     parser.add_argument("--pairs", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, help="an image file to write")
@@ -149,13 +152,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    workloads = [workload for workload in WORKLOADS if args.only in workload.name]
+    workloads = [workload for workload in WORKLOADS if not args.only or workload.name in args.only]
     results: Results = defaultdict(list)
     for form in PEER_FORMATS:
         gguf = getattr(args, form)
         for _ in range(args.pairs if gguf else 0):
             peer = time_peer(args.peer, gguf, args.threads, workloads)
-            ours = time_sluice(form, args.threads, workloads)
+            ours = time_sluice(form, gguf, args.threads, workloads)
             for workload, theirs, (speed, share) in zip(workloads, peer, ours, strict=True):
                 results[form, workload.name].append(Pair(speed, theirs, share))
                 print(form, workload.name, results[form, workload.name][-1], file=sys.stderr)

@@ -149,8 +149,8 @@ class SLUICE_API Engine {
 };
 
 // What an Engine would run and why, from the model's configs and tensor headers alone. A folder
-// with no weights, or a GGUF file's header alone, gives an estimate, even of a model that is too large. Otherwise it throws what
-// the Engine would throw before it reads weights.
+// with no weights, or a GGUF file's header alone, gives an estimate, even of a model that is too
+// large. Otherwise it throws what the Engine would throw before it reads weights.
 SLUICE_API std::string plan_json(const std::filesystem::path& model,
                                  const EngineOptions& options = {});
 

@@ -36,16 +36,18 @@ void decode_nibbles(const uint8_t* bytes, int64_t count, float* out, Decode deco
   if (count % 2 != 0) out[count - 1] = decode(bytes[count / 2] & 0xF);
 }
 
-template <int kHighBits>
-void decode_blocks(const uint8_t* bytes, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i) {
-    const uint8_t* block = bytes + i / 32 * (16 + 4 * kHighBits);
-    const int64_t place = i % 32;
-    const int64_t bit = (place / 8 * 2 + place % 2) * kHighBits;
-    const int low = block[place / 2] >> place % 2 * 4 & 0xF;
-    const int high = block[16 + bit / 8 * 4 + place % 8 / 2] >> bit % 8 & ((1 << kHighBits) - 1);
-    out[i] = static_cast<float>(low + 16 * high - (8 << kHighBits));
-  }
+int int5_at(const uint8_t* bytes, int64_t index) {
+  const uint8_t* block = bytes + index / 32 * 20;
+  const int64_t place = index % 32;
+  const int fifth = block[16 + place % 8 / 2] >> (place / 8 * 2 + place % 2) & 1;
+  return (block[place / 2] >> place % 2 * 4 & 0xF) + 16 * fifth - 16;
+}
+
+int int6_at(const uint8_t* bytes, int64_t index) {
+  const uint8_t* block = bytes + index / 16 * 12;
+  const int64_t place = index % 16;
+  if (place < 12) return (block[place] & 0x3F) - 32;
+  return (block[place - 12] >> 6 | block[place - 8] >> 6 << 2 | block[place - 4] >> 6 << 4) - 32;
 }
 
 inline __attribute__((always_inline)) void pack_nibbles(const uint8_t* __restrict codes,
@@ -53,22 +55,25 @@ inline __attribute__((always_inline)) void pack_nibbles(const uint8_t* __restric
   for (int64_t i = 0; i < count / 2; ++i) out[i] = (codes[2 * i] & 0xF) | codes[2 * i + 1] << 4;
 }
 
-template <int kHighBits>
-inline __attribute__((always_inline)) void pack_blocks(const uint8_t* codes, int64_t count,
-                                                       uint8_t* out) {
-  constexpr uint64_t kMask = 0x0101010101010101 * ((1 << kHighBits) - 1);
-  for (const uint8_t* const end = codes + count; codes < end;) {
-    pack_nibbles(codes, 32, out);
-    out += 16;
-    for (int word = 0; word < kHighBits; ++word) {
-      uint64_t bits = 0;
-      for (int shift = 0; shift < 8; shift += 2 * kHighBits, codes += 8) {
-        uint64_t eight = 0;
-        std::memcpy(&eight, codes, sizeof(eight));
-        bits |= (eight >> 4 & kMask) << shift;
-      }
-      bits |= bits >> (8 - kHighBits);  // each odd byte joins the even one before it
-      for (int byte = 0; byte < 4; ++byte) *out++ = static_cast<uint8_t>(bits >> 16 * byte);
+void pack_int5(const uint8_t* codes, int64_t count, uint8_t* out) {
+  for (int64_t first = 0; first < count; first += 32, out += 20) {
+    pack_nibbles(codes + first, 32, out);
+    uint64_t eights[4];
+    std::memcpy(eights, codes + first, sizeof(eights));
+    uint64_t bits = 0;
+    for (int i = 0; i < 4; ++i) bits |= (eights[i] >> 4 & 0x0101010101010101) << 2 * i;
+    bits |= bits >> 7;  // each odd byte joins the even one before it
+    for (int byte = 0; byte < 4; ++byte) out[16 + byte] = static_cast<uint8_t>(bits >> 16 * byte);
+  }
+}
+
+void pack_int6(const uint8_t* codes, int64_t count, uint8_t* out) {
+  for (int64_t first = 0; first < count; first += 16) {
+    uint32_t words[4];
+    std::memcpy(words, codes + first, sizeof(words));
+    for (int i = 0; i < 3; ++i, out += 4) {
+      const uint32_t word = words[i] | (words[3] << (6 - 2 * i) & 0xC0C0C0C0);
+      std::memcpy(out, &word, sizeof(word));
     }
   }
 }
@@ -76,7 +81,8 @@ inline __attribute__((always_inline)) void pack_blocks(const uint8_t* codes, int
 }  // namespace
 
 std::string_view dtype_name(DType dtype) {
-  constexpr std::array kNames = {"bf16", "f16", "f32", "int8", "fp8", "grouped_int8", "int6", "int5", "int4", "w4a8", "fp4", "lut4"};
+  constexpr std::array kNames = {"bf16", "f16",  "f32",  "int8", "fp8", "grouped_int8",
+                                 "int6", "int5", "int4", "w4a8", "fp4", "lut4"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -103,10 +109,10 @@ void to_floats(DType dtype, const void* values, int64_t count, float* out) {
       for (int64_t i = 0; i < count; ++i) out[i] = kE4m3[bytes[i]];
       break;
     case DType::kInt6:
-      decode_blocks<2>(bytes, count, out);
+      for (int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(int6_at(bytes, i));
       break;
     case DType::kInt5:
-      decode_blocks<1>(bytes, count, out);
+      for (int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(int5_at(bytes, i));
       break;
     case DType::kInt4:
     case DType::kW4a8:
@@ -124,8 +130,8 @@ void to_floats(DType dtype, const void* values, int64_t count, float* out) {
 SLUICE_ALSO_FOR_AVX2 void pack_codes(DType dtype, const uint8_t* codes, int64_t count,
                                      uint8_t* out) {
   if (is_4_bit(dtype)) return pack_nibbles(codes, count, out);
-  if (dtype == DType::kInt5) return pack_blocks<1>(codes, count, out);
-  if (dtype == DType::kInt6) return pack_blocks<2>(codes, count, out);
+  if (dtype == DType::kInt5) return pack_int5(codes, count, out);
+  if (dtype == DType::kInt6) return pack_int6(codes, count, out);
   std::memcpy(out, codes, count);
 }
 

@@ -7,9 +7,13 @@ namespace sluice {
 
 // From kInt8 on, a value is a code, which the matrix's `Scaling` makes a weight.
 //
-// 4-bit codes stand two to a byte, the first low. 5-bit and 6-bit codes come in blocks of 32: their
-// low four bits in that way, and then the rest in one word or two. Byte b of those words holds the
-// high bits of codes 2b and 2b + 1 of each eight, from its lowest bit up.
+// Narrow codes are laid out so that the kernels unpack them cheaply:
+// - 4-bit codes stand two to a byte, the first low.
+// - 32 5-bit codes are their low bits in that way, and then four bytes. From its lowest bit up,
+// byte b
+//   has the fifth bits of codes 2b and 2b + 1 of each eight.
+// - 16 6-bit codes are 12 bytes, whose low bits are the first 12 codes. The top bits of bytes b,
+//   b + 4 and b + 8 make code 12 + b, lowest first.
 enum class DType {
   kBf16,
   kF16,

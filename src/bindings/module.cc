@@ -304,7 +304,7 @@ std::string gguf_metadata_json(const std::filesystem::path& path) {
 void bind_checkpoints(nb::module_& module) {
   module.def("gguf_metadata_json", &gguf_metadata_json, "path"_a, WithoutGil());
   module.def("gguf_header_bytes", &gguf::header_bytes, "path"_a, WithoutGil());
-  module.def("available_memory", &available_memory);
+  module.def("available_memory", [] { return available_memory(); });
 }
 
 void bind_placement(nb::module_& module) {

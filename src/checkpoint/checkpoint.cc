@@ -26,7 +26,8 @@ namespace fs = std::filesystem;
 
 void refuse_other_formats(const fs::path& folder) {
   if (const auto files = find_files(folder, "", ".gguf"); !files.empty()) {
-    throw CheckpointError(concat(folder.string(), " holds GGUF files; name the one to run, such as ",
+    throw CheckpointError(concat(folder.string(),
+                                 " holds GGUF files; name the one to run, such as ",
                                  files.front().string()));
   }
   if (const auto pickled = find_files(folder, "pytorch_model", ".bin"); !pickled.empty()) {

@@ -29,15 +29,14 @@ struct Checkpoint {
   std::string sampling_reason;
   std::vector<std::string> warnings;
   bool has_cache_scales = false;  // its writer meant the KV cache to be quantised
-  bool estimate = false;          // there are no tensors; `weights` is what the config or header implies
+  bool estimate = false;  // there are no tensors; `weights` is what the config or header implies
 };
 
 enum class Weights { kRequired, kMayBeAbsent };
 
 // `model` is a folder or a GGUF file. `hf_overrides` is a JSON object, whose settings replace those
 // of config.json.
-Checkpoint open_checkpoint(const std::filesystem::path& model,
-                           Weights weights = Weights::kRequired,
+Checkpoint open_checkpoint(const std::filesystem::path& model, Weights weights = Weights::kRequired,
                            const std::optional<std::string>& hf_overrides = {});
 
 // The model that the text of a config.json describes, with random BF16 weights.

@@ -103,8 +103,9 @@ std::string resolve_temperature(const Fields& settings, const Source& source,
   const auto advice = std::ranges::find(kSamplingAdvice, type, &SamplingAdvice::type);
   if (advice == kSamplingAdvice.end()) {
     defaults.temperature = source.implies_greedy ? 0 : 1;
-    return concat(source.lack, source.implies_greedy ? ", which means greedy to transformers"
-                                 : ", so it samples from the model's own distribution");
+    return concat(source.lack, source.implies_greedy
+                                   ? ", which means greedy to transformers"
+                                   : ", so it samples from the model's own distribution");
   }
   defaults.temperature = advice->temperature;
   defaults.top_p = advice->top_p;
@@ -116,7 +117,8 @@ void apply_generation_config(const Fields& settings, const Source& source, const
                              Checkpoint& checkpoint) {
   SamplingParams& defaults = checkpoint.sampling_defaults;
   read_sampling_settings(settings, checkpoint.spec.vocab_size, defaults);
-  checkpoint.sampling_reason = resolve_temperature(settings, source, checkpoint.spec.type, defaults);
+  checkpoint.sampling_reason =
+      resolve_temperature(settings, source, checkpoint.spec.type, defaults);
   for (const Fields& holder : {config, text_config(config), settings}) {
     add_end_tokens(holder, defaults);
   }
@@ -136,7 +138,8 @@ void read_generation_config(const std::filesystem::path& folder, const Fields& c
     for (const char* key : {"do_sample", "temperature", "top_k", "top_p"}) json.erase(key);
   }
   const std::filesystem::path origin = has_file ? file : folder / "config.json";
-  apply_generation_config(Fields(json, origin.string() + ": "), has_file ? kOwnFile : kModelConfig, config, checkpoint);
+  apply_generation_config(Fields(json, origin.string() + ": "), has_file ? kOwnFile : kModelConfig,
+                          config, checkpoint);
 }
 
 void read_gguf_sampling(const Fields& settings, const Fields& config, Checkpoint& checkpoint) {

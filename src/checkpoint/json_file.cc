@@ -128,7 +128,9 @@ std::vector<int> Fields::indices(const std::string& key) const {
 
 void Fields::refuse(const std::string& key, std::string_view problem) const {
   const Json* value = find(key);
-  std::string quoted = value == nullptr ? "missing" : value->dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  std::string quoted = value == nullptr ? "missing"
+                                        : value->dump(-1, ' ', /*ensure_ascii=*/true,
+                                                      Json::error_handler_t::replace);
   if (quoted.size() > kMaxQuotedLength) quoted = quoted.substr(0, kMaxQuotedLength) + "...";
   throw CheckpointError(concat(where_, key, " is ", quoted, "; ", problem));
 }

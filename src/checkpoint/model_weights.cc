@@ -117,7 +117,8 @@ class Describer {
     if (spec_.type == "qwen3_next") {
       const int rows = spec.conv_channels() + spec.output_width();
       split_inputs_by_key_head(spec, project("qkvz", rows, Role::kDeltaNet), weights);
-      split_gates_by_key_head(spec, project("ba", 2 * spec.value_heads, Role::kDeltaGates), weights);
+      split_gates_by_key_head(spec, project("ba", 2 * spec.value_heads, Role::kDeltaGates),
+                              weights);
     } else {
       split_contiguous_inputs(spec, project("qkv", spec.conv_channels(), Role::kDeltaNet), weights);
       weights.z = project("z", spec.output_width(), Role::kDeltaNet);

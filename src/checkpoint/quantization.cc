@@ -83,7 +83,8 @@ DType weight_dtype(const Fields& group, bool is_packed, bool marked_for_int8) {
 
   const bool int8_inputs =
       group.has("input_activations") && is_int8(group.object("input_activations"));
-  if (bits == 4) return is_symmetric && (int8_inputs || marked_for_int8) ? DType::kW4a8 : DType::kInt4;
+  if (bits == 4)
+    return is_symmetric && (int8_inputs || marked_for_int8) ? DType::kW4a8 : DType::kInt4;
   if (is_packed) return DType::kGroupedInt8;
   if (!int8_inputs) group.refuse("input_activations", kImplemented);
   return DType::kInt8;
@@ -220,8 +221,9 @@ void DeclaredQuantization::read_modelslim(const Fields& description) {
 
 void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
   constexpr std::array kFormats = {
-      "int-quantized",        "float-quantized", "naive-quantized", "pack-quantized",
-      "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense"};
+      "int-quantized",   "float-quantized",      "naive-quantized",
+      "pack-quantized",  "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+      "mxfp8-quantized", "mixed-precision",      "dense"};
   const auto check_format = [&](const Fields& holder) {
     const std::string format = holder.text("format", kFormats[0]);
     if (std::ranges::count(kFormats, format) == 0) holder.refuse("format", kImplemented);
@@ -249,7 +251,8 @@ void DeclaredQuantization::read_compressed_tensors(const Fields& config) {
     const bool is_packed = group.text("format", config.text("format", "")) == "pack-quantized";
     scheme.dtype = weight_dtype(group, is_packed, config.flag(kInt8InputsField, false));
     scheme.scaling = weight_scaling(group.object("weights"), scheme.dtype);
-    if (!group.object("weights").flag("symmetric", true)) scheme.scaling.offsets = Offsets::kZeroPoints;
+    if (!group.object("weights").flag("symmetric", true))
+      scheme.scaling.offsets = Offsets::kZeroPoints;
     scheme.targets.add_list(group.find("targets"));
     schemes_.insert(scheme.targets.matches("") ? schemes_.end() : schemes_.begin(), scheme);
   }
@@ -328,10 +331,13 @@ void DeclaredQuantization::read_auto_round(const Fields& config) {
   const std::string packing = config.text(packing_key, "auto_round:auto_gptq");
   const bool is_awq = packing.ends_with("awq");
   if (!is_awq && packing != "auto_round" && packing.find("gptq") == std::string::npos)
-    config.refuse(packing_key, "only auto_round, auto_gptq, gptqmodel and auto_awq are implemented");
-  if (packing == "auto_round" || packing.find("gptqmodel") != std::string::npos) gptq_zero_shortfall_ = 0;
+    config.refuse(packing_key,
+                  "only auto_round, auto_gptq, gptqmodel and auto_awq are implemented");
+  if (packing == "auto_round" || packing.find("gptqmodel") != std::string::npos)
+    gptq_zero_shortfall_ = 0;
   const auto add_scheme = [&](const Fields& settings) -> Scheme& {
-    if (!settings.text("data_type", "int").starts_with("int")) settings.refuse("data_type", kImplemented);
+    if (!settings.text("data_type", "int").starts_with("int"))
+      settings.refuse("data_type", kImplemented);
     if (settings.number("act_bits", 16) < 16) settings.refuse("act_bits", kImplemented);
     Scheme& scheme = add_gptq_scheme(settings, config);
     if (is_awq) scheme.scaling.offsets = Offsets::kZeroPoints;
@@ -342,8 +348,10 @@ void DeclaredQuantization::read_auto_round(const Fields& config) {
   const Fields exceptions = config.object("extra_config");
   for (const auto& item : exceptions.json().items()) {
     const Fields settings = exceptions.object(item.key());
-    ModulePatterns& modules = settings.number("bits", 4) >= 16 ? ignored_ : add_scheme(settings).targets;
-    item.key().find('*') != std::string::npos ? modules.add_expression(item.key()) : modules.add_path(item.key());
+    ModulePatterns& modules =
+        settings.number("bits", 4) >= 16 ? ignored_ : add_scheme(settings).targets;
+    item.key().find('*') != std::string::npos ? modules.add_expression(item.key())
+                                              : modules.add_path(item.key());
   }
 }
 
@@ -397,8 +405,8 @@ bool DeclaredQuantization::has_zero_points() const {
 
 bool DeclaredQuantization::lacks_symmetric_weights() const {
   return has_zero_points() && std::ranges::none_of(schemes_, [](const Scheme& scheme) {
-    return takes_int8_blocks(scheme.dtype) && scheme.scaling.offsets == Offsets::kNone;
-  });
+           return takes_int8_blocks(scheme.dtype) && scheme.scaling.offsets == Offsets::kNone;
+         });
 }
 
 const DeclaredQuantization::Scheme* DeclaredQuantization::scheme_for(const Weight& weight) const {

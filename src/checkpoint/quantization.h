@@ -16,7 +16,8 @@ namespace sluice {
 inline constexpr const char* kInt8InputsField = "sluice_int8_inputs";
 
 // NVFP4's one scale for a matrix is repeated for every group.
-inline constexpr Scaling kNvfp4Scaling = {.group = 256, .subgroup = 16, .subtype = ScaleType::kE4m3};
+inline constexpr Scaling kNvfp4Scaling = {
+    .group = 256, .subgroup = 16, .subtype = ScaleType::kE4m3};
 
 // What a checkpoint's metadata says about quantisation. Precision itself comes from the tensors;
 // this refuses the schemes whose tensors would be misread, says what they cannot, and informs

@@ -164,7 +164,8 @@ class FileRows : public RowSource {
     const int per_word = 32 / dtype_bits(matrix_.dtype);
     const int64_t first = first_row / per_word;
     const auto words = static_cast<int>((first_row + count - 1) / per_word + 1 - first);
-    if (!matrix_.is_transposed()) return read_elements<uint32_t>(tensor, first * length, words * length);
+    if (!matrix_.is_transposed())
+      return read_elements<uint32_t>(tensor, first * length, words * length);
     std::vector<uint32_t> transposed(words * length);
     read_transposed<uint32_t>(tensor, tensor.shape.back(), first, words, transposed.data());
     return transposed;
@@ -174,7 +175,8 @@ class FileRows : public RowSource {
   std::pair<int64_t, int> place_of(int64_t row, int64_t first_row) const {
     const int bits = dtype_bits(matrix_.dtype);
     const auto index = static_cast<int>(row % (32 / bits));
-    const int slot = matrix_.layout == CodeLayout::kOutputPacked ? index / 2 + index % 2 * 4 : index;
+    const int slot =
+        matrix_.layout == CodeLayout::kOutputPacked ? index / 2 + index % 2 * 4 : index;
     return {row / (32 / bits) - first_row / (32 / bits), slot * bits};
   }
 
@@ -189,7 +191,9 @@ class FileRows : public RowSource {
     }
   }
 
-  int64_t groups() const { return matrix_.scaling.per_row(matrix_.cols) / matrix_.scaling.per_group(); }
+  int64_t groups() const {
+    return matrix_.scaling.per_row(matrix_.cols) / matrix_.scaling.per_group();
+  }
 
   // From the end, so that no scale is overwritten before it has moved.
   void insert_zero_points(const StoredZeroPoints& stored, int64_t first_row, int count,
@@ -214,7 +218,8 @@ class FileRows : public RowSource {
     if (scales.global_is_inverse) scale = 1 / scale;
     if (!std::isfinite(scale)) refuse_tensor(global, "gives a scale that is not finite");
     const int64_t stored_per_row = scales.tensor.shape.back();
-    const auto codes = read_elements<uint8_t>(scales.tensor, first_row * stored_per_row, count * stored_per_row);
+    const auto codes =
+        read_elements<uint8_t>(scales.tensor, first_row * stored_per_row, count * stored_per_row);
     check_fp8(scales.tensor, codes.data(), std::ssize(codes));
     const int per_group = matrix_.scaling.per_group();
     for (int64_t row = 0; row < count; ++row) {

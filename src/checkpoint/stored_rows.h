@@ -14,10 +14,10 @@
 namespace sluice {
 
 enum class CodeLayout {
-  kRows,            // [rows, cols], as RowSource gives them; rows may be padded
-  kSignedBytes,     // 4-bit codes, each in an I8 of its own
-  kInputMajor,      // GPTQ: I32 [words of a row, rows], with the scales transposed too
-  kOutputPacked,    // AWQ: I32 [cols, rows / 8], the even rows of each eight first; scales as GPTQ's
+  kRows,          // [rows, cols], as RowSource gives them; rows may be padded
+  kSignedBytes,   // 4-bit codes, each in an I8 of its own
+  kInputMajor,    // GPTQ: I32 [words of a row, rows], with the scales transposed too
+  kOutputPacked,  // AWQ: I32 [cols, rows / 8], the even rows of each eight first; scales as GPTQ's
   kSignedRowPairs,  // ModelSlim: I8 [rows / 2, cols], a byte holding a code of each of two rows
 };
 

@@ -33,7 +33,8 @@ void for_each_float_row(const Weight& weight, int first_row, int count, int rota
     for (int i = 0; i < rows; ++i) {
       to_floats(weight.stored, &values[i * stride], cols, row.data());
       if (is_quantized(weight.stored)) {
-        apply_scales(weight.stored, weight.stored_scaling, &scales[i * row_scales], cols, row.data());
+        apply_scales(weight.stored, weight.stored_scaling, &scales[i * row_scales], cols,
+                     row.data());
       }
       for (const int block : {weight.stored_rotation, rotation}) {
         if (block > 0 && rotation != weight.stored_rotation) {

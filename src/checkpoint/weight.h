@@ -51,7 +51,7 @@ struct Weight {
   DType stored = DType::kBf16;
   Scaling stored_scaling;
   int stored_rotation = 0;
-  bool is_transposed = false;                 // each row is a column in its file, as in GPTQ and AWQ
+  bool is_transposed = false;  // each row is a column in its file, as in GPTQ and AWQ
   const gguf::GgmlType* ggml_type = nullptr;  // the blocks that `stored` is read from, if any
   std::string_view remark;  // a literal, for the plan: how its use differs from its writer's
   // The plan sets these two. If `rotation` is not 0, each row has been through `rotate_blocks` with

@@ -54,7 +54,10 @@ Weight with_rows(const Weight& whole, int rows, RunAt run_at) {
 class GatheredCols : public RowSource {
  public:
   GatheredCols(Weight whole, std::vector<int> starts, int run)
-      : whole_(std::move(whole)), starts_(std::move(starts)), run_(run), scaling_(whole_.scaling()) {
+      : whole_(std::move(whole)),
+        starts_(std::move(starts)),
+        run_(run),
+        scaling_(whole_.scaling()) {
     if (scaling_.group > 0) scaling_.group = std::gcd(scaling_.group, run);
   }
 
@@ -71,7 +74,8 @@ class GatheredCols : public RowSource {
     auto* out = static_cast<std::byte*>(values);
     for (int row = 0; row < count; ++row) {
       for (const int start : starts_)
-        out = std::copy_n(&all_values[row * stride + row_bytes(dtype, start)], row_bytes(dtype, run_), out);
+        out = std::copy_n(&all_values[row * stride + row_bytes(dtype, start)],
+                          row_bytes(dtype, run_), out);
       if (is_quantized(dtype)) scales = gather_scales(&all_scales[row * row_scales], scales);
     }
   }

@@ -408,7 +408,8 @@ class CaseList {
     for (const MatrixKind format : formats_) {
       const int group = format.scaling.group;
       const std::string name =
-          concat(dtype_name(format.format), group > 0 ? concat(" in groups of ", group) : "", format.label.empty() ? "" : ", as in ", format.label);
+          concat(dtype_name(format.format), group > 0 ? concat(" in groups of ", group) : "",
+                 format.label.empty() ? "" : ", as in ", format.label);
       const bool requantizes = format.format == DType::kInt8 || takes_int8_blocks(format.format);
       const double moe_limit = requantizes ? requantization_limit() : 2 * kBf16Rounding;
       add("embed " + name, kFp32Rounding, embed_case, format, 67);

@@ -46,7 +46,9 @@ std::string explain_kept(const ModulePlan& module, Quantize quantize) {
   }
   if (takes_int8_blocks(module.stored) && !takes_int8_rows(module.stored)) {
     return concat("the checkpoint stores ", module.stored_name,
-                  quantize == Quantize::kW4a8 && is_large(module.role) ? ", which rounding again would only harm" : "",
+                  quantize == Quantize::kW4a8 && is_large(module.role)
+                      ? ", which rounding again would only harm"
+                      : "",
                   "; it is multiplied exactly, by int8 inputs with a scale for every ",
                   kScaleBlock);
   }
@@ -101,7 +103,8 @@ std::vector<ModulePlan> summarize(const ModelWeights& weights,
     const auto [format, rotation] = *tensor++;
     const gguf::GgmlType* type = weight.ggml_type;
     const std::string_view name = type != nullptr ? type->name : dtype_name(weight.stored);
-    ModulePlan& module = groups[{weight.role, weight.stored, name, weight.stored_rotation > 0, format}];
+    ModulePlan& module =
+        groups[{weight.role, weight.stored, name, weight.stored_rotation > 0, format}];
     module.role = weight.role;
     module.stored = weight.stored;
     module.stored_name = name;

@@ -155,7 +155,8 @@ TEST_P(Formats, ARowHasTheSameBitsAmongAnyNumber) {
   }
   for (const char* name : {"Q2_K", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4"}) {
     const gguf::GgmlType& type = gguf::ggml_type_named(name);
-    weights.push_back(random_codes(name, Role::kExperts, kOutputs, kCols, type.dtype, type.scaling, 1));
+    weights.push_back(
+        random_codes(name, Role::kExperts, kOutputs, kCols, type.dtype, type.scaling, 1));
   }
   for (const DType dtype : {DType::kBf16, DType::kInt8}) {
     weights.push_back(random_weight("weight", Role::kExperts, kOutputs, kCols, DType::kBf16, 1));

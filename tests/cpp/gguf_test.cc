@@ -27,8 +27,10 @@ class TinyGguf {
     add("token_embd.weight", {32, 2}, "Q8_0");
     add("output_norm.weight", {32});
     for (const std::string block : {"blk.0.", "blk.1.", "blk.2."}) {
-      for (const char* name : {"attn_norm", "post_attention_norm"}) add(block + name + ".weight", {32});
-      for (const char* name : {"gate", "up"}) add(block + "ffn_" + name + ".weight", {32, 256}, "MXFP4");
+      for (const char* name : {"attn_norm", "post_attention_norm"})
+        add(block + name + ".weight", {32});
+      for (const char* name : {"gate", "up"})
+        add(block + "ffn_" + name + ".weight", {32, 256}, "MXFP4");
       add(block + "ffn_down.weight", {256, 32}, "IQ2_XS");
       if (block == "blk.0.") continue;
       add(block + "attn_qkv.weight", {32, 128}, "Q5_1");
@@ -42,7 +44,8 @@ class TinyGguf {
     add("blk.0.ssm_norm.weight", {64});
     for (const char* name : {"blk.0.ssm_a", "blk.0.ssm_dt.bias"}) add(name, {4});
     add("blk.2.nextn.eh_proj.weight", {64, 32}, "NVFP4");
-    for (const char* name : {"blk.2.nextn.enorm.weight", "blk.2.nextn.hnorm.weight"}) add(name, {32});
+    for (const char* name : {"blk.2.nextn.enorm.weight", "blk.2.nextn.hnorm.weight"})
+      add(name, {32});
   }
 
   std::string header() const {
@@ -56,9 +59,9 @@ class TinyGguf {
 
  private:
   static constexpr std::pair<const char*, uint32_t> kSizes[] = {
-      {"block_count", 3},      {"nextn_predict_layers", 1},  {"context_length", 64},
-      {"embedding_length", 32}, {"feed_forward_length", 256}, {"attention.head_count", 1},
-      {"ssm.conv_kernel", 2},  {"ssm.state_size", 4},        {"ssm.group_count", 2},
+      {"block_count", 3},        {"nextn_predict_layers", 1},  {"context_length", 64},
+      {"embedding_length", 32},  {"feed_forward_length", 256}, {"attention.head_count", 1},
+      {"ssm.conv_kernel", 2},    {"ssm.state_size", 4},        {"ssm.group_count", 2},
       {"ssm.time_step_rank", 4}, {"ssm.inner_size", 256}};
 
   template <typename... Values>
@@ -74,7 +77,8 @@ class TinyGguf {
     (put_one(values), ...);
   }
 
-  void add(const std::string& name, const std::vector<uint64_t>& axes, const char* type_name = "F32") {
+  void add(const std::string& name, const std::vector<uint64_t>& axes,
+           const char* type_name = "F32") {
     const gguf::GgmlType& type = gguf::ggml_type_named(type_name);
     put(tensors_, name, static_cast<uint32_t>(axes.size()));
     uint64_t values = 1;
@@ -131,7 +135,8 @@ TEST(Gguf, ADamagedHeaderLoadsOrIsRefusedByName) {
     for (int change = 0; change <= attempt % 3; ++change) {
       char& byte = bytes[random() % header_bytes];
       const auto any = static_cast<char>(random());
-      const char choices[] = {0, 1, -1, any, static_cast<char>(byte + 1), static_cast<char>(byte * 2)};
+      const char choices[] = {
+          0, 1, -1, any, static_cast<char>(byte + 1), static_cast<char>(byte * 2)};
       byte = choices[random() % std::size(choices)];
     }
     refused += loads(folder, bytes) ? 0 : 1;

@@ -1,6 +1,8 @@
 """Checkpoints whose tensors and metadata come from the formats' own tools."""
 
 import shutil
+import sys
+from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
 
 import pytest
@@ -35,13 +37,13 @@ def assert_matches(folder, values, make_model, limit):
         assert distance([llm.logits(PROMPTS[0])], expected, PROMPTS).within(limit)
 
 
-@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W4A8", "MXFP4", "MXFP8"])
+@pytest.mark.parametrize("preset", "FP8_DYNAMIC FP8_BLOCK W4A16 W4A16_ASYM W8A16 W4A8 MXFP4 MXFP8 NVFP4".split())
 def test_compressed_tensors(make_model, preset):
     import_transformers()
     ct = pytest.importorskip("compressed_tensors", reason="run `make setup-reference`")
     import torch
     from compressed_tensors.compressors.format import infer_module_format
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
     from safetensors.torch import save_file
 
     scheme = ct.quantization.preset_name_to_scheme(preset, ["Linear"])
@@ -54,8 +56,12 @@ def test_compressed_tensors(make_model, preset):
         rows, cols = scheme.weights.block_structure or (1, scheme.weights.group_size)
         rows, cols = min(rows, len(weight)), cols or weight.shape[1]
         blocks = weight.view(len(weight) // rows, rows, -1, cols)
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+        whole = generate_gparam(weight.min(), weight.max()) if preset == "NVFP4" else None
+        extremes = blocks.amin((1, 3)), blocks.amax((1, 3))
+        scale, zero = calculate_qparams(*extremes, scheme.weights, global_scale=whole)
         state = {"weight": weight, "weight_scale": scale.bfloat16(), "weight_zero_point": zero}
+        if whole is not None:
+            state |= {"weight_global_scale": whole, "input_global_scale": torch.ones(1)}
         parts = compressor.compress(state, scheme)
         stored |= {f"{module}.{suffix}": part.contiguous() for suffix, part in parts.items()}
         values[f"{module}.weight"] = compressor.decompress(parts, scheme)["weight"].float().numpy()
@@ -67,6 +73,107 @@ def test_compressed_tensors(make_model, preset):
     )
     edit_json(folder / "config.json", quantization_config=declared.model_dump(mode="json"))
     assert_matches(folder, values, make_model, W8A8_LIMIT if preset == "W4A8" else BF16_LIMIT)
+
+
+def assert_packed_matches(make_model, pack, declared):
+    """`pack` turns a weight into its tensors by suffix, and the values that they stand for."""
+    import torch
+    from safetensors.torch import save_file
+
+    stored = {name: torch.tensor(tensor).half() for name, tensor in TENSORS.items()}
+    values = dict(TENSORS)
+    for module in MODULES:
+        parts, decoded = pack(stored.pop(f"{module}.weight"))
+        stored |= {f"{module}.{suffix}": part.contiguous() for suffix, part in parts.items()}
+        values[f"{module}.weight"] = decoded.float().numpy()
+    folder = make_model(CONFIG)
+    save_file(stored, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=declared)
+    assert_matches(folder, values, make_model, BF16_LIMIT)
+
+
+def rounded_linear(weight, bits, symmetric):
+    """A layer whose weights are on the grid of its scales and zero points, each [rows, groups]."""
+    import torch
+
+    groups, top = weight.float().unflatten(1, (-1, 64)), 2**bits - 1
+    low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    if symmetric:  # as in AutoRound, where a scale may be negative
+        scales = (torch.where(high > -low, high, low) / -(2 ** (bits - 1))).half().float()
+        zeros = torch.full_like(scales, 2 ** (bits - 1))
+    else:
+        scales = ((high - low) / top).half().float()
+        zeros = (-low / scales).round().clamp(1, top)
+    linear = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
+    linear.weight[:] = ((((groups / scales).round() + zeros).clamp(0, top) - zeros) * scales).flatten(1)
+    return linear, scales[..., 0], zeros[..., 0]
+
+
+@pytest.mark.optional_package("awq")
+def test_autoawq(make_model, monkeypatch):
+    import_transformers()
+    # Its top-level module imports all its models, which need an older transformers.
+    monkeypatch.setitem(sys.modules, "awq", module_from_spec(find_spec("awq")))
+    from awq.modules.linear.gemm import WQLinear_GEMM
+
+    def pack(weight):
+        linear, scales, zeros = rounded_linear(weight, 4, symmetric=False)
+        layer = WQLinear_GEMM.from_linear(linear, 4, 64, scales=scales.T, zeros=zeros.T)
+        return layer.state_dict(), linear.weight
+
+    declared = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"}
+    assert_packed_matches(make_model, pack, declared)
+
+
+@pytest.mark.optional_package("auto_round")
+@pytest.mark.parametrize(
+    ("packing", "bits", "symmetric"),
+    [
+        ("auto_round:auto_gptq", 4, True),
+        ("auto_round:auto_gptq", 8, True),
+        ("auto_round:auto_gptq", 4, False),
+        ("auto_round:gptqmodel", 4, False),
+        ("auto_round", 8, False),
+        ("auto_round:auto_awq", 4, False),
+    ],
+)
+def test_auto_round(make_model, packing, bits, symmetric):
+    import_transformers()
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
+
+    layer_type = dynamic_import_quant_linear_for_packing(packing, bits, 64, symmetric)
+
+    def pack(weight):
+        linear, scales, zeros = rounded_linear(weight, bits, symmetric)
+        if "awq" in packing:
+            layer = layer_type.from_linear(linear, bits, 64, scales=scales.T, zeros=zeros.T)
+        else:
+            layer = layer_type(bits, 64, *weight.shape[::-1], bias=False)
+            layer.device = "cpu"
+            layer.pack(linear, scales, zeros, None, device="cpu")
+        return layer.state_dict(), linear.weight
+
+    declared = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    declared |= {"bits": bits, "group_size": 64, "sym": symmetric}
+    assert_packed_matches(make_model, pack, declared)
+
+
+@pytest.mark.optional_package("modelopt")
+def test_modelopt_nvfp4(make_model, monkeypatch):
+    import_transformers()
+    import torch
+
+    # It still uses this decorator, which torch has dropped.
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    def pack(weight):
+        codes, scales, whole = NVFP4QTensor.quantize(weight.float(), 16)
+        parts = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": whole}
+        values = codes.dequantize(scale=scales, double_scale=whole, block_sizes={-1: 16})
+        return parts | {"input_scale": torch.ones(())}, values
+
+    assert_packed_matches(make_model, pack, {"quant_method": "modelopt", "quant_algo": "NVFP4"})
 
 
 def quantizer(dtype, scope, symmetric=True):

@@ -70,14 +70,14 @@ def test_matches_transformers(written, expected, name, isa):
     assert distance(logits_of(written(name)[0]), expected(name), PROMPTS).within(limit)
 
 
-@pytest.mark.parametrize("name", ["block fp8", "gptq", "mxfp4", "modelslim w4a8"])
+@pytest.mark.parametrize("name", ["block fp8", "gptq", "awq", "nvfp4", "modelslim w4a8"])
 def test_converts_to_w8a8(written, expected, name):
     folder, _ = written(name)
     assert experts_of(plan_of(folder, quantize="w8a8"))["computed"] == "int8"
     assert distance(logits_of(folder, quantize="w8a8"), expected(name), PROMPTS).within(W8A8_LIMIT)
 
 
-@pytest.mark.parametrize("name", ["block fp8", "gptq", "mxfp4", "modelslim w4a8"])
+@pytest.mark.parametrize("name", ["block fp8", "gptq", "awq", "nvfp4", "modelslim w4a8"])
 def test_same_bits_in_any_chunks_on_any_ranks(written, name):
     folder, _ = written(name)
     alone = np.concatenate(logits_of(folder, threads=1))
@@ -178,8 +178,11 @@ def test_damaged_codes_and_scales(tmp_path, name):
         ("gptq", "g_idx", lambda groups: groups[::-1].copy(), "desc_act"),
         ("w4a16", "weight_zero_point", lambda _: np.ones((17, 2), np.int32), "symmetric"),
         ("w4a16", "weight_g_idx", lambda _: np.zeros(200, np.int32), "actorder"),
-        ("mxfp4", "weight_global_scale", lambda _: np.ones(1, np.float32), "NVFP4"),
-        ("mxfp4", "weight_scale_2", lambda _: np.ones(1, np.float32), "NVFP4"),
+        ("mxfp4", "weight_global_scale", lambda _: np.ones(1, np.float32), "no place"),
+        ("nvfp4", "weight_scale_2", lambda _: None, "missing"),
+        ("nvfp4", "weight_scale_2", with_last(np.inf), "not finite"),
+        ("awq", "qzeros", lambda zeros: zeros.T.copy(), "shape"),
+        ("asymmetric w4a16", "weight_zero_point", lambda _: None, "missing"),
         ("modelslim static", "input_scale", with_last(0), "zero"),
         ("modelslim static", "div.mul_scale", lambda _: np.ones(200, np.float32), "smoothing"),
         ("modelslim w4a8", "weight_offset", with_last(1), "symmetric"),
@@ -196,17 +199,20 @@ SPINQUANT = {"config_groups": {"R4": {"type": "random-hadamard", "head_dim": 64,
     ("name", "changes", "cause"),
     [
         ("gptq", {"bits": 3}, "bits"),
-        ("gptq", {"sym": False}, "sym"),
+        ("awq", {"version": "gemv"}, "gemv"),
+        ("auto-round in 8 bits", {"extra_config": {"lm_head": {"bits": 2}}}, "lm_head.bits"),
+        ("auto-round in 8 bits", {"act_bits": 4}, "act_bits"),
+        ("auto-round in 8 bits", {"rotation_config": {"block_size": 32}}, "rotation"),
         ("gptq", {"desc_act": True}, "desc_act"),
-        ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "bits"),
+        ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "bits"),
         ("w4a16", compressed("pack-quantized", 4, "int", "group", actorder="group"), "actorder"),
         ("w4a16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         ("gptq", {"group_size": 96}, "group_size"),
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("block fp8", {"weight_block_size": [64, 64]}, "weight_block_size"),
         ("w4a16", {"transform_config": SPINQUANT}, "transform_config"),
-        ("w4a16", compressed("pack-quantized", 8, "int", "channel"), "input_activations"),
-        ("mxfp4", compressed("nvfp4-pack-quantized", 4, "float", "tensor_group"), "nvfp4"),
+        ("w4a16", compressed("int-quantized", 8, "int", "channel"), "input_activations"),
+        ("w4a16", compressed("int-quantized", 4, "int", "group", symmetric=False), "symmetric"),
     ],
 )
 def test_variant_in_the_config_is_refused(tmp_path, name, changes, cause):
@@ -233,12 +239,12 @@ def modelopt(algorithm, **settings):
 @pytest.mark.parametrize(
     ("file", "declared", "cause"),
     [
-        ("hf_quant_config.json", modelopt("NVFP4", group_size=16), "NVFP4 is not implemented"),
+        ("hf_quant_config.json", modelopt("NVFP4", group_size=32), "group_size"),
         ("hf_quant_config.json", modelopt("W4A16_AWQ"), "W4A16_AWQ"),
         (
             "hf_quant_config.json",
-            modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W4A16_NVFP4"}}),
-            "NVFP4 is not implemented",
+            modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "NVFP4_AWQ"}}),
+            "NVFP4_AWQ",
         ),
         ("quantize_config.json", FORMATS["gptq"].declared | {"desc_act": True}, "desc_act"),
     ],

@@ -90,8 +90,13 @@ def test_same_bits_in_any_chunks_on_any_ranks(file):
         np.testing.assert_array_equal(logits_of(file, **options), alone)
 
 
-def test_conversions(file):
-    assert relative_l2(logits_of(file, quantize="w8a8"), logits_of(file)) < W8A8_LIMIT.relative_l2
+def test_w8a8_starts_from_the_stored_values(with_floats, mixed):
+    gates = {name: tensor for name, tensor in random_tensors().items() if re.search("alpha|beta", name)}
+    files = with_floats(mixed | gates)  # the gates are never converted
+    np.testing.assert_array_equal(*(logits_of(file, quantize="w8a8") for file in files))
+
+
+def test_accelerators_get_floats(file):
     for device in ("cuda:sm90", "ascend:a3"):
         plan = plan_model(file, {"device": device})
         assert {m["computed"] for m in plan["modules"] if m["role"] == "experts"} == {"bf16"}
@@ -130,7 +135,9 @@ def test_choosing_in_a_folder(tmp_path):
     for name in names + aside:
         (tmp_path / f"{name}.gguf").write_bytes(bytes(1024))
     os.truncate(tmp_path / "m.Q8_0.gguf", 1 << 42)
-    for choice, name in zip(["q4_k_m", "Q4_K_XL", "m.Q8_0.gguf", "BF16", "Q4_0"], names, strict=True):
+    for choice, name in zip(
+        ["q4_k_m", "Q4_K_XL", "m.Q8_0.gguf", "BF16", "Q4_0"], names, strict=True
+    ):
         assert locate_model(f"{tmp_path}:{choice}", {}) == tmp_path / f"{name}.gguf"
 
     with pytest.raises(CheckpointError) as refusal:

@@ -51,7 +51,9 @@ def balance(
     path = locate_model(model, engine)
     # An earlier placement may be kept with the model, and is there to be replaced.
     if not is_placement_file(out):
-        refuse_to_overwrite(out, path.rglob("*") if path.is_dir() else [path, *path.parent.glob("*.gguf")])
+        refuse_to_overwrite(
+            out, path.rglob("*") if path.is_dir() else [path, *path.parent.glob("*.gguf")]
+        )
     tokens = TextProcessor(path).require_tokenizer().encode(sample, add_special_tokens=False)
     with LLM(path, **engine) as llm:
         length = max(1, min(PROMPT_TOKENS, llm.plan["limits"]["max_model_len"] - 1))

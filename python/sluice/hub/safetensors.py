@@ -98,7 +98,9 @@ class SafetensorsModel:
             return ["model.safetensors"]  # the shards were merged, and their index left behind
         for name in names:
             if self._repository.is_online and name not in available:
-                raise CheckpointError(f"{self._repository.id} lacks the shard {name}, which {index} names")
+                raise CheckpointError(
+                    f"{self._repository.id} lacks the shard {name}, which {index} names"
+                )
         return names
 
     def _estimate(self, options: _core.EngineOptions) -> str:

@@ -91,7 +91,9 @@ class GgufVocabulary:
         if len(types) != len(self._tokens):
             raise self._error("token_type", "must have an entry for each token")
         # The last ids may only pad the model's vocabulary.
-        used = max((i + 1 for i, type_ in enumerate(types) if type_ != _TokenType.UNUSED), default=0)
+        used = max(
+            (i + 1 for i, type_ in enumerate(types) if type_ != _TokenType.UNUSED), default=0
+        )
         vocab = {token: index for index, token in enumerate(self._tokens[:used])}
         try:
             tokenizer, adds_bos = (
@@ -125,7 +127,9 @@ class GgufVocabulary:
             steps.append(pre_tokenizers.Digits(individual_digits=True))
         if pipeline.pattern:
             steps.append(pre_tokenizers.Split(Regex(pipeline.pattern), "isolated"))
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pipeline.pattern))
+        steps.append(
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pipeline.pattern)
+        )
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, pipeline.is_llama3
@@ -146,9 +150,8 @@ class GgufVocabulary:
         )
         tokenizer = Tokenizer(model)
         adds_space = self._setting("add_space_prefix", True)
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-            _SPACE, prepend_scheme="first" if adds_space else "never", split=False
-        )
+        prefix = [normalizers.Prepend(_SPACE)] if adds_space else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(adds_space))])
         return tokenizer, True

@@ -42,8 +42,7 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : 1);
   const auto code_bytes = round_up<int64_t>(row_bytes(format, padded), unit_bytes(format));
   const int spans = ceil_div(weight.cols, span_cols_of(matrix));
-  matrix.panel_bytes =
-      width * (code_bytes + spans * span_scale_bytes(matrix.scaling));
+  matrix.panel_bytes = width * (code_bytes + spans * span_scale_bytes(matrix.scaling));
 
   const size_t outputs = round_up(weight.rows, width);
   if (is_quantized(format) && matrix.scaling.group == 0) {

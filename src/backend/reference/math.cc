@@ -37,9 +37,9 @@ Row rounded_to_bf16(Values x) {
 Matrix::Matrix(const Weight& weight)
     : cols_(weight.cols),
       rotation_(weight.rotation),
-      int8_inputs_(takes_int8_rows(weight.format) ? cols_
+      int8_inputs_(takes_int8_rows(weight.format)     ? cols_
                    : takes_int8_blocks(weight.format) ? kScaleBlock
-                                                  : 0),
+                                                      : 0),
       bias_(weight.bias ? weight.bias->read_floats() : Row(weight.rows)) {
   const Scaling scaling = weight.scaling();
   std::vector<std::byte> bytes(row_bytes(weight.format, weight.cols));

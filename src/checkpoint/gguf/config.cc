@@ -19,10 +19,10 @@ struct Names {
   const char* config;
 };
 
-constexpr Names kArchitectures[] = {
-    {"qwen35moe", "qwen3_5_moe"}, {"qwen35", "qwen3_5"}, {"qwen3next", "qwen3_next"},
-    {"qwen3moe", "qwen3_moe"},    {"qwen3", "qwen3"},    {"granitemoe", "granitemoe"},
-    {"olmoe", "olmoe"},           {"llama", "llama"}};
+constexpr Names kArchitectures[] = {{"qwen35moe", "qwen3_5_moe"}, {"qwen35", "qwen3_5"},
+                                    {"qwen3next", "qwen3_next"},  {"qwen3moe", "qwen3_moe"},
+                                    {"qwen3", "qwen3"},           {"granitemoe", "granitemoe"},
+                                    {"olmoe", "olmoe"},           {"llama", "llama"}};
 
 // These include some that the reader of config.json refuses.
 constexpr Names kOptionalSettings[] = {
@@ -85,7 +85,8 @@ class Settings {
 
   void require(const char* key, const Json& neutral) const {
     const Json* value = find(key);
-    if (value != nullptr && *value != neutral) fields_.refuse(prefix_ + key, "that is not implemented");
+    if (value != nullptr && *value != neutral)
+      fields_.refuse(prefix_ + key, "that is not implemented");
   }
 
  private:
@@ -120,7 +121,8 @@ Json rope_settings(const Settings& settings, int head_dim) {
   if (type != nullptr && *type == "none") return rope;
   for (const auto& [key, name] : kRopeScalingSettings)
     settings.copy(concat("rope.scaling.", key), name, rope);
-  if (type != nullptr || rope.contains("factor")) rope["rope_type"] = type != nullptr ? *type : "linear";
+  if (type != nullptr || rope.contains("factor"))
+    rope["rope_type"] = type != nullptr ? *type : "linear";
   return rope;
 }
 
@@ -204,8 +206,10 @@ std::vector<int> end_tokens(const File& file) {
   // The format has room for only one of the tokens that generation_config.json lists.
   const Json* tokens = metadata.find("tokenizer.ggml.tokens");
   if (tokens == nullptr || !tokens->is_array()) return ids;
-  for (const Json name : {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}) {
-    const auto id = static_cast<int>(std::find(tokens->begin(), tokens->end(), name) - tokens->begin());
+  for (const Json name :
+       {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}) {
+    const auto id =
+        static_cast<int>(std::find(tokens->begin(), tokens->end(), name) - tokens->begin());
     if (id < std::ssize(*tokens) && std::ranges::count(ids, id) == 0) ids.push_back(id);
   }
   return ids;

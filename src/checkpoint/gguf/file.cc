@@ -28,7 +28,19 @@ constexpr int64_t kMaxAxis = 1 << 30;
 constexpr int kMaxAlignment = 1 << 30;
 
 enum class ValueType : uint32_t {
-  kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kArray, kU64, kI64, kF64
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kF32,
+  kBool,
+  kString,
+  kArray,
+  kU64,
+  kI64,
+  kF64
 };
 
 class HeaderReader {
@@ -111,20 +123,33 @@ class HeaderReader {
 
   Json scalar(ValueType type) {
     switch (type) {
-      case ValueType::kU8: return number<uint8_t>();
-      case ValueType::kI8: return number<int8_t>();
-      case ValueType::kU16: return number<uint16_t>();
-      case ValueType::kI16: return number<int16_t>();
-      case ValueType::kU32: return number<uint32_t>();
-      case ValueType::kI32: return number<int32_t>();
-      case ValueType::kU64: return number<uint64_t>();
-      case ValueType::kI64: return number<int64_t>();
-      case ValueType::kF32: return finite_or_text(number<float>());
-      case ValueType::kF64: return finite_or_text(number<double>());
-      case ValueType::kBool: return number<uint8_t>() != 0;
-      case ValueType::kString: return text(kMaxHeaderBytes);
+      case ValueType::kU8:
+        return number<uint8_t>();
+      case ValueType::kI8:
+        return number<int8_t>();
+      case ValueType::kU16:
+        return number<uint16_t>();
+      case ValueType::kI16:
+        return number<int16_t>();
+      case ValueType::kU32:
+        return number<uint32_t>();
+      case ValueType::kI32:
+        return number<int32_t>();
+      case ValueType::kU64:
+        return number<uint64_t>();
+      case ValueType::kI64:
+        return number<int64_t>();
+      case ValueType::kF32:
+        return finite_or_text(number<float>());
+      case ValueType::kF64:
+        return finite_or_text(number<double>());
+      case ValueType::kBool:
+        return number<uint8_t>() != 0;
+      case ValueType::kString:
+        return text(kMaxHeaderBytes);
       default:
-        refuse(concat("is damaged: ", place_, " has a value of type ", static_cast<uint32_t>(type)));
+        refuse(
+            concat("is damaged: ", place_, " has a value of type ", static_cast<uint32_t>(type)));
     }
   }
 

@@ -299,7 +299,8 @@ constexpr Scaling in_f16(int group, int subgroup = 0, Offsets offsets = Offsets:
 
 constexpr Scaling looked_up(const Codebook& codebook, int subgroup,
                             ScaleType type = ScaleType::kF32) {
-  return {.group = subgroup > 0 ? 256 : 32, .type = type, .subgroup = subgroup, .codebook = &codebook};
+  return {
+      .group = subgroup > 0 ? 256 : 32, .type = type, .subgroup = subgroup, .codebook = &codebook};
 }
 
 constexpr Offsets kMins = Offsets::kMins;

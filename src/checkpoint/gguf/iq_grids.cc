@@ -120,7 +120,7 @@ Grid make_grid(std::string_view members, int levels) {
     const char digit = members[number / 4];
     const int bits = digit <= '9' ? digit - '0' : digit - 'a' + 10;
     if ((bits >> number % 4 & 1) == 0) continue;
-    for (int rest = number; uint8_t& level : grid.emplace_back()) {
+    for (int rest = number; uint8_t & level : grid.emplace_back()) {
       level = static_cast<uint8_t>(rest % levels);
       rest /= levels;
     }

@@ -66,7 +66,9 @@ class BlockRows : public RowSource {
     const int per_group = type_.scaling.per_group();
     for (size_t first = 0; first < scales.size(); first += per_group) {
       scales[first] *= factor;
-      if (std::isfinite(scales[first]) && std::isfinite(scales[first + type_.scaling.per_subgroup() - 1])) continue;
+      if (std::isfinite(scales[first]) &&
+          std::isfinite(scales[first + type_.scaling.per_subgroup() - 1]))
+        continue;
       refuse_tensor(tensor_, concat("has a scale that is not finite at row ", row));
     }
   }
@@ -98,10 +100,11 @@ Weight Tensors::take(const std::string& name, const Shape& shape, Role role) {
     throw CheckpointError(concat("tensor ", name, " is missing from ", file_.name));
   const GgmlType& type = ggml_type_named(found->dtype);
   if (squeezed(found->shape) != squeezed(shape) || shape.back() % type.block_cols != 0) {
-    refuse_tensor(*found, concat("has shape [", join(found->shape), "]; the file's metadata implies [",
-                                 join(shape), ']'));
+    refuse_tensor(*found, concat("has shape [", join(found->shape),
+                                 "]; the file's metadata implies [", join(shape), ']'));
   }
-  const int64_t rows = std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies());
+  const int64_t rows =
+      std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies());
 
   std::optional<StoredTensor> factors;
   if (type.name == "NVFP4" || type.dtype == DType::kFp8) {

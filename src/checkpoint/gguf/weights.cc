@@ -82,14 +82,17 @@ class Describer {
 
   Weight linear(const std::string& module, int rows, int cols, Role role, bool bias = false) {
     Weight weight = tensors_.take(module + ".weight", {rows, cols}, role);
-    if (bias) weight.bias = std::make_shared<Weight>(tensors_.take(module + ".bias", {rows}, Role::kVector));
+    if (bias)
+      weight.bias =
+          std::make_shared<Weight>(tensors_.take(module + ".bias", {rows}, Role::kVector));
     return weight;
   }
 
   void take_parts(const std::string& block, const char* joined, std::initializer_list<Part> parts,
                   Role role, bool bias = false) {
     if (!has(block + joined)) {
-      for (const Part& part : parts) part.weight = linear(block + part.name, part.rows, hidden_, role, bias);
+      for (const Part& part : parts)
+        part.weight = linear(block + part.name, part.rows, hidden_, role, bias);
       return;
     }
     int rows = 0;
@@ -97,7 +100,8 @@ class Describer {
     const Weight whole = linear(block + joined, rows, hidden_, role, bias);
     for (int first = 0; const Part& part : parts) {
       part.weight = whole.slice_rows(first, part.rows);
-      if (bias) part.weight.bias = std::make_shared<Weight>(whole.bias->slice_cols(first, part.rows));
+      if (bias)
+        part.weight.bias = std::make_shared<Weight>(whole.bias->slice_cols(first, part.rows));
       first += part.rows;
     }
   }
@@ -149,22 +153,27 @@ class Describer {
     DeltaWeights weights;
     if (has(block + "ssm_in")) {
       const int rows = spec.conv_channels() + spec.output_width();
-      split_inputs_by_key_head(spec, linear(block + "ssm_in", rows, hidden_, Role::kDeltaNet), weights);
+      split_inputs_by_key_head(spec, linear(block + "ssm_in", rows, hidden_, Role::kDeltaNet),
+                               weights);
     } else {
       Weight qkv;
-      take_parts(block, "attn_qkv_gate",
-                 {{"attn_qkv", spec.conv_channels(), qkv}, {"attn_gate", spec.output_width(), weights.z}},
-                 Role::kDeltaNet);
+      take_parts(
+          block, "attn_qkv_gate",
+          {{"attn_qkv", spec.conv_channels(), qkv}, {"attn_gate", spec.output_width(), weights.z}},
+          Role::kDeltaNet);
       split_contiguous_inputs(spec, qkv, weights);
     }
     if (has(block + "ssm_ba")) {
-      split_gates_by_key_head(spec, linear(block + "ssm_ba", 2 * heads, hidden_, Role::kDeltaGates), weights);
+      split_gates_by_key_head(spec, linear(block + "ssm_ba", 2 * heads, hidden_, Role::kDeltaGates),
+                              weights);
     } else {
       take_parts(block, "ssm_beta_alpha",
-                 {{"ssm_beta", heads, weights.b}, {"ssm_alpha", heads, weights.a}}, Role::kDeltaGates);
+                 {{"ssm_beta", heads, weights.b}, {"ssm_alpha", heads, weights.a}},
+                 Role::kDeltaGates);
     }
     weights.out = linear(block + "ssm_out", hidden_, spec.output_width(), Role::kDeltaNet);
-    weights.conv = linear(block + "ssm_conv1d", spec.conv_channels(), spec.conv_width, Role::kVector);
+    weights.conv =
+        linear(block + "ssm_conv1d", spec.conv_channels(), spec.conv_width, Role::kVector);
     weights.dt_bias = tensors_.take(block + "ssm_dt.bias", {heads}, Role::kVector);
     weights.norm = norm(block + "ssm_norm", spec.value_dim);
     weights.a_log = tensors_.take(block + "ssm_a", {heads}, Role::kVector);
@@ -186,12 +195,14 @@ class Describer {
 
     for (Weight* weight : {&weights.v, &weights.z}) *weight = weight->gather_rows(values);
     for (Weight* weight : {&weights.b, &weights.a}) *weight = weight->gather_rows(heads);
-    for (Weight* weight : {&weights.a_log, &weights.dt_bias}) *weight = weight->gather_cols(heads, 1);
+    for (Weight* weight : {&weights.a_log, &weights.dt_bias})
+      *weight = weight->gather_cols(heads, 1);
     weights.conv = weights.conv.gather_rows(channels);
     weights.out = weights.out.gather_cols(heads, spec.value_dim);
   }
 
-  FfnWeights ffn(const std::string& block, const char* suffix, int width, Role role, bool bias = false) {
+  FfnWeights ffn(const std::string& block, const char* suffix, int width, Role role,
+                 bool bias = false) {
     return {linear(concat(block, "ffn_gate", suffix), width, hidden_, role, bias),
             linear(concat(block, "ffn_up", suffix), width, hidden_, role, bias),
             linear(concat(block, "ffn_down", suffix), hidden_, width, role, bias)};
@@ -200,7 +211,8 @@ class Describer {
   MoeWeights moe(const std::string& block) {
     const MoeSpec& spec = spec_.moe;
     const auto stack = [&](const char* name, int rows, int cols) {
-      return tensors_.take(concat(block, name, ".weight"), {spec.experts, rows, cols}, Role::kExperts);
+      return tensors_.take(concat(block, name, ".weight"), {spec.experts, rows, cols},
+                           Role::kExperts);
     };
     const bool is_joined = has(block + "ffn_gate_up_exps");
     const int stride = is_joined ? 2 * spec.width : spec.width;

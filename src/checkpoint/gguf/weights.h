@@ -1,7 +1,7 @@
 #pragma once
 
-// Finds a model's weights among a GGUF file's tensors, and undoes what llama.cpp's converter does to
-// them. Its zero-centred norms have their 1 added already, and are left so.
+// Finds a model's weights among a GGUF file's tensors, and undoes what llama.cpp's converter does
+// to them. Its zero-centred norms have their 1 added already, and are left so.
 
 #include "checkpoint/model_weights.h"
 

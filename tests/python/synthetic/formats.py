@@ -88,6 +88,54 @@ def gptq(weight, zeros=0x88):
     return tensors, values
 
 
+def _asymmetric(weight, bits):
+    """Unsigned codes, with a scale and a zero point for each 64."""
+    low, high = (
+        extreme.reduceat(weight, range(0, weight.shape[1], 64), axis=1)
+        for extreme in (np.minimum, np.maximum)
+    )
+    top = 2**bits - 1
+    scales = (np.maximum(high - low, 1e-2) / top).astype(np.float16)
+    zeros = np.round(-low / scales).clip(0, top).astype(np.uint8)
+    spread, shift = _spread(scales, weight, 1, 64), _spread(zeros, weight, 1, 64)
+    codes = (np.round(weight / spread) + shift).clip(0, top).astype(np.uint8)
+    return codes, scales, zeros, (codes - shift) * spread
+
+
+def _words(codes, bits=4):
+    packed = _pack_nibbles(codes, 8) if bits == 4 else np.ascontiguousarray(codes)
+    return packed.view(np.int32)
+
+
+def asymmetric_gptq(weight, bits=4, shortfall=1):
+    codes, scales, zeros, values = _asymmetric(weight, bits)
+    qweight, qzeros = _words(codes, bits).T.copy(), _words(zeros.T - np.uint8(shortfall), bits)
+    return {"qweight": qweight, "scales": scales.T.copy(), "qzeros": qzeros}, values
+
+
+def awq(weight):
+    codes, scales, zeros, values = _asymmetric(weight, 4)
+    order = np.arange(len(weight)).reshape(-1, 4, 2).swapaxes(1, 2).ravel()
+    qweight, qzeros = _words(codes[order].T), _words(zeros[order].T)
+    return {"qweight": qweight, "scales": scales.T.copy(), "qzeros": qzeros}, values
+
+
+def packed_asymmetric(weight):
+    codes, scales, zeros, values = _asymmetric(weight, 4)
+    tensors = {"weight_packed": _words(codes), "weight_scale": scales}
+    return tensors | {"weight_zero_point": _words(zeros.T).T.copy()}, values
+
+
+def nvfp4(weight):
+    peaks = _peaks(weight, 1, 16)
+    whole = np.array(peaks.max() / (6 * 448), np.float32)
+    scales = (peaks / (6 * whole)).astype(E4M3)
+    spread = _spread(scales, weight, 1, 16) * whole
+    codes = (weight / spread).clip(-6, 6).astype(E2M1)
+    tensors = {"weight": _pack_nibbles(codes.view(np.uint8)), "weight_scale": scales}
+    return tensors | {"weight_scale_2": whole}, codes.astype(np.float32) * spread
+
+
 def modelslim_w4a8(weight):
     codes, scales, values = _int4(weight, weight.shape[1], np.float32)
     tensors = {
@@ -115,7 +163,7 @@ def modelslim_static(weight, as_bits=False):
 
 
 def compressed(form, bits, kind, strategy, *, int8_inputs=False, **weights):
-    weights |= {"num_bits": bits, "type": kind, "strategy": strategy, "symmetric": True}
+    weights = {"num_bits": bits, "type": kind, "strategy": strategy, "symmetric": True} | weights
     inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
     return {
@@ -152,6 +200,28 @@ _GPTQ = {
     "desc_act": False,
     "dynamic": {"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}},
 }
+_ASYMMETRIC_GPTQ = _GPTQ | {"group_size": 64, "sym": False}
+_AWQ = {
+    "quant_method": "awq",
+    "bits": 4,
+    "group_size": 64,
+    "version": "gemm",
+    "zero_point": True,
+    "modules_to_not_convert": ["attn", "shared_expert"],
+}
+_AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round",
+    "bits": 4,
+    "group_size": 64,
+    "sym": False,
+    "extra_config": {
+        ".*attn.*": {"bits": 16},
+        ".*shared_expert.*": {"bits": 16},
+        ".*experts.*": {"bits": 8},
+    },
+}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["*in_proj_a", "*in_proj_b"]}
 FORMATS = {
     "block fp8": Format(
         partial(fp8, block=(128, 128), suffix="weight_scale_inv"), "fp8", _BLOCK_FP8
@@ -173,6 +243,17 @@ FORMATS = {
     ),
     "gptq": Format(gptq, "int4", _GPTQ, EXPERTS),
     "classic gptq": Format(partial(gptq, zeros=0x77), "int4", _GPTQ, EXPERTS),
+    "asymmetric gptq": Format(asymmetric_gptq, "int4", _ASYMMETRIC_GPTQ, EXPERTS),
+    "awq": Format(awq, "int4", _AWQ, EXPERTS),
+    "auto-round in 8 bits": Format(
+        partial(asymmetric_gptq, bits=8, shortfall=0), "grouped_int8", _AUTO_ROUND, EXPERTS
+    ),
+    "asymmetric w4a16": Format(
+        packed_asymmetric,
+        "int4",
+        compressed("pack-quantized", 4, "int", "group", group_size=64, symmetric=False),
+    ),
+    "nvfp4": Format(nvfp4, "fp4", _NVFP4),
     "modelslim static": Format(modelslim_static, "int8", "W8A8"),
     "modelslim static f16": Format(partial(modelslim_static, as_bits=True), "int8", "W8A8"),
     "modelslim w4a8": Format(modelslim_w4a8, "w4a8", "W4A8_DYNAMIC", EXPERTS),

@@ -1,6 +1,7 @@
 #pragma once
 
-// FP8 panels on AMX. A few blocks of weights at a time are expanded to BF16 in L1, and every tile of rows passes over them. The vector unit applies the scales.
+// FP8 panels on AMX. A few blocks of weights at a time are expanded to BF16 in L1, and every tile
+// of rows passes over them. The vector unit applies the scales.
 
 #include <algorithm>
 #include <optional>
@@ -85,8 +86,9 @@ class Fp8Product {
     const size_t stride = input_stride(product_);
     zero_sums();
     for (int block = run.first_block; block < run.end_block; ++block) {
-      add_across_panel<Weights::kBf16>(inputs_at(row, block), stride,
-                              reinterpret_cast<const std::byte*>(expanded_[block - first_held]));
+      add_across_panel<Weights::kBf16>(
+          inputs_at(row, block), stride,
+          reinterpret_cast<const std::byte*>(expanded_[block - first_held]));
       prefetch_.advance<0, false>();
     }
     scale_pending();

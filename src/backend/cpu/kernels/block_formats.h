@@ -1,8 +1,8 @@
 #pragma once
 
-// The formats that `takes_int8_blocks`. A block of 32 inputs has one scale. It is multiplied exactly,
-// in integers, as a whole or in halves where the weights' scales change every 16 inputs. The sum is
-// then scaled into a float total.
+// The formats that `takes_int8_blocks`. A block of 32 inputs has one scale. It is multiplied
+// exactly, in integers, as a whole or in halves where the weights' scales change every 16 inputs.
+// The sum is then scaled into a float total.
 //
 // A block is eight quads. A quad is the four inputs that one word of decoded codes meets.
 
@@ -51,12 +51,16 @@ struct IntegerCodes {
     };
     constexpr uint32_t kOnes = 0x01010101;
     if constexpr (kIsWide) return word(quad) ^ kOffset * kOnes;
+    if constexpr (kBits == 6) {
+      const int first = quad / 4 * 3;
+      if (quad % 4 < 3) return word(first + quad % 4) & 0x3F * kOnes;
+      const auto top = [&](int index) { return word(first + index) & 0xC0 * kOnes; };
+      return ((top(0) >> 2 | top(1)) >> 2 | top(2)) >> 2;
+    }
     const Words low = word(quad / 2) >> quad % 2 * 4 & 0xF * kOnes;
     if constexpr (kBits == 4) return low;
-    const int bit = quad * (kBits - 4);
-    const Words high = word(4 + bit / 8);
-    const Words moved = bit % 8 < 4 ? high << (4 - bit % 8) : high >> (bit % 8 - 4);
-    return low | (moved & ((1 << kBits) - 16) * kOnes);
+    const Words fifth = quad < 4 ? word(4) << (4 - quad) : word(4) >> (quad - 4);
+    return low | (fifth & 0x10 * kOnes);
   }
 };
 
@@ -105,39 +109,42 @@ template <bool kHasShortSums, int kPartCount, bool kRowScale>
 struct BlockProducts {
   static constexpr int kParts = kPartCount;
 
-  static SLUICE_INLINE InputBlock::Terms terms(const InputBlock& inputs, int part) {
+  using Sum = std::conditional_t<kHasShortSums, UnsignedShorts, Words>;
+
+  static SLUICE_INLINE const InputBlock::Terms& terms(const InputBlock& inputs, int part) {
     return kParts == 1 ? inputs.whole : inputs.halves[part];
   }
 
-  static SLUICE_INLINE Words dot(Words sums, Words weights, Words inputs) {
+  static SLUICE_INLINE Sum dot(Sum sums, Words weights, Words inputs) {
 #if defined(SLUICE_PLAIN_AVX2)
     const auto a = bits_as<__m256i>(weights);
     const auto b = bits_as<__m256i>(inputs);
-    if constexpr (!kHasShortSums) {
+    if constexpr (kHasShortSums) {
+      return sums + bits_as<Sum>(_mm256_maddubs_epi16(a, b));
+    } else {
       // With the weights' signs moved to the inputs, a pair of products cannot saturate.
       const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
-      return sums + bits_as<Words>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+      return sums + bits_as<Sum>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     }
-    const auto products = bits_as<UnsignedShorts>(_mm256_maddubs_epi16(a, b));
 #else
-    if constexpr (!kHasShortSums) return dot_byte_quads(sums, weights, inputs);
-    const auto a = bits_as<UnsignedShorts>(weights);
-    const auto b = bits_as<UnsignedShorts>(inputs);
-    const auto products =
-        bits_as<UnsignedShorts>(bits_as<Shorts>(a & 0xFF) * (bits_as<Shorts>(b << 8) >> 8) +
-                                bits_as<Shorts>(a >> 8) * (bits_as<Shorts>(b) >> 8));
+    if constexpr (kHasShortSums) {
+      const auto a = bits_as<UnsignedShorts>(weights);
+      const auto b = bits_as<UnsignedShorts>(inputs);
+      return sums + bits_as<Sum>(bits_as<Shorts>(a & 0xFF) * (bits_as<Shorts>(b << 8) >> 8) +
+                                 bits_as<Shorts>(a >> 8) * (bits_as<Shorts>(b) >> 8));
+    } else {
+      return dot_byte_quads(sums, weights, inputs);
+    }
 #endif
-    return bits_as<Words>(bits_as<UnsignedShorts>(sums) + products);
   }
 
-  static SLUICE_INLINE Floats add_scaled(Floats total, Words sum, Floats scales,
-                                         Floats input_scale) {
+  static SLUICE_INLINE Floats add_scaled(Floats total, Sum sum, Floats scales, Floats input_scale) {
     auto exact = bits_as<Ints>(sum);
     if constexpr (kHasShortSums) {
 #if defined(SLUICE_PLAIN_AVX2)
       exact = bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(sum), _mm256_set1_epi16(1)));
 #else
-      exact = (bits_as<Ints>(sum << 16) >> 16) + (exact >> 16);
+      exact = (bits_as<Ints>(bits_as<Words>(sum) << 16) >> 16) + (exact >> 16);
 #endif
     }
     const Floats value = __builtin_convertvector(exact, Floats);
@@ -156,8 +163,8 @@ struct BlockFormat {
   static constexpr int kGroup = kScaleBlock / kBlockSteps;
   static constexpr int kInputBytes = sizeof(InputBlock) / kBlockSteps;
   static constexpr int kWeightBytes = Codes::kBits * kVectorBytes / kBlockSteps;
-  static constexpr int kMaxRows = kHas32Registers ? 6 : 4;
-  static constexpr int kWideRows = 1;
+  static constexpr int kMaxRows = 6;
+  static constexpr int kWideRows = 2;
   static constexpr float kFactor = Codes::kFactor;
 
   static SLUICE_INLINE void store_inputs(const int8_t (&codes)[kScaleBlock], float scale,
@@ -176,7 +183,7 @@ struct BlockFormat {
     for (int index = 0; index < 2; ++index) {
       auto half = load<Half>(codes + 16 * index);
       // Nibbles unpack to the even codes of each eight, and then the odd.
-      if constexpr (Codes::kBits < 8) {
+      if constexpr (Codes::kBits < 6) {
         half = __builtin_shufflevector(half, half, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13,
                                        15);
       }
@@ -197,7 +204,9 @@ struct BlockFormat {
 using W4a8Format = BlockFormat<IntegerCodes<4>, 1, true>;
 
 template <typename Format>
-concept TakesBlocks = requires { typename Format::Codes; };
+concept TakesBlocks = requires {
+  typename Format::Codes;
+};
 
 // Calls `use` with the BlockFormat of a type that `takes_int8_blocks`.
 template <typename Use>

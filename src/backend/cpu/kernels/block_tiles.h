@@ -1,8 +1,8 @@
 #pragma once
 
-// Tiles for the formats of block_formats.h. One row decodes the weights as it goes. More rows have a
-// run of blocks expanded to bytes in L1 first, so that their tiles need not know the format. The
-// arithmetic is the same either way.
+// Tiles for the formats of block_formats.h. One or two rows decode the weights as they go. More
+// have a run of blocks expanded to bytes in L1 first, so that their tiles need not know the format.
+// The arithmetic is the same either way.
 
 #include <algorithm>
 
@@ -103,8 +103,9 @@ SLUICE_INLINE const InputBlock* input_blocks(const PanelProduct& product, int ro
 
 // Adds one row's sums of a part of a block to V vectors of its totals.
 template <typename Products, bool kHasOffsets, int V>
-SLUICE_INLINE void add_to_totals(const Words (&sums)[V], const InputBlock& inputs, int part,
-                                 const PartScales& weights, int first_vector, float* totals) {
+SLUICE_INLINE void add_to_totals(const typename Products::Sum (&sums)[V], const InputBlock& inputs,
+                                 int part, const PartScales& weights, int first_vector,
+                                 float* totals) {
   const Floats input_scale = splat(inputs.scale);
   const Floats input_total = splat(Products::terms(inputs, part).total);
   SLUICE_UNROLL
@@ -125,13 +126,15 @@ SLUICE_INLINE void multiply_block(const InputBlock* const (&rows)[R], int block,
   constexpr int kPartQuads = kBlockQuads / Products::kParts;
   SLUICE_UNROLL_IF_TUNED
   for (int part = 0; part < Products::kParts; ++part) {
-    Words sums[R][V];
+    typename Products::Sum sums[R][V];
     RowPointers<R> inputs;
     SLUICE_UNROLL
     for (int r = 0; r < R; ++r) {
       inputs[r] = reinterpret_cast<const std::byte*>(rows[r][block].codes);
       SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) sums[r][v] = Products::terms(rows[r][block], part).start + Words{};
+      for (int v = 0; v < V; ++v)
+        sums[r][v] = bits_as<typename Products::Sum>(
+            splat_word(&Products::terms(rows[r][block], part).start));
     }
     SLUICE_UNROLL_IF_TUNED
     for (int index = 0; index < kPartQuads; ++index) {
@@ -153,20 +156,22 @@ SLUICE_INLINE void multiply_block(const InputBlock* const (&rows)[R], int block,
   }
 }
 
-template <typename Format>
-__attribute__((noinline)) void multiply_one_row(const PanelProduct& product) {
+template <typename Format, int R>
+__attribute__((noinline)) void multiply_packed(const PanelProduct& product) {
   // Enough for four bytes of scales with every block.
   constexpr int kLines = ceil_div(kPanelWidth * 4 * (Format::Codes::kBits + 1), 64);
   Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling)};
   const typename Format::Codes codes(product.scaling);
-  const InputBlock* const rows[] = {input_blocks(product, 0)};
+  const InputBlock* rows[R];
+  SLUICE_UNROLL
+  for (int r = 0; r < R; ++r) rows[r] = input_blocks(product, r);
   const bool has_offsets = product.scaling.offsets != Offsets::kNone;
   SpanReader<Format> reader(product);
   PartScales scales{};
   for (int block = 0; block < product.k_steps / kBlockSteps; ++block) {
     prefetch.advance<kLines, true>();
     const std::byte* packed = reader.next_block();
-    multiply_block<typename Format::Products, 1, kPanelVectors>(
+    multiply_block<typename Format::Products, R, kPanelVectors>(
         rows, block, 0, has_offsets, product.sums,
         [&](int quad, int vector)
             __attribute__((always_inline)) { return codes.decode(opaque(packed), quad, vector); },
@@ -177,10 +182,10 @@ __attribute__((noinline)) void multiply_one_row(const PanelProduct& product) {
   }
 }
 
-// Consecutive blocks of a panel, which with their scales fill about half of L1.
+// Consecutive blocks of a panel, few enough to stay in L1.
 template <int kParts>
 struct ExpandedRun {
-  static constexpr int kMaxBlocks = kLanes == 16 ? 8 : 16;
+  static constexpr int kMaxBlocks = 8;
 
   struct Block {
     Words codes[kBlockQuads][kPanelVectors];
@@ -217,13 +222,14 @@ __attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling&
   }
 }
 
-// `rows` rows, from two to R, across the whole panel.
+// `rows` rows, from three to R, across the whole panel.
 template <typename Products, int R>
 __attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
                                                  const ExpandedRun<Products::kParts>& run,
                                                  int first_row, int rows, Prefetch& prefetch) {
-  if constexpr (R > 2) {
-    if (rows < R) return multiply_expanded<Products, R - 1>(product, run, first_row, rows, prefetch);
+  if constexpr (R > 3) {
+    if (rows < R)
+      return multiply_expanded<Products, R - 1>(product, run, first_row, rows, prefetch);
   }
   constexpr int kVectors = kHas32Registers ? kPanelVectors : kPanelVectors / 2;
   const InputBlock* inputs[R];
@@ -238,7 +244,7 @@ __attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
 #pragma GCC unroll 1
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       multiply_block<Products, R, kVectors>(
-          inputs, index, first, has_offsets, totals,
+          inputs, index, first, has_offsets, opaque(totals),
           [&](int quad, int vector)
               __attribute__((always_inline)) { return block.codes[quad][vector]; },
           [&](int part) __attribute__((always_inline))->const PartScales& {
@@ -267,7 +273,8 @@ SLUICE_INLINE void for_each_run(const PanelProduct& product, int passes, Multipl
 // Adds to the product's sums.
 template <typename Format>
 void multiply_blocks(const PanelProduct& product) {
-  if (product.rows == 1) return multiply_one_row<Format>(product);
+  if (product.rows == 1) return multiply_packed<Format, 1>(product);
+  if (product.rows == 2) return multiply_packed<Format, 2>(product);
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;

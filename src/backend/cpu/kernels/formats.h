@@ -34,7 +34,9 @@ struct alignas(64) RowHeader {
 };
 
 template <typename Format>
-concept Scaled = requires { Format::kFactor; };
+concept Scaled = requires {
+  Format::kFactor;
+};
 
 // K-steps of a Scaled format in kScaleBlock inputs.
 inline constexpr int kBlockSteps = 4;
@@ -44,7 +46,8 @@ using RowPointers = const std::byte* [R];
 
 // Hides a pointer's value, so that the compiler loads through it again rather than keep the first
 // load in a register that the tile needs.
-SLUICE_INLINE const std::byte* opaque(const std::byte* pointer) {
+template <typename T>
+SLUICE_INLINE T* opaque(T* pointer) {
   asm("" : "+r"(pointer));
   return pointer;
 }

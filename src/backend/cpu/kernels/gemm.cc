@@ -15,7 +15,7 @@ struct PanelWalk {
 };
 
 // Zen 3 reads a few interleaved runs of memory faster than one. No such gain is known on newer
-// cores.
+// cores, or where a turn has to be a long span.
 #if defined(SLUICE_PLAIN_AVX2)
 constexpr int kMaxInterleavedRows = 2;
 #else
@@ -24,7 +24,8 @@ constexpr int kMaxInterleavedRows = 0;
 
 template <typename Format>
 PanelWalk pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kMaxInterleavedRows) return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
+  if (rows <= kMaxInterleavedRows && span_bytes <= 2 << 10)
+    return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};

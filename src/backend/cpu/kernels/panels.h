@@ -14,8 +14,8 @@
 namespace sluice::cpu::SLUICE_ISA {
 
 // Integer sums are exact on either unit, so the faster one takes them: half a block is too short
-// for AMX to gain. It rounds float sums in an order of its own, so it must take even a single row of
-// those.
+// for AMX to gain. It rounds float sums in an order of its own, so it must take even a single row
+// of those.
 template <typename Format>
 constexpr bool runs_on_amx(int rows) {
   if constexpr (TakesBlocks<Format>) {
