@@ -75,7 +75,9 @@ def time_peer(program: str, gguf: str, threads: int, workloads: list[Workload]) 
     return [median(speeds[w.phase, w.prompt, w.batch]) for w in workloads]
 
 
-def time_sluice(form: str, gguf: str, threads: int, workloads: list[Workload]) -> list[tuple[float, float]]:
+def time_sluice(
+    form: str, gguf: str, threads: int, workloads: list[Workload]
+) -> list[tuple[float, float]]:
     benchmarks = []
     for w in workloads:
         settings: dict[str, object] = {"batch": w.batch, "repeat": w.repeat}

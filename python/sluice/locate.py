@@ -65,14 +65,16 @@ def _local_path(model: Model) -> Path:
         raise CheckpointError(
             f"{path!r} is neither a folder, a GGUF file nor a hub id of the form owner/name"
         )
-    holds_gguf = os.path.isdir(path) and any(Path(path).glob("*.gguf"))
-    if holds_gguf and not any(Path(path).glob("*.safetensors")):
+    if _gguf_sizes(Path(path)) and not any(Path(path).glob("*.safetensors")):
         return _gguf_in(Path(path), None)
     return Path(path)
 
 
 def _gguf_in(folder: Path, choice: str | None) -> Path:
+    return folder / choose_gguf(str(folder), _gguf_sizes(folder), choice)[0]
+
+
+def _gguf_sizes(folder: Path) -> dict[str, int]:
     """Large models are published with a subfolder for each quantisation."""
     files = filter(Path.is_file, [*folder.glob("*.gguf"), *folder.glob("*/*.gguf")])
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    return folder / choose_gguf(str(folder), sizes, choice)[0]
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}

@@ -23,6 +23,7 @@ import pytest
 import stand_in
 from server.harness import PATIENCE_S, ServerProcess
 from synthetic.configs import tiny_config
+from synthetic.gguf_models import write_gguf
 from synthetic.storage import write_json
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +31,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = sorted({*MANUAL, *ROOT.glob("*.md")})
 
 MODEL_NAMES = ["Qwen/Qwen3.5-35B-A3B", "ibm-granite/granite-3.1-1b-a400m-instruct", "checkpoint"]
+GGUF_FILE = "unsloth/Qwen3.5-35B-A3B-GGUF/Qwen3.5-35B-A3B-Q4_K_M.gguf"
 STAND_IN = "build/release/cann"
 RUNNABLE = {"sh", "python"}
 PARSERS = {"json": json.loads, "toml": tomllib.loads}
@@ -170,13 +172,19 @@ def manual_model(make_model):
     return folder
 
 
+@pytest.fixture(scope="module")
+def manual_gguf(tmp_path_factory):
+    file = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
+    return write_gguf(file, changes={"qwen35moe.context_length": 262144})
+
+
 def link(path, target):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(target)
 
 
 @pytest.mark.parametrize("page", list(filter(runnable_blocks, MANUAL)), ids=name)
-def test_commands_run(page, manual_model, tmp_path):
+def test_commands_run(page, manual_model, manual_gguf, tmp_path):
     code = "".join(block.code for block in runnable_blocks(page))
     for program, sign in {"curl": "curl ", "mpirun": "mpirun ", "openssl": "cert.pem"}.items():
         if sign in code and not shutil.which(program):
@@ -186,6 +194,7 @@ def test_commands_run(page, manual_model, tmp_path):
 
     for model_name in MODEL_NAMES:
         link(tmp_path / model_name, manual_model)
+    link(tmp_path / GGUF_FILE, manual_gguf)
     link(tmp_path / STAND_IN, stand_in.ROOT)
     (tmp_path / "README.md").write_text((ROOT / "README.md").read_text()[:1000])
     with Reader(tmp_path) as reader:

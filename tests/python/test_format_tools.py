@@ -37,7 +37,10 @@ def assert_matches(folder, values, make_model, limit):
         assert distance([llm.logits(PROMPTS[0])], expected, PROMPTS).within(limit)
 
 
-@pytest.mark.parametrize("preset", "FP8_DYNAMIC FP8_BLOCK W4A16 W4A16_ASYM W8A16 W4A8 MXFP4 MXFP8 NVFP4".split())
+@pytest.mark.parametrize(
+    "preset",
+    ["FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W4A16_ASYM", "W8A16", "W4A8", "MXFP4", "MXFP8", "NVFP4"],
+)
 def test_compressed_tensors(make_model, preset):
     import_transformers()
     ct = pytest.importorskip("compressed_tensors", reason="run `make setup-reference`")
@@ -105,7 +108,9 @@ def rounded_linear(weight, bits, symmetric):
         scales = ((high - low) / top).half().float()
         zeros = (-low / scales).round().clamp(1, top)
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False).requires_grad_(False)
-    linear.weight[:] = ((((groups / scales).round() + zeros).clamp(0, top) - zeros) * scales).flatten(1)
+    linear.weight[:] = (
+        (((groups / scales).round() + zeros).clamp(0, top) - zeros) * scales
+    ).flatten(1)
     return linear, scales[..., 0], zeros[..., 0]
 
 

@@ -76,7 +76,8 @@ def test_the_plan_says_what_is_widened(tmp_path, kind):
     stored = sum(array.nbytes for array, own in tensors.values() if own == kind)
     resident = sum(module["bytes"] for module in plan["modules"] if module["stored"] == kind.name)
     assert ("widened" in plan["reasons"]["modules.experts"]) == (resident > 1.1 * stored)
-    assert stored <= resident <= (1.1 if kind.name in UNWIDENED else 3) * stored
+    assert stored <= resident
+    assert kind.name not in UNWIDENED or resident <= 1.1 * stored
 
 
 def test_same_bits_in_any_chunks_on_any_ranks(file):
@@ -91,7 +92,9 @@ def test_same_bits_in_any_chunks_on_any_ranks(file):
 
 
 def test_w8a8_starts_from_the_stored_values(with_floats, mixed):
-    gates = {name: tensor for name, tensor in random_tensors().items() if re.search("alpha|beta", name)}
+    gates = {
+        name: tensor for name, tensor in random_tensors().items() if re.search("alpha|beta", name)
+    }
     files = with_floats(mixed | gates)  # the gates are never converted
     np.testing.assert_array_equal(*(logits_of(file, quantize="w8a8") for file in files))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sluice import _core
 from sluice.errors import CheckpointError, Error, PlanError
@@ -84,7 +84,7 @@ class Repository:
             with hf.get_session().stream(
                 "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
             ) as response:
-                hf_raise_for_status(response)
+                hf.hf_raise_for_status(response)
                 yield from response.iter_bytes()
         except Exception as error:
             raise self._download_error(error) from error

@@ -74,6 +74,25 @@ struct ReadRows {
   int row_scales;
 };
 
+// Four words from each of four rows, to four rows of `out`.
+void transpose_words(const std::byte* in, size_t in_stride, uint32_t flip, uint32_t* out,
+                     size_t out_stride) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  Four rows[4];
+  for (size_t i = 0; i < 4; ++i) std::memcpy(&rows[i], in + i * in_stride, sizeof(Four));
+  for (int round = 0; round < 2; ++round) {
+    const Four mixed[4] = {__builtin_shufflevector(rows[0], rows[2], 0, 4, 1, 5),
+                           __builtin_shufflevector(rows[0], rows[2], 2, 6, 3, 7),
+                           __builtin_shufflevector(rows[1], rows[3], 0, 4, 1, 5),
+                           __builtin_shufflevector(rows[1], rows[3], 2, 6, 3, 7)};
+    std::ranges::copy(mixed, rows);
+  }
+  for (size_t i = 0; i < 4; ++i) {
+    rows[i] ^= flip;
+    std::memcpy(out + i * out_stride, &rows[i], sizeof(Four));
+  }
+}
+
 // `bytes` of each row from `first` on, to [units, width], a Unit being what stands together of one
 // output.
 template <typename Unit>
@@ -94,7 +113,16 @@ void interleave(const ReadRows& rows, size_t first, size_t bytes, int width, Uni
   };
   for (size_t block = 0; block < whole; block += kBlock) {
     const size_t end = std::min(whole, block + kBlock);
-    for (int row = 0; row < count; ++row) {
+    int row = 0;
+    if constexpr (sizeof(Unit) == sizeof(uint32_t)) {
+      for (; row + 4 <= count && end % 4 == 0; row += 4) {
+        for (size_t unit = block; unit < end; unit += 4) {
+          transpose_words(values + row * stride + unit * sizeof(Unit), stride, flip,
+                          panel + unit * width + row, width);
+        }
+      }
+    }
+    for (; row < count; ++row) {
       for (size_t unit = block; unit < end; ++unit) copy(row, unit, sizeof(Unit));
     }
   }

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from synthetic.text import CHAT_TEMPLATE, END_OF_TURN, byte_level_tokenizer
 
-QUANTIZED_TYPES = [kind for kind in gguf.quants._type_traits if kind != Type.BF16]
+QUANTIZED_TYPES = [kind for kind in gguf.quants._type_traits if gguf.GGML_QUANT_SIZES[kind][0] > 1]
 VOCAB_SIZE, HIDDEN, EXPERTS = 1024, 256, 3
 
 SETTINGS = {
