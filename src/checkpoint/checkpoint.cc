@@ -167,7 +167,7 @@ Checkpoint open_gguf(const fs::path& path, Weights weights,
   gguf::Tensors tensors(file);
   checkpoint.weights = gguf::describe_weights(checkpoint.spec, tensors);
   apply_rope_divisors(tensors, checkpoint);
-  tensors.check_all_taken(static_cast<int>(checkpoint.spec.layers.size()));
+  tensors.check_all_taken(checkpoint.spec);
   if (file.has_data) {
     check_not_zeroed(file.tensors);
     read_samples(checkpoint.weights);

@@ -200,10 +200,13 @@ class FileRows : public RowSource {
                           float* scales) const {
     const std::vector<uint32_t> words = read_words(stored.tensor, first_row, count, groups());
     const int offset = code_offset(matrix_.dtype);
+    // It was taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+    const uint32_t shortfall =
+        stored.shortfall * (is_4_bit(matrix_.dtype) ? 0x11111111 : 0x01010101);
     for (int64_t row = count - 1; row >= 0; --row) {
       const auto [word, shift] = place_of(first_row + row, first_row);
       for (int64_t group = groups() - 1; group >= 0; --group) {
-        const uint32_t code = (words[word * groups() + group] >> shift) + stored.shortfall;
+        const uint32_t code = (words[word * groups() + group] + shortfall) >> shift;
         const int64_t index = row * groups() + group;
         scales[2 * index] = scales[index];
         scales[2 * index + 1] = static_cast<float>(static_cast<int>(code % (2 * offset)) - offset);

@@ -1,6 +1,7 @@
 """FP8, 4-bit and static checkpoints: their results, their plans and their faults."""
 
 import json
+import re
 import shutil
 from functools import cache
 
@@ -12,7 +13,7 @@ from reference import reference_logits
 from sluice import LLM, CheckpointError, PlanError
 from sluice.locate import plan_model
 from synthetic.configs import tiny_config
-from synthetic.formats import E4M3, FORMATS, compressed, write_in_format
+from synthetic.formats import E4M3, EXPERTS, FORMATS, compressed, write_in_format
 from synthetic.storage import Layout, edit_json, write_json
 from synthetic.weights import random_tensors
 
@@ -121,6 +122,17 @@ def test_accelerators_get_a_format_that_they_have(written, device, name, quantiz
     assert ("has no" in plan["reasons"]["modules.experts"]) == (quantize == "none")
     with pytest.raises(PlanError, match="no 4-bit kernels; use --quantize w8a8"):
         plan_of(written(name)[0], device=device, quantize="w4a8")
+
+
+def test_gptq_zero_points_of_0_leave_their_neighbours_alone(tmp_path):
+    """AWQ holds the same values with nothing taken from its zero points."""
+    tensors = {name: tensor.copy() for name, tensor in TENSORS.items()}
+    for name in filter(re.compile(EXPERTS).search, tensors):
+        tensors[name][::3] = abs(tensors[name][::3])
+    for name in ("asymmetric gptq", "awq"):
+        (tmp_path / name).mkdir()
+        write_in_format(tmp_path / name, CONFIG, tensors, FORMATS[name])
+    np.testing.assert_array_equal(*(logits_of(folder)[1] for folder in tmp_path.iterdir()))
 
 
 def test_w4a8_never_rounds_4_bits_again(written):

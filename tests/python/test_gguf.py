@@ -187,6 +187,7 @@ def test_hf_overrides(file):
     ("key", "value", "cause"),
     [
         ("qwen35moe.block_count", None, "block_count is missing"),
+        ("qwen35moe.block_count", 1, "has no place"),
         ("qwen35moe.block_count", 3, "blk.2.attn_norm.weight is missing"),
         ("qwen35moe.embedding_length", "wide", "embedding_length"),
         ("qwen35moe.embedding_length", 512, "token_embd.weight"),

@@ -131,10 +131,11 @@ Weight Tensors::take(const std::string& name, const Shape& shape, Role role) {
   return weight;
 }
 
-void Tensors::check_all_taken(int layers) const {
+void Tensors::check_all_taken(const ModelSpec& spec) const {
   for (const auto& [name, tensor] : file_.tensors) {
-    const bool is_later = name.starts_with("blk.") && std::strtol(&name[4], nullptr, 10) >= layers;
-    if (taken_.contains(name) || is_later) continue;
+    const bool drafts = spec.declares_draft_head && name.starts_with("blk.") &&
+                        std::strtol(&name[4], nullptr, 10) >= std::ssize(spec.layers);
+    if (taken_.contains(name) || drafts) continue;
     refuse_tensor(tensor,
                   "has no place in the model that the metadata describes, so the file needs "
                   "something that is not implemented");

@@ -16,8 +16,8 @@ class Tensors : public TensorProvider {
   bool has(const std::string& name) const override { return file_.tensors.contains(name); }
   Weight take(const std::string& name, const Shape& shape, Role role) override;
 
-  // Throws if a tensor was never taken, unless it is of a block from `layers` on.
-  void check_all_taken(int layers) const;
+  // Throws if a tensor was never taken, unless it is of the MTP head.
+  void check_all_taken(const ModelSpec& spec) const;
 
  private:
   const StoredTensor* take_if_present(const std::string& name);

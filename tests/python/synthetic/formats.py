@@ -109,7 +109,8 @@ def _words(codes, bits=4):
 
 def asymmetric_gptq(weight, bits=4, shortfall=1):
     codes, scales, zeros, values = _asymmetric(weight, bits)
-    qweight, qzeros = _words(codes, bits).T.copy(), _words(zeros.T - np.uint8(shortfall), bits)
+    qweight = _words(codes, bits).T.copy()
+    qzeros = _words(zeros.T, bits) - _words(np.full_like(zeros.T, shortfall), bits)
     return {"qweight": qweight, "scales": scales.T.copy(), "qzeros": qzeros}, values
 
 
