@@ -42,7 +42,7 @@ class RequestState:
     ) -> None:
         native, stops = core_params(params), stop_strings(params)
         if stops and text.tokenizer is None:
-            raise RequestError("stop strings need a tokenizer, and the model has none")
+            raise RequestError(f"stop strings need a tokenizer, and {text.lack_of_tokenizer}")
         stop_tokens = native.stop_token_ids
         if not native.ignore_eos:
             native.stop_token_ids = [*stop_tokens, *eos_token_ids]

@@ -159,7 +159,7 @@ def test_unknown_modelslim_type(make_model):
         ("llama", {"sliding_window": 16}, "sliding"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"quantization_config": compressed_tensors_config(num_bits=2)}, "num_bits"),
         ("llama", {"quantization_config": compressed_tensors_config(strategy="group")}, "group"),
         ("llama", {"hidden_size": "198"}, "hidden_size"),
@@ -203,7 +203,7 @@ def test_an_adapter(tmp_path, make_model):
 
 
 def test_no_model(tmp_path):
-    assert_refused(tmp_path / "absent", "absent", "neither a folder nor a hub id")
+    assert_refused(tmp_path / "absent", "absent", "neither a folder, a GGUF file nor a hub id")
     assert_refused(tmp_path, "config.json")
     write_json(tmp_path / "config.json", tiny_config())
     assert_not_loaded(tmp_path, "safetensors")  # the plan is an estimate

@@ -63,10 +63,14 @@ class TextProcessor:
         """The values of `reasoning_effort` that the template knows, if it takes that variable."""
         return TemplateProbe(self._template, {}, with_tools=False).efforts()
 
+    @property
+    def lack_of_tokenizer(self) -> str:
+        path = self.config.path
+        return f"{path} has no {'tokenizer.json' if path.is_dir() else 'tokenizer'}"
+
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            name = "tokenizer.json" if self.config.path.is_dir() else "tokenizer"
-            raise CheckpointError(f"{self.config.path} has no {name}, so prompts must be token ids")
+            raise CheckpointError(f"{self.lack_of_tokenizer}, so prompts must be token ids")
         return self.tokenizer
 
     def chat_prompt(

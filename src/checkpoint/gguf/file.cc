@@ -251,17 +251,18 @@ void add_tensors(std::vector<StoredTensor> tensors, File& file) {
 }  // namespace
 
 File open(const fs::path& path) {
-  HeaderReader given(path);
-  const std::vector<fs::path> parts = parts_of(path, Fields(given.metadata, path.string() + ": "));
-  File file;
-  file.name = parts.front().string();
-  file.has_data = false;
+  HeaderReader header(path);
+  const std::vector<fs::path> parts = parts_of(path, Fields(header.metadata, path.string() + ": "));
+  if (parts.front() != path) header = HeaderReader(parts.front());
+  File file = {.name = parts.front().string(),
+               .metadata = std::move(header.metadata),
+               .tensors = {},
+               .has_data = false};
   std::vector<std::vector<StoredTensor>> tensors;
   for (const fs::path& part : parts) {
-    HeaderReader header = part == path ? std::move(given) : HeaderReader(part);
-    if (tensors.empty()) file.metadata = std::move(header.metadata);
+    if (!tensors.empty()) header = HeaderReader(part);
     file.has_data |= header.has_data();
-    tensors.push_back(std::move(header.tensors));
+    tensors.push_back(std::exchange(header.tensors, {}));
   }
   for (std::vector<StoredTensor>& own : tensors) add_tensors(std::move(own), file);
   return file;
