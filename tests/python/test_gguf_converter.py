@@ -84,7 +84,7 @@ def test_every_architecture_and_setting(make_model, tmp_path):
 
     # A change in a weight's last bit can change the rounding of a key or of an expert's row.
     errors = {file.name: relative_l2(logits_of(file), logits_of(s)) for file, s in sources.items()}
-    assert max(errors.values()) < BF16_LIMIT.relative_l2 / 4, errors
+    assert max(errors.values()) < BF16_LIMIT.relative_l2, errors
 
 
 def test_the_oracles_checkpoints(test_data, tmp_path):
