@@ -65,7 +65,7 @@ def _local_path(model: Model) -> Path:
         raise CheckpointError(
             f"{path!r} is neither a folder, a GGUF file nor a hub id of the form owner/name"
         )
-    if _gguf_sizes(Path(path)) and not any(Path(path).glob("*.safetensors")):
+    if not any(Path(path).glob("*.safetensors")) and _gguf_sizes(Path(path)):
         return _gguf_in(Path(path), None)
     return Path(path)
 

@@ -1,13 +1,12 @@
 """One of the GGUF models of a repository."""
 
 import os
-import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from sluice import _core
-from sluice.errors import CheckpointError, Error, PlanError
+from sluice.errors import CheckpointError, PlanError
 from sluice.gguf_files import choose_gguf
 from sluice.hub.repository import Repository, check_fits
 
@@ -46,14 +45,11 @@ class GgufModel:
     def _estimate(self, options: _core.EngineOptions) -> str:
         """Plans from the headers alone."""
         self._repository.require_online()
-        with tempfile.TemporaryDirectory() as folder:
-            headers = [Path(folder, Path(name).name) for name in self._parts]
-            try:
-                for name, header in zip(self._parts, headers, strict=True):
-                    self._fetch_header(name, header)
-                return _core.plan_json(headers[0], options)
-            except Error as error:
-                raise type(error)(str(error).replace(folder, self._repository.id)) from None
+        with self._repository.scratch_folder() as folder:
+            headers = [folder / Path(name).name for name in self._parts]
+            for name, header in zip(self._parts, headers, strict=True):
+                self._fetch_header(name, header)
+            return _core.plan_json(headers[0], options)
 
     def _fetch_header(self, name: str, path: Path) -> None:
         """A header does not state its length, so it is tried each time that it has doubled."""

@@ -3,8 +3,9 @@
 import fnmatch
 import json
 import shutil
+import tempfile
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -102,6 +103,15 @@ class Repository:
         for name in missing:
             self._fetch_weights(name)
         self.record_ref()
+
+    @contextmanager
+    def scratch_folder(self) -> Generator[Path, None, None]:
+        """For copies of its files. Errors about them name the repository instead."""
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                yield Path(folder)
+            except Error as error:
+                raise type(error)(str(error).replace(folder, self.id)) from None
 
     def record_ref(self, *, replace: bool = True) -> None:
         """Makes this the commit that the revision means offline."""

@@ -2,13 +2,12 @@
 
 import fnmatch
 import shutil
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from sluice import _core
-from sluice.errors import CheckpointError, Error, PlanError
+from sluice.errors import CheckpointError, PlanError
 from sluice.files import read_json_object
 from sluice.hub.repository import Repository, check_fits
 from sluice.text.tokenizer_config import TEMPLATE_FILES
@@ -105,14 +104,11 @@ class SafetensorsModel:
 
     def _estimate(self, options: _core.EngineOptions) -> str:
         """Plans from a copy of the configs, since the cache may hold some shards but not all."""
-        with tempfile.TemporaryDirectory() as configs:
+        with self._repository.scratch_folder() as configs:
             for pattern in _CONFIG_FILES:
                 for path in self.path.glob(pattern):
                     shutil.copy(path, configs)
-            try:
-                return _core.plan_json(Path(configs), options)
-            except Error as error:
-                raise type(error)(str(error).replace(configs, self._repository.id)) from None
+            return _core.plan_json(configs, options)
 
 
 def weight_files(names: Iterable[str]) -> list[str]:
