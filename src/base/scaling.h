@@ -8,6 +8,11 @@
 
 namespace sluice {
 
+// Beside 8-bit weights the inputs' rounding is the larger error, so their blocks have a zero point.
+// The range from the least value to the greatest, widened to include 0, is twice this many steps.
+// Then 0 is exact, and no code passes 127.
+inline constexpr float kAsymmetricReach = 126.5F;
+
 enum class ScaleType { kF32, kBf16, kF16, kE8m0, kE4m3, kInt8 };
 
 constexpr int scale_bytes(ScaleType type) {

@@ -1,6 +1,7 @@
 #include "backend/reference/math.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <numeric>
 
@@ -8,6 +9,18 @@
 #include "base/numbers.h"
 
 namespace sluice::reference {
+namespace {
+
+// See kAsymmetricReach. The zero point is a whole number of steps, so it moves no value.
+void round_asymmetrically(std::span<double> block) {
+  const auto [low, high] = std::ranges::minmax(block);
+  const float reach = static_cast<float>(std::max(high, 0.0)) / 2 - static_cast<float>(std::min(low, 0.0)) / 2;
+  const float multiplier = reach < kSmallestInt8Peak ? 0 : kAsymmetricReach / reach;
+  for (double& value : block)
+    value = double{std::nearbyint(static_cast<float>(value) * multiplier)} * (reach / kAsymmetricReach);
+}
+
+}  // namespace
 
 double dot(Values a, Values b) {
   double sum = 0;
@@ -40,6 +53,7 @@ Matrix::Matrix(const Weight& weight)
       int8_inputs_(takes_int8_rows(weight.format)     ? cols_
                    : takes_int8_blocks(weight.format) ? kScaleBlock
                                                       : 0),
+      is_asymmetric_(weight.format == DType::kGroupedInt8),
       bias_(weight.bias ? weight.bias->read_floats() : Row(weight.rows)) {
   const Scaling scaling = weight.scaling();
   std::vector<std::byte> bytes(row_bytes(weight.format, weight.cols));
@@ -71,6 +85,10 @@ Row Matrix::times_rotated(Values x) const {
   std::vector<int8_t> codes(int8_inputs_);
   for (size_t first = 0; int8_inputs_ > 0 && first < cols_; first += int8_inputs_) {
     const auto count = static_cast<int>(std::min(int8_inputs_, cols_ - first));
+    if (is_asymmetric_) {
+      round_asymmetrically(std::span(input).subspan(first, count));
+      continue;
+    }
     const double scale = quantize_int8(&x[first], count, codes.data());
     for (int i = 0; i < count; ++i) input[first + i] = codes[i] * scale;
   }

@@ -28,8 +28,15 @@ struct alignas(64) InputBlock {
     float total;     // their values added up, which meets the weights' own offsets
   };
 
+  void add_offset(float value) {
+    offset = value;
+    whole.total += kScaleBlock * value;
+    for (Terms& half : halves) half.total += kScaleBlock * value / 2;
+  }
+
   int8_t codes[kScaleBlock];  // by quads
   float scale;
+  float offset;  // only if the inputs are asymmetric: a value is its code * scale + offset
   Terms whole;
   Terms halves[2];
 };
@@ -105,9 +112,10 @@ class TableCodes {
 // How quads are multiplied and summed. Without a dot product of bytes, codes that are not wide get
 // two 16-bit sums for each output: those hold 32 inputs times 5 bits, or 16 times 6 bits. With
 // `kRowScale`, every block of a row has the same scale, which is left for the end.
-template <bool kHasShortSums, int kPartCount, bool kRowScale>
+template <bool kHasShortSums, int kPartCount, bool kRowScale, bool kHasInputOffset>
 struct BlockProducts {
   static constexpr int kParts = kPartCount;
+  static constexpr bool kIsAsymmetric = kHasInputOffset;
 
   using Sum = std::conditional_t<kHasShortSums, UnsignedShorts, Words>;
 
@@ -157,7 +165,7 @@ template <typename CodesType, int kParts = 1, bool kRowScale = false>
 struct BlockFormat {
   using Codes = CodesType;
   static constexpr bool kHasShortSums = !kHasByteDot && !Codes::kIsWide;
-  using Products = BlockProducts<kHasShortSums, kParts, kRowScale>;
+  using Products = BlockProducts<kHasShortSums, kParts, kRowScale, Codes::kBits == 8>;
   using InHalves = BlockFormat<Codes, 2>;
 
   static constexpr int kGroup = kScaleBlock / kBlockSteps;

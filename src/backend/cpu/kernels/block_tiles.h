@@ -15,7 +15,36 @@ namespace sluice::cpu::SLUICE_ISA {
 struct PartScales {
   Floats scales[kPanelVectors];
   Floats offsets[kPanelVectors];
+  Floats scaled_sums[kPanelVectors];  // of the codes' values, which meet asymmetric inputs' offset
 };
+
+// Sets `scaled_sums` for a part of a block of 8-bit codes, whose scales are known.
+template <typename Format>
+SLUICE_INLINE void sum_codes(const std::byte* block, int part, PartScales& out) {
+  constexpr int kQuads = kBlockQuads / Format::Products::kParts;
+  SLUICE_UNROLL_IF_TUNED
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const auto codes = [&](int quad) __attribute__((always_inline)) {
+      return Format::Codes::decode(block, part * kQuads + quad, v);
+    };
+#if defined(SLUICE_PLAIN_AVX2)
+    __m256i pairs = _mm256_setzero_si256();
+    SLUICE_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      pairs = _mm256_add_epi16(
+          pairs, _mm256_maddubs_epi16(_mm256_set1_epi8(1), bits_as<__m256i>(codes(quad))));
+    }
+    const auto sums = bits_as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#else
+    Words biased{};
+    SLUICE_UNROLL_IF_TUNED
+    for (int quad = 0; quad < kQuads; ++quad)
+      biased = dot_byte_quads(biased, codes(quad), Words{} + 0x01010101);
+    const Ints sums = bits_as<Ints>(biased) - 4 * kQuads * Format::Codes::kOffset;
+#endif
+    out.scaled_sums[v] = __builtin_convertvector(sums, Floats) * out.scales[v];
+  }
+}
 
 // Walks the spans of a panel.
 template <typename Format>
@@ -113,6 +142,8 @@ SLUICE_INLINE void add_to_totals(const typename Products::Sum (&sums)[V], const 
     const int vector = first_vector + v;
     Floats total = load(totals + vector * kLanes);
     if constexpr (kHasOffsets) total = mul_add(weights.offsets[vector], input_total, total);
+    if constexpr (Products::kIsAsymmetric)
+      total = mul_add(weights.scaled_sums[vector], splat(inputs.offset), total);
     store(Products::add_scaled(total, sums[v], weights.scales[vector], input_scale),
           totals + vector * kLanes);
   }
@@ -175,8 +206,9 @@ __attribute__((noinline)) void multiply_packed(const PanelProduct& product) {
         rows, block, 0, has_offsets, product.sums,
         [&](int quad, int vector)
             __attribute__((always_inline)) { return codes.decode(opaque(packed), quad, vector); },
-        [&](int /*part*/) __attribute__((always_inline))->const PartScales& {
+        [&]([[maybe_unused]] int part) __attribute__((always_inline))->const PartScales& {
           reader.read_scales(scales);
+          if constexpr (Format::Products::kIsAsymmetric) sum_codes<Format>(opaque(packed), part, scales);
           return scales;
         });
   }
@@ -209,7 +241,10 @@ __attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling&
     auto& block = run.blocks[index];
     prefetch.advance<0, false>();
     const std::byte* packed = reader.next_block();
-    for (PartScales& scales : block.scales) reader.read_scales(scales);
+    for (int part = 0; part < Format::Products::kParts; ++part) {
+      reader.read_scales(block.scales[part]);
+      if constexpr (Format::Products::kIsAsymmetric) sum_codes<Format>(packed, part, block.scales[part]);
+    }
     SLUICE_UNROLL_IF_TUNED
     for (int v = 0; v < kPanelVectors; ++v) {
       Words quads[kBlockQuads];

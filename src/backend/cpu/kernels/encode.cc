@@ -38,6 +38,43 @@ class Int8Rounding {
   float scale_;
 };
 
+// The same for a block with a zero point: a value is (its code + `zero_code`) * `scale`.
+class AsymmetricRounding {
+ public:
+  SLUICE_INLINE AsymmetricRounding(const float* values, int count) : values_(values) {
+    Ints highs{};
+    Ints lows{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints bits = load<Ints>(values + i, count - i);
+      highs = max(highs, bits);
+      lows = max(lows, bits ^ INT32_MIN);
+    }
+    const float high = bits_as<float>(max_lane(highs)) / 2;
+    const float low = bits_as<float>(max_lane(lows)) / 2;
+    const float reach = high + low;
+    const bool finite = reach <= std::numeric_limits<float>::max();
+    const bool zero = !finite || reach < kSmallestInt8Peak;
+    count_ = zero ? 0 : count;
+    multiplier_ = zero ? 0 : kAsymmetricReach / reach;
+    scale_ = !finite ? std::numeric_limits<float>::quiet_NaN() : zero ? 0 : reach / kAsymmetricReach;
+    shifted_zero_ = zero ? kRoundingShift : (high - low) * multiplier_ + kRoundingShift;
+  }
+
+  float scale() const { return scale_; }
+  float zero_code() const { return shifted_zero_ - kRoundingShift; }
+  SLUICE_INLINE Ints codes(int first) const {
+    const Floats shifted = load(values_ + first, count_ - first) * multiplier_ + kRoundingShift;
+    return bits_as<Ints>(shifted) - bits_as<int32_t>(shifted_zero_);
+  }
+
+ private:
+  const float* values_;
+  int count_;
+  float multiplier_;
+  float scale_;
+  float shifted_zero_;
+};
+
 template <typename CodesAt>
 SLUICE_INLINE void store_int8_row(int cols, float scale, std::byte* encoded, CodesAt codes_at) {
   auto* codes = reinterpret_cast<Int8Format::Input*>(encoded + sizeof(RowHeader));
@@ -53,8 +90,8 @@ InputBlock& block_of(std::byte* encoded, int first) {
   return reinterpret_cast<InputBlock*>(encoded + sizeof(RowHeader))[first / kScaleBlock];
 }
 
-template <typename Format>
-SLUICE_INLINE void store_block(const Int8Rounding& rounding, int first, InputBlock& out) {
+template <typename Format, typename Rounding>
+SLUICE_INLINE void store_block(const Rounding& rounding, int first, InputBlock& out) {
   int32_t wide[kScaleBlock];
   SLUICE_UNROLL
   for (int i = 0; i < kScaleBlock; i += kLanes) store(rounding.codes(first + i), wide + i);
@@ -66,7 +103,15 @@ SLUICE_INLINE void store_block(const Int8Rounding& rounding, int first, InputBlo
 template <typename Format>
 void encode_by_blocks(const float* row, int cols, std::byte* encoded) {
   for (int i = 0; i < cols; i += kScaleBlock) {
-    store_block<Format>({row + i, std::min(cols - i, kScaleBlock)}, 0, block_of(encoded, i));
+    InputBlock& block = block_of(encoded, i);
+    const int count = std::min(cols - i, kScaleBlock);
+    if constexpr (Format::Products::kIsAsymmetric) {
+      const AsymmetricRounding rounding(row + i, count);
+      store_block<Format>(rounding, 0, block);
+      block.add_offset(rounding.zero_code() * rounding.scale());
+    } else {
+      store_block<Format>(Int8Rounding(row + i, count), 0, block);
+    }
   }
 }
 

@@ -23,7 +23,7 @@ constexpr int kMaxInterleavedRows = 0;
 #endif
 
 template <typename Format>
-PanelWalk pace_for(int rows, size_t panel_bytes, size_t span_bytes) {
+PanelWalk walk_for(int rows, size_t panel_bytes, size_t span_bytes) {
   if (rows <= kMaxInterleavedRows && span_bytes <= 2 << 10)
     return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
@@ -127,7 +127,7 @@ void multiply(const Gemm& gemm) {
       span_steps * kPanelStepBytes<Format> + kPanelWidth * span_scale_bytes(matrix.scaling);
   const int k_steps =
       round_up(ceil_div(matrix.cols, Format::kGroup), Scaled<Format> ? kBlockSteps : 1);
-  const PanelWalk walk = pace_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
+  const PanelWalk walk = walk_for<Format>(gemm.rows, matrix.panel_bytes, span_bytes);
   const auto chunk_k_steps = static_cast<int>(walk.chunk_bytes / span_bytes) * span_steps;
   alignas(64) float all_sums[kMaxGemmRows * kPanelWidth];  // [ways, rows, kPanelWidth]
 
