@@ -6,13 +6,16 @@
 # make test-arm   the Arm kernels, cross-compiled and run under qemu
 # make lint    formatters, linters and type checks
 # make wheel   a manylinux wheel in dist/; `make test-wheel` also installs it and runs its self-test
-# make gpu-check   check and time the CUDA back end, with no network or .venv; ARGS=--help for more
+# make gpu-check   check and time the CUDA back end, with the logs and a table in LOGS
+# make gpu-kit   only prepare that check, as build/gpu-kit, for a machine with no network or compiler
+# make gpu-rehearsal   run the kit on the emulated GPU
 # make ascend-check   the slow tests of the Ascend back end too, on the stand-in for CANN
 # make ascend-abi  compare the Ascend back end's declarations with Huawei's headers
 
 PYTHON ?= python3
 BUILD ?= build/release
 CMAKE_ARGS ?=
+LOGS ?= build/gpu-logs
 PROMPT ?= Explain in two sentences why the sky is blue.
 
 VENV := $(CURDIR)/.venv
@@ -30,7 +33,7 @@ CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|
 
 .PHONY: setup setup-reference run test configure-tests build-tests test-cpp test-python \
 	build-sanitized test-sanitized build-races test-races test-arm lint lint-python lint-cpp format \
-	wheel test-wheel gpu-check cann-stand-in ascend-check ascend-abi clean
+	wheel test-wheel gpu-kit gpu-check gpu-rehearsal cann-stand-in ascend-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -129,8 +132,20 @@ test-wheel: wheel
 		mv build/wheel/repaired/*.whl "$$scratch" && rm -r build/wheel && cd "$$scratch" && \
 		python -m venv . && bin/pip install --quiet --no-compile ./*.whl && bin/sluice selftest
 
-gpu-check:
-	$(PYTHON) tools/gpu_check.py $(ARGS)
+gpu-kit: setup .venv/installed-test
+	cmake -B $(BUILD) -DSLUICE_BUILD_GPU_CHECK=ON --log-level=WARNING
+	cmake --build $(BUILD) --target sluice_gpu_check sluice_cuda_moe_bench
+	tools/make_gpu_kit.sh $(BUILD) $(BUILD) build/gpu-kit
+
+gpu-check: gpu-kit
+	python build/gpu-kit "$(LOGS)" $(ARGS)
+
+# As on a bare machine: away from the sources, with no package, no PATH and no other variable.
+gpu-rehearsal: configure-tests .venv/installed-test
+	cmake --build $(BUILD) --target sluice_emulated_gpu_check
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+		tools/make_gpu_kit.sh $(BUILD) $(BUILD)/emulated "$$scratch/kit" && cd "$$scratch" && \
+		python -m venv --without-pip . && env -i bin/python kit "$(abspath $(LOGS))" --emulated $(ARGS)
 
 cann-stand-in: configure-tests
 	cmake --build $(BUILD) --target sluice_cann

@@ -1,7 +1,7 @@
-"""Times the 35B MoE layer in PyTorch and Triton under CUDA graphs, and prints one JSON object.
+"""Times the 35B MoE layer in PyTorch and Triton under CUDA graphs, and prints JSON lines.
 
 A call goes from BF16 rows and their routing to the weighted sum, added to an FP32 residual.
-Each entry of `results` has `variant`, `format` and `tokens`, and then `microseconds` or `failure`.
+Each line has `variant`, `format` and `tokens`, and then `microseconds` or `failure`.
 """
 
 import itertools
@@ -108,15 +108,9 @@ def main() -> None:
         sys.exit("PyTorch finds no CUDA device")
     torch.set_default_device("cuda")
     torch.manual_seed(0)
-    results: list[Record] = []
-    report = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
-    try:
-        for weight_format in ERROR_LIMITS:
-            for record in measure_format(Shape(), weight_format):
-                results.append(record)
-    finally:
-        # A fault on the device fails all later work, but what came before it stands.
-        print(json.dumps(report | {"results": results}))
+    for weight_format in ERROR_LIMITS:
+        for record in measure_format(Shape(), weight_format):
+            print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

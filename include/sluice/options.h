@@ -44,6 +44,12 @@ struct EngineOptions {
   std::optional<std::string> hf_overrides;
   // The share of a device's memory that the engine may fill: above 0, and at most 1.
   std::optional<double> gpu_memory_utilization;
+
+  // Where a device can, it replays short steps as graphs, starts a kernel before the one ahead of
+  // it has ended, and is given the next step while one runs. Each changes only the speed.
+  bool enforce_eager = false;  // no graphs
+  bool overlap_launches = true;
+  bool async_scheduling = true;
 };
 
 inline constexpr int kMaxLogprobs = 20;

@@ -33,6 +33,9 @@ class EngineOptions(TypedDict, total=False):
     expert_placement: str | os.PathLike[str] | None
     hf_overrides: Mapping[str, Any] | None
     gpu_memory_utilization: float | None
+    enforce_eager: bool | None
+    overlap_launches: bool | None
+    async_scheduling: bool | None
     revision: str | None
 
 

@@ -26,18 +26,22 @@ class ExpertBackend {
                                     const ResidualAdd& add) = 0;
   // Throws DeviceError if work that has finished on the device waited for a rank in vain.
   virtual void check_ranks() const {}
+  // Gives up access to the other ranks' memory. All ranks call it together, after their last step.
+  virtual void disconnect() {}
 };
 
+// Takes from a step's logits what the step asks for.
 class Sampler {
  public:
   virtual ~Sampler() = default;
 
   // While loading.
-  virtual void reserve(int /*vocab_size*/) {}
-  // One token for each request, from the row of `logits` with its index, which it may overwrite.
-  // It waits for queued work.
-  virtual void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
-                      std::span<Token> tokens) = 0;
+  virtual void reserve(int vocab_size, int max_outputs) = 0;
+  // It may overwrite the logits, and may only queue the work. Where the profile `runs_ahead`, one
+  // more step may be submitted before this one is collected, unless this one returns logits.
+  virtual void submit(Buffer& logits, const Step& step) = 0;
+  // Waits for the oldest step. The samples last until the next call of either method.
+  virtual Samples collect() = 0;
 };
 
 // The best rates that a device reaches on loops that do nothing else. A multiply-add is two ops.

@@ -158,7 +158,10 @@ void bind_options(nb::module_& module) {
       .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
       .def_rw("expert_placement", &EngineOptions::expert_placement)
       .def_rw("hf_overrides", &EngineOptions::hf_overrides)
-      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization);
+      .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
+      .def_rw("enforce_eager", &EngineOptions::enforce_eager)
+      .def_rw("overlap_launches", &EngineOptions::overlap_launches)
+      .def_rw("async_scheduling", &EngineOptions::async_scheduling);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())

@@ -202,6 +202,13 @@ void PrefixCache::snapshot_now(SequenceCache& sequence, bool likely) {
   snapshots_.start_reading(sequence.read_slot);
 }
 
+// Whatever may take the old slot runs after the step that reads it.
+void PrefixCache::leave_snapshot(SequenceCache& sequence, const BranchPoint& point,
+                                 int32_t next_slot) {
+  keep_snapshot(sequence, point, sequence.slot);
+  sequence.slot = sequence.read_slot = next_slot;
+}
+
 void PrefixCache::stop_reading(SequenceCache& sequence) {
   if (sequence.read_slot != sequence.slot)
     snapshots_.stop_reading(std::exchange(sequence.read_slot, sequence.slot));

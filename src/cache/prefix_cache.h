@@ -78,6 +78,8 @@ class PrefixCache {
   void roll_back(SequenceCache& sequence, int32_t slot);
   // Keeps the sequence's present state, with no copy: its next step writes to another slot.
   void snapshot_now(SequenceCache& sequence, bool likely);
+  // The same where that step is already scheduled, and writes to a slot from `slot_for`.
+  void leave_snapshot(SequenceCache& sequence, const BranchPoint& point, int32_t next_slot);
 
   // What it computed stays cached, and its state becomes a snapshot.
   void free(SequenceCache& sequence);

@@ -29,7 +29,8 @@ struct Measurement {
 // keep the routing spread, where a greedy loop could settle on a few experts.
 class Workload {
  public:
-  Workload(EngineCore& core, int vocab_size) : core_(core), vocab_size_(vocab_size) {}
+  Workload(EngineCore& core, const Plan& plan)
+      : core_(core), vocab_size_(plan.vocab_size), runs_ahead_(plan.execution.async_scheduling) {}
 
   Measurement prefill(int tokens) {
     Measurement measurement;
@@ -40,6 +41,23 @@ class Workload {
   }
 
   Measurement decode(int steps, int depth, int batch, int longest_output) {
+    Measurement measurement;
+    while_decoding(depth, batch, longest_output, [&] {
+      for (int step = 0; step < steps; ++step) timed_step(measurement);
+    });
+    if (!runs_ahead_) return measurement;
+    // The device worked on while those steps' experts were counted, so others are timed.
+    while_decoding(depth, batch, longest_output, [&] {
+      core_.iterate();
+      const auto start = Clock::now();
+      for (int step = 0; step < steps; ++step) core_.iterate();
+      measurement.seconds = seconds_since(start);
+    });
+    return measurement;
+  }
+
+ private:
+  void while_decoding(int depth, int batch, int longest_output, FunctionRef<void()> work) {
     std::vector<std::unique_ptr<Sequence>> sequences;
     sequences.reserve(batch);
     for (int i = 0; i < batch; ++i) sequences.push_back(start(std::max(depth, 1), longest_output));
@@ -49,16 +67,14 @@ class Workload {
       while (sequence->length() == sequence->prompt_length && !sequence->finished())
         timed_step(untimed);
     }
-
-    Measurement measurement;
-    for (int step = 0; step < steps; ++step) timed_step(measurement);
+    work();
     for (const auto& sequence : sequences) sequence->cancelled = true;
-    core_.scheduler.free_finished();
+    for (core_.scheduler.free_finished(); !core_.scheduler.idle(); core_.scheduler.free_finished())
+      core_.iterate();
+    kept_rows_ = kept_rows();
     for (const auto& sequence : sequences) check_health(*sequence);
-    return measurement;
   }
 
- private:
   std::unique_ptr<Sequence> start(int prompt_length, int max_tokens) {
     Request request;
     for (int i = 0; i < prompt_length; ++i)
@@ -121,6 +137,7 @@ class Workload {
 
   EngineCore& core_;
   int vocab_size_;
+  bool runs_ahead_;
   uint64_t draws_ = 0;
   int64_t kept_rows_ = 0;
 };
@@ -156,7 +173,7 @@ int longest_output(const BenchmarkOptions& benchmark, const EngineOptions& optio
   const int64_t waiting = ceil_div<int64_t>(
       prompts, std::max(options.max_num_batched_tokens.value() - benchmark.batch + 1, 1));
   const int64_t per_step = 1 + std::clamp(options.num_speculative_tokens.value_or(0), 0, 64);
-  return static_cast<int>(std::min<int64_t>(benchmark.decode * per_step + 1 + waiting, 1 << 25));
+  return static_cast<int>(std::min<int64_t>(benchmark.decode * per_step + 2 + waiting, 1 << 25));
 }
 
 // Unless the user has chosen, the caches are just large enough for the workloads. It sets the
@@ -316,7 +333,7 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
     EngineCore core(plan, ranks->load(std::move(checkpoint), planned, plan, progress));
     const ScopedAffinity pinned = ranks->pin_to_own_node();
     load_seconds = seconds_since(start);
-    Workload workload(core, spec.vocab_size);
+    Workload workload(core, plan);
     const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;
     workload.prefill(std::clamp(longest, 1, plan.limits.max_batched_tokens));  // warms up
     for (const BenchmarkOptions& benchmark : benchmarks)

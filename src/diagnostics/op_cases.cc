@@ -324,7 +324,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
 }
 
 // The logits take only 256 values, so ties abound. The last row is poisoned.
-OpResult sample_case(Backend& backend, SamplingMetadata request, bool steered) {
+OpResult sample_case(Backend& backend, SamplingMetadata request, bool steered, int top_logprobs) {
   constexpr int kVocabulary = 1237;
   constexpr int kRows = kOpCaseLimits.max_outputs;
   std::vector<Token> history;
@@ -341,17 +341,28 @@ OpResult sample_case(Backend& backend, SamplingMetadata request, bool steered) {
   }
   request.biases = biases;
   request.allowed = allowed;
-  std::vector<SamplingMetadata> requests(kRows, request);
-  for (int row = 0; row < kRows; ++row) requests[row].draw = static_cast<float>(row) * 0.0331F;
-  requests.back().draw = 0;
+  Step step;
+  for (int row = 0; row < kRows; ++row) {
+    request.draw = static_cast<float>(row % (kRows - 1)) * 0.0331F;
+    LogitsRequest& wanted = step.add_logits_request(request);
+    if (row % 5 != 0) wanted.top_logprobs = top_logprobs;
+    if (steered && row % 7 == 1) wanted.forced_token = row;
+    if (!steered || row % 3 != 0) continue;
+    wanted.stop_tokens = {step.token_lists.size(), kVocabulary / 2};
+    for (Token token = 1; token < kVocabulary; token += 2) step.token_lists.push_back(token);
+    wanted.stop_replacement = 4;
+  }
 
   std::vector<float> values = random_rows("logits", kRows, kVocabulary, 3);
   values.back() = kNaN;
-  std::vector<Token> tokens(kRows);
-  backend.sampler->reserve(kVocabulary);
-  backend.sampler->sample(*filled(backend, BufferKind::kLogits, kVocabulary, values), requests,
-                          tokens);
-  return {.cols = 1, .values = {tokens.begin(), tokens.end()}};
+  const auto logits = filled(backend, BufferKind::kLogits, kVocabulary, values);
+  backend.sampler->reserve(kVocabulary, kRows);
+  backend.sampler->submit(*logits, step);
+  const Samples samples = backend.sampler->collect();
+  OpResult result = {.cols = 1, .values = {samples.tokens.begin(), samples.tokens.end()}};
+  for (const TokenLogprob& entry : samples.logprobs)
+    result.values.insert(result.values.end(), {static_cast<float>(entry.token), entry.logprob});
+  return result;
 }
 
 class CaseList {
@@ -469,7 +480,7 @@ class CaseList {
 
   void add_sampling() {
     const auto add_sample = [&](const std::string& name, float temperature, int top_k, float top_p,
-                                float min_p, bool penalised = false, bool steered = false) {
+                                float min_p, bool penalised = false, bool steered = false, int top_logprobs = kNoLogprobs) {
       SamplingMetadata request;
       request.temperature = temperature;
       request.top_k = top_k;
@@ -480,7 +491,8 @@ class CaseList {
         request.presence_penalty = -0.25F;
         request.frequency_penalty = 0.125F;
       }
-      add("sample, " + name, 0, sample_case, request, steered);
+      const double limit = top_logprobs == kNoLogprobs ? 0 : kFp32Rounding;
+      add("sample, " + name, limit, sample_case, request, steered, top_logprobs);
     };
     add_sample("greedy", 0, 0, 1, 0);
     add_sample("greedy with penalties", 0, 0, 1, 0, true);
@@ -491,6 +503,8 @@ class CaseList {
     add_sample("greedy with biases and a mask", 0, 0, 1, 0, false, true);
     add_sample("temperature with biases and a mask", 1.3F, 0, 1, 0, false, true);
     add_sample("all together", 0.6F, 700, 0.83F, 0.1F, true, true);
+    add_sample("with its logprob", 1.3F, 0, 1, 0, false, false, 0);
+    add_sample("all together with logprobs", 0.6F, 700, 0.83F, 0.1F, true, true, kMaxLogprobs);
   }
 
   std::vector<MatrixKind> formats_;

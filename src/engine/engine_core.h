@@ -13,18 +13,24 @@ struct EngineCore {
   EngineCore(const Plan& plan, std::unique_ptr<Executor> loaded)
       : factory(plan), scheduler(plan), executor(std::move(loaded)) {}
 
-  // Runs a step of the model, and any of the MTP head. False if no sequence can go on. It allocates
-  // only for steps and messages that outgrow all before them.
+  // Runs a step of the model, and any of the MTP head. False if no sequence can go on. It may leave
+  // the next step running. It allocates only for steps and messages that outgrow all before them.
   bool iterate() {
-    std::span<const Step> steps = scheduler.schedule();
-    if (steps.empty()) return false;
-    for (; !steps.empty(); steps = scheduler.update(executor->collect())) executor->submit(steps);
+    if (!scheduler.is_ahead() && !submit(scheduler.schedule())) return false;
+    submit(scheduler.schedule_ahead());
+    while (submit(scheduler.update(executor->collect()))) continue;
     return true;
   }
 
   const SequenceFactory factory;
   Scheduler scheduler;
   const std::unique_ptr<Executor> executor;
+
+ private:
+  bool submit(std::span<const Step> steps) const {
+    if (!steps.empty()) executor->submit(steps);
+    return !steps.empty();
+  }
 };
 
 }  // namespace sluice

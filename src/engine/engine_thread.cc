@@ -113,7 +113,7 @@ void EngineThread::publish() {
   std::erase_if(active_, [&](const std::shared_ptr<RequestState>& state) {
     const Sequence& sequence = *state->sequence;
     const int generated = sequence.length() - sequence.prompt_length;
-    if (generated == state->published && !sequence.finished()) return false;
+    if (sequence.finished() ? sequence.is_in_flight : generated == state->published) return false;
     state->published = generated;
     state->finish_reason = sequence.finish_reason;
     state->error = sequence.error;

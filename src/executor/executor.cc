@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "base/progress.h"
+#include "sluice/error.h"
 
 namespace sluice {
 namespace {
@@ -11,8 +12,15 @@ namespace {
 enum class Command : int32_t {
   kStep,        // then a step; the answer is its samples
   kExpertLoad,  // the answer is an array for each MoE layer
+  kDisconnect,
   kStop,
 };
+
+void command_workers(Transport& transport, Command command) {
+  Message message;
+  message.put(command);
+  for (int rank = 1; rank < transport.size(); ++rank) message.send(transport, rank);
+}
 
 void put_step(const Step& step, Message& message) {
   message.put(step.pass);
@@ -38,7 +46,19 @@ Executor::Executor(Checkpoint checkpoint, const Plan& plan, Backend backend, Tra
       messages_(plan.ranks),
       samples_(plan.ranks) {}
 
+// After a step that failed, the workers cannot be counted on.
+Executor::~Executor() {
+  if (transport_ == nullptr || uncollected_steps_ > 0) return;
+  try {
+    command_workers(*transport_, Command::kDisconnect);
+    backend().experts->disconnect();
+  } catch (const DeviceError& error) {
+    transport_->fail(error.what());
+  }
+}
+
 void Executor::submit(std::span<const Step> steps) {
+  ++uncollected_steps_;
   for (int rank = 1; rank < std::ssize(steps); ++rank) {
     Message& message = messages_[rank];
     message.clear();
@@ -46,18 +66,18 @@ void Executor::submit(std::span<const Step> steps) {
     put_step(steps[rank], message);
     message.send(*transport_, rank);
   }
-  own_step_ = &steps.front();
-  runner_.forward(*own_step_);
+  runner_.submit(steps.front());
 }
 
 std::span<const Samples> Executor::collect() {
-  samples_.front() = runner_.sample(*own_step_);
+  samples_.front() = runner_.collect();
   for (int rank = 1; rank < std::ssize(samples_); ++rank) {
     Message& message = messages_[rank];
     message.receive(*transport_, rank);
     samples_[rank] = {message.take_array<Token>(), message.take_array<TokenLogprob>(),
                       message.take_array<float>()};
   }
+  --uncollected_steps_;
   return samples_;
 }
 
@@ -82,14 +102,18 @@ void run_steps(Transport& transport, ModelRunner& runner) {
     message.receive(transport, 0);
     const Command command = message.take_array<Command>().front();
     if (command == Command::kStop) return;
+    if (command == Command::kDisconnect) {
+      runner.backend().experts->disconnect();
+      continue;
+    }
     if (command == Command::kStep) take_step(message, step);
     message.clear();
     if (command == Command::kExpertLoad) {
       for (const std::vector<int64_t>& load : runner.decoder().expert_load())
         message.put_array(std::span(load));
     } else {
-      runner.forward(step);
-      const Samples samples = runner.sample(step);
+      runner.submit(step);
+      const Samples samples = runner.collect();
       message.put_array(samples.tokens);
       message.put_array(samples.logprobs);
       message.put_array(samples.logits);
@@ -99,10 +123,6 @@ void run_steps(Transport& transport, ModelRunner& runner) {
   }
 }
 
-void stop_workers(Transport& transport) {
-  Message stop;
-  stop.put(Command::kStop);
-  for (int rank = 1; rank < transport.size(); ++rank) stop.send(transport, rank);
-}
+void stop_workers(Transport& transport) { command_workers(transport, Command::kStop); }
 
 }  // namespace sluice

@@ -14,10 +14,13 @@ class Executor {
   // `transport` is null for one rank. The other ranks must come to `run_steps`.
   Executor(Checkpoint checkpoint, const Plan& plan, Backend backend, Transport* transport = nullptr,
            const LoadProgress& progress = {});
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
 
-  // Takes a step for each rank. They must last until `collect`.
+  // Takes a step for each rank. With `async_scheduling`, a second may wait behind the first.
   void submit(std::span<const Step> steps);
-  // The samples of each rank, which last until the next call of any method.
+  // The samples of each rank for the oldest step, which last until the next call of any method.
   std::span<const Samples> collect();
 
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
@@ -27,7 +30,7 @@ class Executor {
  private:
   ModelRunner runner_;
   Transport* transport_;
-  const Step* own_step_ = nullptr;
+  int uncollected_steps_ = 0;
   std::vector<Message> messages_;  // by rank
   std::vector<Samples> samples_;
 };

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <span>
-#include <vector>
+#include <utility>
 
 #include "backend/backend.h"
 #include "model/decoder.h"
@@ -13,27 +12,25 @@ class ModelRunner {
  public:
   // The back end must have been made for this plan.
   ModelRunner(Checkpoint checkpoint, const Plan& plan, Backend backend,
-              const LoadProgress& progress = {});
+              const LoadProgress& progress = {})
+      : backend_(std::move(backend)), decoder_(backend_, checkpoint, plan, progress) {
+    backend_.sampler->reserve(plan.vocab_size, plan.limits.max_outputs);
+  }
 
-  // It may only queue the work.
-  void forward(const Step& step) { logits_ = &decoder_.forward(step); }
-  // Of the same step. The samples last until the next call.
-  Samples sample(const Step& step);
+  // These two are as the Sampler's.
+  void submit(const Step& step) { backend_.sampler->submit(decoder_.forward(step), step); }
+  Samples collect() {
+    const Samples samples = backend_.sampler->collect();
+    backend_.experts->check_ranks();
+    return samples;
+  }
 
   const Backend& backend() const { return backend_; }
   const Decoder& decoder() const { return decoder_; }
 
  private:
-  void add_logprobs(std::span<const float> row, Token token, int top_logprobs);
-
-  size_t vocab_size_;
   Backend backend_;
   Decoder decoder_;
-  Buffer* logits_ = nullptr;
-  std::vector<SamplingMetadata> sampling_;
-  std::vector<Token> tokens_;
-  std::vector<TokenLogprob> logprobs_;
-  std::vector<float> raw_rows_;  // those that are returned, and then those that want logprobs
 };
 
 }  // namespace sluice

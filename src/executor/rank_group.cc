@@ -59,6 +59,7 @@ struct WorkerConfig {
               options.max_num_batched_tokens, options.enable_prefix_caching,
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,
+              options.enforce_eager, options.overlap_launches, options.async_scheduling,
               host_cpus, available_bytes, total_bytes, sharing_ranks, shares_memory, model, plan);
   }
 

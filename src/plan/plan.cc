@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "plan/exchange.h"
+#include "plan/execution.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/sizing.h"
@@ -142,6 +143,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   plan.reasons["state.recurrent_dtype"] = "rounding the state would compound with every token";
   if (!profile.recurrent_state_remark.empty())
     plan.reasons["state.recurrent_dtype"] += "; " + profile.recurrent_state_remark;
+  plan_execution(options, plan);
   return plan;
 }
 
@@ -161,6 +163,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
   plan_speculation(checkpoint, options, plan);
+  plan_execution(options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
 }
@@ -211,6 +214,9 @@ std::string Plan::json() const {
   const char* method = speculation.uses_head ? "mtp" : "lookup";
   json["speculation"] = {{"method", speculation.tokens > 0 ? method : "none"},
                          {"num_speculative_tokens", speculation.tokens}};
+  json["execution"] = {{"graphs", execution.graphs},
+                       {"overlap_launches", execution.overlap_launches},
+                       {"async_scheduling", execution.async_scheduling}};
   json["sampling"] = sampling_json(sampling);
   json["state"] = {{"kv_dtype", dtype_name(state.kv_dtype)},
                    {"conv_dtype", dtype_name(state.conv_dtype)},

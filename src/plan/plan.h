@@ -54,6 +54,13 @@ struct SpeculationPlan {
   int64_t weight_bytes = 0;  // on the rank with the most
 };
 
+// What keeps a device from waiting for the host.
+struct ExecutionPlan {
+  bool graphs = false;            // short steps are recorded and replayed
+  bool overlap_launches = false;  // a kernel may start before the one ahead of it has ended
+  bool async_scheduling = false;  // a decode step is queued while the one before it runs
+};
+
 struct StatePlan {
   DType kv_dtype = DType::kBf16;
   DType conv_dtype = DType::kF32;
@@ -103,6 +110,7 @@ struct Plan {
   std::vector<ModulePlan> modules;
   std::optional<MoePlan> moe;
   SpeculationPlan speculation;
+  ExecutionPlan execution;
   StatePlan state;
   Limits limits;
   MemoryPlan memory;

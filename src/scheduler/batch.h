@@ -23,6 +23,7 @@ struct ScheduledSequence {
   int outputs = 0;
   int drafts = 0;          // its last rows, too
   Slice draft_slots = {};  // of the Drafter's
+  int32_t slot_ahead = kNoSlot;  // which the step after writes, if that is already scheduled
 };
 
 // What a step still has room for.

@@ -60,8 +60,7 @@ bool add_branch_point(Sequence& sequence, int length) {
   return true;
 }
 
-std::optional<BranchPoint> current_branch_point(const Sequence& sequence, int rows) {
-  const int length = sequence.computed;
+std::optional<BranchPoint> branch_point_at(const Sequence& sequence, int length, int rows) {
   const auto listed =
       std::ranges::lower_bound(sequence.branch_points, length, {}, &BranchPoint::length);
   if (listed != sequence.branch_points.end() && listed->length == length) return *listed;

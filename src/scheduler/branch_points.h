@@ -17,8 +17,7 @@ void find_branch_points(Sequence& sequence, std::span<const Token> message_ends,
 // the sequence has no room for more.
 bool add_branch_point(Sequence& sequence, int length);
 
-// The branch point after the tokens that are computed, the last `rows` of them just now, if there
-// is one.
-std::optional<BranchPoint> current_branch_point(const Sequence& sequence, int rows);
+// The branch point after `length` tokens, the last `rows` of them from one step, if there is one.
+std::optional<BranchPoint> branch_point_at(const Sequence& sequence, int length, int rows);
 
 }  // namespace sluice

@@ -81,11 +81,13 @@ Samples take_row(Samples& samples, const LogitsRequest& request, size_t vocab_si
 // Returns whether the next row is of use.
 bool process_row(Sequence& sequence, int position, const Samples& row) {
   const Token token = row.tokens.front();
-  if (token == kNoToken) {
+  if (token == kNoToken) sequence.is_finite = false;
+  if (sequence.finished()) return false;
+  if (!sequence.is_finite) {
     sequence.finish_reason = FinishReason::kError;
     sequence.error = "the model's logits are not finite; its weights may be damaged";
+    return false;
   }
-  if (sequence.finished()) return false;
 
   if (is_sampled(sequence, position)) {
     std::ranges::copy(row.logprobs, std::back_inserter(sequence.output_logprobs.entries));
@@ -103,15 +105,11 @@ bool process_row(Sequence& sequence, int position, const Samples& row) {
 }  // namespace
 
 LogitsRequest& request_sample(const Sequence& sequence, int position, Step& step) {
-  LogitsRequest& request = step.logits_requests.emplace_back();
-  request.sampling = sequence.sampling;
-  request.sampling.draw = uniform_draw(sequence.seed, position + 1);
-  if (sequence.sampling.has_penalties())
-    request.history =
-        Slice::appended(step.token_lists, std::span(sequence.tokens).first(position + 1));
-  request.biases = Slice::appended(step.biases, sequence.biases);
-  if (sequence.needs_mask()) request.allowed = Slice::appended(step.masks, sequence.mask);
-  return request;
+  SamplingMetadata sampling = {sequence.sampling, {}, sequence.biases, {}};
+  sampling.draw = uniform_draw(sequence.seed, position + 1);
+  if (sampling.has_penalties()) sampling.history = std::span(sequence.tokens).first(position + 1);
+  if (sequence.needs_mask()) sampling.allowed = sequence.mask;
+  return step.add_logits_request(sampling);
 }
 
 void request_logits(const ScheduledSequence& scheduled, Step& step) {
@@ -131,6 +129,16 @@ void request_logits(const ScheduledSequence& scheduled, Step& step) {
     request.top_logprobs = sequence.prompt_logprobs.top_logprobs;
     if (!request.returns_logits) request.forced_token = sequence.tokens[position + 1];
   }
+}
+
+void request_logits_ahead(const Sequence& sequence, Step& step) {
+  step.output_rows.push_back(step.rows() - 1);
+  LogitsRequest& request = request_sample(sequence, sequence.length() - 1, step);
+  request.sampling.draw = uniform_draw(sequence.seed, sequence.length() + 1);
+  request.top_logprobs = sequence.output_logprobs.top_logprobs;
+  if (!request.sampling.has_penalties()) return;
+  step.token_lists.push_back(kPendingToken);
+  ++request.history.size;
 }
 
 int process_samples(std::span<const ScheduledSequence> batch, const Step& step, Samples samples,

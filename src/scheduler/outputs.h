@@ -10,6 +10,8 @@ namespace sluice {
 LogitsRequest& request_sample(const Sequence& sequence, int position, Step& step);
 
 void request_logits(const ScheduledSequence& scheduled, Step& step);
+// For the step's last row, whose token is pending.
+void request_logits_ahead(const Sequence& sequence, Step& step);
 
 // Appends tokens and logprobs, and ends the sequences that stop or fail. Returns the tokens added.
 int process_samples(std::span<const ScheduledSequence> batch, const Step& step, Samples samples,

@@ -17,6 +17,13 @@ constexpr int kMinSharedTokens = 32;
 constexpr int kNeighbourCost = 32;
 constexpr int kQueueCost = 1024;
 
+bool can_run_ahead(const ScheduledSequence& scheduled) {
+  const Sequence& sequence = *scheduled.sequence;
+  const bool is_steered = !sequence.mask.empty() || (sequence.thinking && sequence.thinking->budget);
+  return sequence.pending() == 1 && sequence.length() + 1 < sequence.max_length &&
+         !sequence.finished() && !sequence.cancelled && !is_steered;
+}
+
 }  // namespace
 
 RankScheduler::RankScheduler(const Limits& limits) : limits_(limits), cache_(limits) {
@@ -43,7 +50,6 @@ void RankScheduler::schedule(int paced_rows, bool is_paced, Step& step) {
   step.clear();
   batch_.clear();
   prompts_.clear();
-  new_snapshots_.clear();
   budget_ = {limits_.max_batched_tokens, limits_.max_outputs};
 
   share_among_submissions();
@@ -52,6 +58,29 @@ void RankScheduler::schedule(int paced_rows, bool is_paced, Step& step) {
   admit_waiting(step.page_copies);
   schedule_prompts(is_paced ? std::min(paced_rows, budget_.rows) : budget_.rows, paced_rows);
   for (const ScheduledSequence& scheduled : batch_) append_to_step(scheduled, step);
+}
+
+bool RankScheduler::schedule_ahead(Step& step) {
+  const auto has_room = [&](const ScheduledSequence& scheduled) {
+    return scheduled.sequence->spare_positions() > 0 || cache_.add_page(*scheduled.sequence);
+  };
+  if (!waiting_.empty() || batch_.size() < running_.size() ||
+      !std::ranges::all_of(batch_, can_run_ahead) || !std::ranges::all_of(batch_, has_room))
+    return false;
+
+  step.clear();
+  for (ScheduledSequence& scheduled : batch_) {
+    const Sequence& sequence = *scheduled.sequence;
+    const int position = sequence.length();
+    // A state that is to be a snapshot must stay where the running step leaves it.
+    const auto point = branch_point_at(sequence, position, /*rows=*/1);
+    const int32_t new_slot = point ? cache_.slot_for(*point) : kNoSlot;
+    const StateWrite write = {position, new_slot != kNoSlot ? new_slot : sequence.slot};
+    scheduled.slot_ahead = write.slot;
+    step.add_sequence({&kPendingToken, 1}, position, sequence.pages, sequence.slot, {&write, 1});
+    request_logits_ahead(sequence, step);
+  }
+  return true;
 }
 
 // A large submission must not keep others waiting. Each step moves at most one place between two.
@@ -203,9 +232,9 @@ void RankScheduler::append_to_step(const ScheduledSequence& scheduled, Step& ste
 
 void RankScheduler::complete() {
   auto snapshot = new_snapshots_.begin();
-  for (const ScheduledSequence& scheduled : batch_) {
+  for (ScheduledSequence& scheduled : batch_) {
     Sequence& sequence = *scheduled.sequence;
-    const bool failed = sequence.finish_reason == FinishReason::kError;
+    const bool failed = !sequence.is_finite;
     const int rows = failed ? 0 : scheduled.kept_rows();
     totals_.computed_tokens += scheduled.rows;
     if (!failed) cache_.advance(sequence, rows);
@@ -214,15 +243,22 @@ void RankScheduler::complete() {
       failed ? cache_.release(snapshot->slot)
              : cache_.keep_snapshot(sequence, snapshot->point, snapshot->slot);
     }
-    if (failed) cache_.discard(sequence);
-    if (sequence.finished()) continue;
-    if (const auto point = current_branch_point(sequence, rows))
+    const auto point = branch_point_at(sequence, sequence.computed, rows);
+    const int32_t slot_ahead = std::exchange(scheduled.slot_ahead, kNoSlot);
+    sequence.is_in_flight = slot_ahead != kNoSlot;
+    if (sequence.is_in_flight && slot_ahead != sequence.slot) {
+      failed ? cache_.release(slot_ahead) : cache_.leave_snapshot(sequence, point.value(), slot_ahead);
+    }
+    if (failed && sequence.is_allocated()) cache_.discard(sequence);
+    if (point && !sequence.is_in_flight && !sequence.finished())
       cache_.snapshot_now(sequence, point->likely);
   }
+  new_snapshots_.clear();
 }
 
 void RankScheduler::free_finished() {
   const auto has_ended = [&](Sequence* sequence) {
+    if (sequence->is_in_flight) return false;
     if (sequence->cancelled && !sequence->finished())
       sequence->finish_reason = FinishReason::kCancelled;
     return sequence->finished();

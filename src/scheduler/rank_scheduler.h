@@ -24,6 +24,9 @@ class RankScheduler {
   // Prompts get only `paced_rows` if `is_paced`, or if they would otherwise hold up an interactive
   // request's first token.
   void schedule(int paced_rows, bool is_paced, Step& step);
+  // While a step runs: the next token of each of its sequences, if nothing else is to be done and
+  // none needs the host to see its token first. One that ends meanwhile computes a spare row.
+  bool schedule_ahead(Step& step);
   // Call once the step has run, and its tokens and errors are in the sequences.
   void complete();
   void free_finished();

@@ -10,6 +10,7 @@ Scheduler::Scheduler(const Plan& plan)
       speculator_(plan, ranks_),
       steps_(make_steps(plan)) {
   for (int rank = 0; rank < plan.ranks; ++rank) ranks_.emplace_back(plan.limits);
+  if (plan.execution.async_scheduling) steps_ahead_ = make_steps(plan);
 }
 
 void Scheduler::add(Sequence& sequence) {
@@ -33,6 +34,11 @@ std::span<const Step> Scheduler::schedule() {
   return finish_steps(steps_);
 }
 
+std::span<const Step> Scheduler::schedule_ahead() {
+  is_ahead_ = !steps_ahead_.empty() && ranks_.front().schedule_ahead(steps_ahead_.front());
+  return is_ahead_ ? finish_steps(steps_ahead_) : std::span<const Step>();
+}
+
 std::span<const Step> Scheduler::update(std::span<const Samples> samples) {
   for (size_t rank = 0; rank < ranks_.size() && !is_drafting_; ++rank) {
     totals_.generated_tokens +=
@@ -47,6 +53,11 @@ std::span<const Step> Scheduler::update(std::span<const Samples> samples) {
   for (RankScheduler& rank : ranks_) rank.complete();
   ++totals_.steps;
   pacer_.observe(max_prompt_rows_, seconds_since(start_));
+  if (is_ahead_) {
+    steps_.swap(steps_ahead_);
+    start_ = Clock::now();
+    max_prompt_rows_ = 0;
+  }
   return {};
 }
 

@@ -23,6 +23,10 @@ class Scheduler {
 
   // A step of the model for each rank, or none if no sequence can go on.
   std::span<const Step> schedule();
+  // Before `update`, with `async_scheduling`: the step after that one, if the same sequences will
+  // only decode. It takes the place of the next iteration's `schedule`.
+  std::span<const Step> schedule_ahead();
+  bool is_ahead() const { return is_ahead_; }
   // Returns the steps of the MTP head that must follow, if any.
   std::span<const Step> update(std::span<const Samples> samples);
 
@@ -36,6 +40,8 @@ class Scheduler {
   Pacer pacer_;
   Speculator speculator_;
   std::vector<Step> steps_;
+  std::vector<Step> steps_ahead_;  // empty without `async_scheduling`
+  bool is_ahead_ = false;
   EngineStats totals_;
 
   // Of the present iteration.

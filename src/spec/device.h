@@ -81,6 +81,11 @@ struct DeviceProfile {
   // Whether its ops are chains of a vendor's operators, each of which rounds to 16 bits.
   bool chains_operators = false;
 
+  // See ExecutionPlan.
+  bool records_graphs = false;
+  bool overlaps_launches = false;
+  bool runs_ahead = false;  // it takes kPendingToken
+
   // Memory beyond the model's own sizes.
   int min_head_dim = 0;         // if not 0, heads are stored at a power of two from this up
   int head_dim_granule = 1;     // or else at a multiple of this

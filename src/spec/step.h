@@ -14,6 +14,10 @@ inline constexpr int kPageTokens = 64;
 // The CPU rewrites a recurrent state once in this many tokens, and keeps their updates until then.
 inline constexpr int kDeltaWindowTokens = 8;
 
+// In a step that runs ahead, the token of row i and the end of its history: whatever the device
+// samples for output i of the step before.
+inline constexpr Token kPendingToken = -2;
+
 // A run of one of a step's arrays.
 struct Slice {
   template <typename T>
@@ -84,6 +88,11 @@ struct Step {
     return sequence.state_writes.of(state_writes);
   }
 
+  SamplingMetadata sampling_of(const LogitsRequest& request) const {
+    return {request.sampling, request.history.of(token_lists), request.biases.of(biases),
+            request.allowed.of(masks)};
+  }
+
   void add_sequence(std::span<const Token> row_tokens, int first_position,
                     std::span<const int32_t> pages, int32_t read_slot = 0,
                     std::span<const StateWrite> writes = {}) {
@@ -95,6 +104,15 @@ struct Step {
       positions.push_back(first_position);
       rotary_positions.push_back(first_position++);
     }
+  }
+
+  LogitsRequest& add_logits_request(const SamplingMetadata& sampling) {
+    LogitsRequest& request = logits_requests.emplace_back();
+    request.sampling = sampling;
+    request.history = Slice::appended(token_lists, sampling.history);
+    request.biases = Slice::appended(biases, sampling.biases);
+    request.allowed = Slice::appended(masks, sampling.allowed);
+    return request;
   }
 
   // Calls visit(array) for each array of `step`, const or not.

@@ -18,10 +18,11 @@ class Sampling : public test::KernelSetTest {
     const auto cols = static_cast<int>(logits.size());
     const auto buffer = device.ops->make_buffer(BufferKind::kLogits, cols);
     buffer->write(cols, logits);
-    Token token = 0;
-    device.sampler->reserve(cols);
-    device.sampler->sample(*buffer, {&request, 1}, {&token, 1});
-    return token;
+    Step step;
+    step.add_logits_request(request);
+    device.sampler->reserve(cols, 1);
+    device.sampler->submit(*buffer, step);
+    return device.sampler->collect().tokens.front();
   }
 
   // What evenly spread draws choose from the probabilities 0.1, 0.4, 0.2 and 0.3.

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <deque>
+#include <map>
 #include <random>
 
 #include "base/numbers.h"
@@ -44,7 +46,8 @@ class ToyModel {
       EXPECT_EQ(cell(step.positions[sequence.first_row] - 1), hash);
     }
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-      cell(step.positions[row]) = hashes[row] = hash = hash_after(hash, step.tokens[row]);
+      const Token token = step.tokens[row] == kPendingToken ? tokens_.at(row) : step.tokens[row];
+      cell(step.positions[row]) = hashes[row] = hash = hash_after(hash, token);
       for (const StateWrite& write : step.state_writes_of(sequence)) {
         if (write.position == step.positions[row]) states_.at(write.slot) = hash;
       }
@@ -89,6 +92,14 @@ void run_iteration(Scheduler& scheduler, std::vector<ToyModel>& models) {
   scheduler.free_finished();
 }
 
+void expect_own_tokens(const Sequence& sequence) {
+  uint64_t hash = 0;
+  for (int at = 0; at < sequence.length(); ++at) {
+    ASSERT_TRUE(at < sequence.prompt_length || sequence.tokens[at] == token_after(hash));
+    hash = hash_after(hash, sequence.tokens[at]);
+  }
+}
+
 TEST(Scheduling, OnAnyRanksWithDraftsAndPreemptionGivesTheModelsOwnTokens) {
   for (const auto& [ranks, uses_head] : {std::pair(1, false), {1, true}, {3, false}, {3, true}}) {
     const Plan plan = toy_plan(ranks, uses_head);
@@ -110,16 +121,66 @@ TEST(Scheduling, OnAnyRanksWithDraftsAndPreemptionGivesTheModelsOwnTokens) {
 
     for (const auto& sequence : sequences) {
       ASSERT_EQ(sequence->length(), sequence->max_length);
-      uint64_t hash = 0;
-      for (int at = 0; at < sequence->length(); ++at) {
-        ASSERT_TRUE(at < sequence->prompt_length || sequence->tokens[at] == token_after(hash));
-        hash = hash_after(hash, sequence->tokens[at]);
-      }
+      expect_own_tokens(*sequence);
     }
     const EngineStats stats = scheduler.stats();
     EXPECT_GT(std::min({stats.accepted_tokens, stats.preemptions, stats.cached_tokens}), 0);
     EXPECT_EQ(stats.used_pages + stats.used_slots, 0);
   }
+}
+
+// Sequences end by length, by cancellation, and by a stop token or an error that shows only after
+// the next step has begun. Later ones resume from what those left in the cache.
+TEST(Scheduling, AheadOfTheSamplesGivesTheModelsOwnTokens) {
+  Plan plan = toy_plan(1, false);
+  plan.speculation.tokens = plan.limits.draft_slots = 0;
+  plan.execution.async_scheduling = true;
+  Scheduler scheduler(plan);
+  ToyModel model(plan.limits);
+  std::minstd_rand random(1);
+  std::vector<std::unique_ptr<Sequence>> sequences;
+  std::deque<std::vector<Token>> queued;
+  int steps_ahead = 0;
+  const auto submit = [&](std::span<const Step> steps) {
+    if (steps.empty()) return false;
+    const std::span<const Token> tokens = model.run(steps.front()).tokens;
+    queued.emplace_back(tokens.begin(), tokens.end());
+    if (random() % 300 == 0) queued.back().front() = kNoToken;
+    return true;
+  };
+  const auto iterate = [&] {
+    if (!scheduler.is_ahead() && !submit(scheduler.schedule())) return;
+    steps_ahead += submit(scheduler.schedule_ahead()) ? 1 : 0;
+    const Samples samples = {queued.front(), {}, {}};
+    scheduler.update({&samples, 1});
+    queued.pop_front();
+    scheduler.free_finished();
+  };
+  for (int index = 0; index < 300; ++index) {
+    Request request;
+    if (index % 2 == 1) request.prompt = sequences[index - 1 - random() % 2 % index]->tokens;
+    if (request.prompt.size() > 150) request.prompt.clear();
+    for (int left = 1 + random() % 30; left > 0; --left)
+      request.prompt.push_back(random() % kToyVocabulary);
+    request.params.max_tokens = 1 + random() % 110;
+    scheduler.add(*sequences.emplace_back(SequenceFactory(plan).for_generation(request)));
+    for (int left = random() % 70; left > 0; --left) iterate();
+    if (index % 3 == 0) sequences.back()->stop_tokens = {1};
+    if (index % 7 == 0) sequences.back()->cancelled = true;
+  }
+  while (!scheduler.idle()) iterate();
+
+  std::map<FinishReason, int> endings;
+  for (const auto& sequence : sequences) {
+    ++endings[sequence->finish_reason];
+    EXPECT_LE(sequence->length(), sequence->max_length);
+    expect_own_tokens(*sequence);
+  }
+  const EngineStats stats = scheduler.stats();
+  EXPECT_EQ(endings.size(), 4);
+  EXPECT_GT(steps_ahead, stats.steps / 2);
+  EXPECT_GT(std::min(stats.preemptions, stats.cached_tokens), 0);
+  EXPECT_EQ(stats.used_pages + stats.used_slots, 0);
 }
 
 }  // namespace

@@ -3,11 +3,15 @@
 #include <gtest/gtest.h>
 
 #include <iostream>
+#include <thread>
 
 #include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/steps.h"
+#include "base/text.h"
 #include "checks/checks.h"
 #include "emulation/device.h"
 #include "emulation/memory.h"
+#include "emulation/overlap.h"
 #include "emulation/stream.h"
 
 namespace sluice::checks {
@@ -43,10 +47,19 @@ TEST_P(EmulatedCuda, Bf16ModelMatchesTheCpu) {
 }
 
 TEST_P(EmulatedCuda, W8a8ModelMatchesTheCpu) {
+  const emulation::OverlapCheck overlap;
   check_model(target_, Size::kTiny, "w8a8", expect_passed_);
 }
 
-TEST_P(EmulatedCuda, SpeculatesAndCachesPrefixes) { check_serving(target_, expect_passed_); }
+TEST_P(EmulatedCuda, SpeculatesAndCachesPrefixes) {
+  const emulation::OverlapCheck overlap;
+  check_serving(target_, expect_passed_);
+}
+
+TEST_P(EmulatedCuda, SwitchesChangeOnlyTheSpeed) {
+  const emulation::OverlapCheck overlap;
+  check_switches(target_, expect_passed_);
+}
 
 TEST_P(EmulatedCuda, ExpertsDoNotDependOnTheBatch) {
   for (const DType format : {DType::kBf16, DType::kInt8})
@@ -56,6 +69,32 @@ TEST_P(EmulatedCuda, ExpertsDoNotDependOnTheBatch) {
 TEST_P(EmulatedCuda, RanksGiveTheBitsOfOneRank) {
   for (const DType format : {DType::kBf16, DType::kInt8})
     check_ranks(Size::kTiny, format, expect_passed_);
+}
+
+class EmulatedRanks : public testing::TestWithParam<RankSetting> {};
+
+TEST_P(EmulatedRanks, GiveTheBitsOfOneRankAndFreeTheirWindows) {
+  std::vector<std::jthread> workers;
+  check_engine_ranks(
+      GetParam(), [&](const std::function<void()>& worker) { workers.emplace_back(worker); },
+      [](const Finding& finding) { EXPECT_TRUE(finding.passed); });
+  workers.clear();
+  EXPECT_EQ(emulation::allocated_device_bytes(), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, EmulatedRanks,
+                         testing::Values(RankSetting{2, "fused", "w8a8"},
+                                         RankSetting{2, "unfused", "none"},
+                                         RankSetting{3, "unfused", "w8a8"}),
+                         [](const auto& test) { return concat(test.param.moe, test.param.ranks); });
+
+TEST(GraphCache, DropsTheGraphThatWasUsedLongestAgo) {
+  const cuda::Context context(plan_without_model(cuda::find_device(), {}, {}));
+  cuda::GraphCache graphs(context, /*capacity=*/2);
+  std::vector<int> recorded;
+  for (const int rows : {1, 2, 1, 3, 1, 3, 2})
+    graphs.run(&graphs, {.rows = rows, .outputs = rows}, [&] { recorded.push_back(rows); });
+  EXPECT_EQ(recorded, (std::vector{1, 2, 3, 2}));
 }
 
 INSTANTIATE_TEST_SUITE_P(, EmulatedCuda, testing::Values(&emulation::kAmpere, &emulation::kHopper),

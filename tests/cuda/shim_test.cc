@@ -11,6 +11,7 @@
 #include "backend/cuda/kernels/wgmma.cuh"
 #include "base/numbers.h"
 #include "emulation/device.h"
+#include "emulation/overlap.h"
 
 namespace sluice::cuda {
 namespace {
@@ -187,6 +188,46 @@ TEST_F(Shim, ReportsFaultyKernels) {
 
   emulation::emulate(emulation::kAmpere);
   EXPECT_THAT(run(block_of(128), multiply_tile_both_ways<float>), HasSubstr("needs Hopper"));
+}
+
+TEST_F(Shim, ReportsWhatAKernelTouchesTooEarly) {
+  volatile int* weights = allocate<int>(1).data();
+  volatile int* result = allocate<int>(1).data();
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization, {1}};
+  const auto before_the_wait = [&](const Body& body) {
+    return run({2, 2, 0, nullptr, &early, 1}, [&](int thread) {
+      body(thread);
+      ptx::await_prior_kernels();
+    });
+  };
+  const emulation::OverlapCheck overlap;
+  EXPECT_EQ(run(block_of(1), [&](int) { *result = 7; }), kSuccess);
+  EXPECT_EQ(before_the_wait([&](int) { EXPECT_EQ(*weights + 1, 0); }), kSuccess);
+  int seen = 0;
+  const Body read = [&](int) { seen = *result; };
+  EXPECT_THAT(before_the_wait(read), HasSubstr("what an earlier kernel writes"));
+  EXPECT_THAT(before_the_wait([&](int) { *weights = 1; }), HasSubstr("writes before it waits"));
+  cudaStreamSynchronize(nullptr);
+  EXPECT_EQ(before_the_wait(read), kSuccess);
+  EXPECT_EQ(seen, 7);
+}
+
+TEST_F(Shim, ReportsAMissingProxyFence) {
+  const char* global = allocate<char>(16).data();
+  for (const bool fences : {false, true}) {
+    const auto body = [&](int thread) {
+      if (thread == 0) ptx::copy_async(tile_address(64, 0), global);
+      ptx::wait_for_copies();
+      if (fences) ptx::fence_async_proxy();
+      __syncthreads();
+      float sums[8] = {};
+      ptx::wgmma_fence();
+      ptx::wgmma(sums, descriptor(0, 0), descriptor(64, 0));
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+    };
+    EXPECT_THAT(run(block_of(128), body), HasSubstr(fences ? kSuccess : "no proxy fence"));
+  }
 }
 
 TEST_F(Shim, GraphsRunOnlyWhenLaunched) {

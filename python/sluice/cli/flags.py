@@ -118,6 +118,9 @@ ENGINE_FLAGS = FlagGroup(
         "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),
         "dispatch_dtype": (str, "auto, which is never lossy, bf16, int8, fp8, mxfp8 or mxfp4."),
         "expert_placement": (str, "A file that says which rank holds which experts."),
+        "enforce_eager": (bool, "Launch each kernel singly, and replay no graphs."),
+        "overlap_launches": (bool, "Start a kernel before the last has ended. On by default."),
+        "async_scheduling": (bool, "Queue the next step while one runs. On by default."),
     },
 )
 

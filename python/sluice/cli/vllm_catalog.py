@@ -19,8 +19,8 @@ _TRANSLATED = """
 
 # These cannot change a reply. The server starts, and logs the reason.
 _IGNORED = {
-    "nothing is compiled or captured at run time": """
-        compilation-config= optimization-level= performance-mode= enforce-eager
+    "nothing is compiled at run time, and graphs are recorded as steps need them": """
+        compilation-config= optimization-level= performance-mode=
         cudagraph-capture-sizes+ cuda-graph-sizes+ max-cudagraph-capture-size=
         max-seq-len-to-capture= jit-monitor-mode= jit-monitor-verbose
     """,
@@ -52,7 +52,7 @@ _IGNORED = {
         enable-prefill-hold prefill-hold-ttft-weight= prefill-hold-max-wait=
     """,
     "there is one scheduler, which --max-num-seqs and --max-num-batched-tokens size": """
-        async-scheduling async-scheduling-depth= scheduling-policy= scheduler-cls=
+        async-scheduling-depth= scheduling-policy= scheduler-cls=
         scheduler-reserve-full-isl max-num-scheduled-tokens= max-num-active-seqs=
         cache-aware-admission-window= cache-aware-admission-threshold= num-scheduler-steps=
         scheduler-delay-factor= preemption-mode= num-lookahead-slots= multi-step-stream-outputs

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "backend/host_sampler.h"
 #include "backend/ascend/attention.h"
 #include "backend/ascend/exchange.h"
 #include "backend/ascend/gated_delta.h"
@@ -251,7 +252,7 @@ struct AscendExpertBackend : ExpertBackend {
   Exchange exchange;
 };
 
-struct AscendSampler : Sampler {
+struct AscendSampler : HostSampler {
   void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
               std::span<Token> tokens) override {
     own(logits).context.stream().make_current();

@@ -7,7 +7,7 @@
 
 namespace sluice::ascend {
 
-// Sampler::sample, on the device; only the tokens come back. Waits for it once.
+// HostSampler::sample, on the device; only the tokens come back. Waits for it once.
 void sample_rows(Context& context, const Tensor& logits, std::span<const SamplingMetadata> requests,
                  std::span<Token> tokens);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/host_sampler.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/gated_delta.h"
@@ -204,10 +205,11 @@ struct CpuExpertBackend : ExpertBackend {
   MoeWorkspace workspace;
 };
 
-struct CpuSampler : Sampler {
+struct CpuSampler : HostSampler {
   explicit CpuSampler(Context& shared) : context(shared) {}
 
-  void reserve(int vocab_size) override {
+  void reserve(int vocab_size, int max_outputs) override {
+    HostSampler::reserve(vocab_size, max_outputs);
     context.reserve_scratch(sampler_scratch_bytes(vocab_size));
   }
 

@@ -21,6 +21,8 @@ Context::Context(const Plan& plan, Transport* peers) : limits_(plan.limits), pee
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
           .hopper = plan.device.isa == "sm90"};
+  gpu_.overlaps_launches = gpu_.hopper && plan.execution.overlap_launches;
+  last_tokens_ = zeroed(sizeof(Token) * limits_.max_outputs);
 }
 
 void Context::reserve_scratch(size_t bytes) {
@@ -43,12 +45,25 @@ void Context::copy(void* target, const void* source, size_t bytes) const {
   synchronize();
 }
 
-void Context::synchronize() const {
-  while (peers_ != nullptr && cudaStreamQuery(gpu_.stream) == cudaErrorNotReady) {
+void Context::watch_peers_while(FunctionRef<cudaError_t()> query) const {
+  while (peers_ != nullptr && query() == cudaErrorNotReady) {
     peers_->wait_until([] { return true; });
     std::this_thread::yield();
   }
+}
+
+void Context::synchronize() const {
+  watch_peers_while([&] { return cudaStreamQuery(gpu_.stream); });
   check(cudaStreamSynchronize(gpu_.stream), "running kernels");
+}
+
+void Context::record(const Event& event) const {
+  check(cudaEventRecord(event.get(), gpu_.stream), "running kernels");
+}
+
+void Context::wait(const Event& event) const {
+  watch_peers_while([&] { return cudaEventQuery(event.get()); });
+  check(cudaEventSynchronize(event.get()), "running kernels");
 }
 
 std::vector<float> padded_floats(const Weight& weight, size_t size) {

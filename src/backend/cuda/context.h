@@ -35,13 +35,23 @@ class Context {
   // In either direction, after all queued work. It returns when the copy is done.
   void copy(void* target, const void* source, size_t bytes) const;
   void synchronize() const;
+  // Marks the work queued so far, and waits for what was marked.
+  void record(const Event& event) const;
+  void wait(const Event& event) const;
+
+  // [max_outputs]: what the latest step sampled, for a kPendingToken in the next.
+  Token* last_tokens() const { return last_tokens_.data<Token>(); }
 
  private:
+  // Returns once `query` no longer says "not ready", and throws if another rank fails first.
+  void watch_peers_while(FunctionRef<cudaError_t()> query) const;
+
   CudaStream stream_ = make_stream();
   Gpu gpu_;
   Limits limits_;
   Transport* peers_;
   DeviceMemory scratch_;
+  DeviceMemory last_tokens_;
 };
 
 // Padded with zeros to `size`.

@@ -208,6 +208,10 @@ class CudaExpertBackend : public ExpertBackend {
     if (windows_) windows_->check_ranks();
   }
 
+  void disconnect() override {
+    if (windows_) windows_->disconnect(*transport_);
+  }
+
  private:
   void join_ranks(const MoeSpec& spec, int hidden_size) {
     // The host notices a dead rank sooner. This is for a GPU that hangs under a live process.
@@ -302,12 +306,11 @@ Device find_device(int index) {
 
 Backend make_backend(const Plan& plan, Transport* transport) {
   if (plan.ranks == 1) transport = nullptr;
-  // With NCCL the host waits in every layer, which a graph cannot record.
   const bool uses_nccl = transport != nullptr && plan.moe && !plan.moe->fused;
   const auto context = std::make_shared<PackingContext>(plan, transport);
   return {.context = context,
           .cache = std::make_unique<CudaCacheStore>(*context),
-          .ops = std::make_unique<CudaOps>(*context, context->packer, !uses_nccl),
+          .ops = std::make_unique<CudaOps>(*context, context->packer, plan.execution.graphs),
           .sampler = std::make_unique<CudaSampler>(*context),
           .experts =
               std::make_unique<CudaExpertBackend>(*context, context->packer, transport, uses_nccl),

@@ -23,6 +23,12 @@ WindowExchange::WindowExchange(const Context& context, int rank, int ranks, cons
   window_ = context.zeroed(size.used());
 }
 
+WindowExchange::~WindowExchange() {
+  *ranks_.silent_rank = ranks_.rank;
+  cudaStreamSynchronize(context_.gpu().stream);  // kernels may still write to the others' windows
+  if (is_exported_) window_.abandon();
+}
+
 Window WindowExchange::lay_out_window(BumpAllocator& allocator) const {
   const int rows = context_.limits().max_batched_tokens;
   const size_t entries = size_t{1} * rows * spec_.active_experts();
@@ -42,6 +48,7 @@ void WindowExchange::connect(std::span<char* const> windows) {
 void WindowExchange::connect(Transport& transport) {
   cudaIpcMemHandle_t own = {};
   check(cudaIpcGetMemHandle(&own, window()), "sharing the window");
+  is_exported_ = true;
   std::vector<char*> windows;
   for (const cudaIpcMemHandle_t& handle : gather_from_all(transport, own)) {
     void* memory = window();
@@ -53,6 +60,13 @@ void WindowExchange::connect(Transport& transport) {
     windows.push_back(static_cast<char*>(memory));
   }
   connect(windows);
+}
+
+void WindowExchange::disconnect(Transport& transport) {
+  context_.synchronize();
+  others_windows_.clear();
+  gather_from_all(transport, ranks_.rank);
+  is_exported_ = false;
 }
 
 // A rank sends again only after every other has signalled its results, and so has read its window.

@@ -15,14 +15,16 @@ class WindowExchange {
                  std::chrono::milliseconds timeout);
   WindowExchange(const WindowExchange&) = delete;
   WindowExchange& operator=(const WindowExchange&) = delete;
-  // Ends any wait that is still running.
-  ~WindowExchange() { *ranks_.silent_rank = ranks_.rank; }
+  // Ends any wait that is still running. A window that others may have open is never freed.
+  ~WindowExchange();
 
   // Every rank's `window`, as this rank's device can address it. All must have the same limits.
   char* window() const { return window_.data(); }
   void connect(std::span<char* const> windows);
   // The same between the processes of one host, which all call it together.
   void connect(Transport& transport);
+  // Returns once no rank has another's window open.
+  void disconnect(Transport& transport);
 
   // `CudaExperts::dispatch_ffn` over all ranks, with the same bits. Each rank calls it, even with
   // no rows, and gives the same `max_rank_rows`: the most that any of them has.
@@ -41,6 +43,7 @@ class WindowExchange {
   int rows_per_round_;  // all ranks' together fill one step's scratch memory
   DeviceMemory window_;
   std::vector<Resource<void*, cudaIpcCloseMemHandle>> others_windows_;
+  bool is_exported_ = false;
   PinnedMemory silent_rank_{sizeof(int)};
   Ranks ranks_;
 };

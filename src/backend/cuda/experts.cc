@@ -89,7 +89,7 @@ void CudaExperts::compute(const ExpertWork& work) const {
 
   Gemm gate_up;
   gate_up.shape = shape;
-  gate_up.reads_weights_once = shape != largest_gemm_shape(context_.gpu());
+  gate_up.reads_weights_once = work.rows * spec_.top_k / spec_.experts < shape.rows;
   gate_up.group_count = grouping.group_count;
   gate_up.group_capacity = group_capacity(grouping.entry_count, shape.rows);
   gate_up.entries = grouping.entries;
@@ -108,7 +108,6 @@ void CudaExperts::compute(const ExpertWork& work) const {
 
   down.in = scratch.hidden;
   down.groups = grouping.down_groups;
-  down.groups_are_ready = true;
   down.column_tiles = ceil_div(hidden_size_, shape.outputs);
   std::ranges::copy(work.results, down.results);
   down.entries_per_result = work.rows_per_result * spec_.active_experts();

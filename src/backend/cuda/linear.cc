@@ -32,9 +32,9 @@ GemmShape CudaLinear::shape_for(int rows) const {
   if (column_tiles(largest) * (rows / largest.rows) >= context_.gpu().multiprocessors)
     return largest;
   for (const GemmShape shape : kGemmShapes) {
-    if (rows <= shape.rows) return shape;
+    if (rows <= shape.rows || shape.rows == largest.rows) return shape;
   }
-  return {128, 128};
+  return largest;
 }
 
 Gemm CudaLinear::gemm_for(const EncodedRows& in, int rows, float scale) const {

@@ -62,8 +62,9 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
 }
 
 void CudaAttention::lay_out_scratch(BumpAllocator& allocator) {
-  const size_t queries = size_t{1} * context_.limits().max_batched_tokens * view_.heads;
-  const size_t averages = std::max<size_t>(queries, max_split_queries(context_.gpu()));
+  const int rows = context_.limits().max_batched_tokens;
+  const size_t queries = size_t{1} * rows * view_.heads;
+  const size_t averages = size_t{1} * max_split_rows(context_.gpu(), rows, rows) * view_.heads;
   view_.queries = allocator.take<Bf16>(queries * view_.padded_dim);
   view_.averages = allocator.take<Bf16>(averages * view_.padded_dim);
   view_.log_weights = allocator.take<float>(averages);
@@ -73,7 +74,6 @@ void CudaAttention::apply(const StepView& step, const CudaBuffer& projected, Cud
   const Gpu& gpu = context_.gpu();
   BumpAllocator scratch = context_.scratch();
   lay_out_scratch(scratch);
-  view_.splits = attention_splits(gpu, step, view_);
   out.set_cols(view_.heads * view_.head_dim);
   prepare_attention(gpu, step, view_, projected.bf16());
   attend(gpu, step, view_);

@@ -28,14 +28,14 @@ double best_rate(const Context& context, FunctionRef<double()> launch) {
 }  // namespace
 
 DeviceRates measure_rates(const Context& context) {
-  constexpr int64_t kBytes = 2LL << 30;
   const Gpu& gpu = context.gpu();
-  const DeviceMemory memory(kBytes);
+  const int64_t bytes = int64_t{gpu.multiprocessors} << 24;  // far more than L2 holds
+  const DeviceMemory memory(bytes);
   auto* const sink = memory.data<float>();
-  fill_with_noise(gpu, memory.data(), kBytes);
+  fill_with_noise(gpu, memory.data(), bytes);
   const auto read = [&] {
-    read_memory(gpu, memory.data(), kBytes, sink);
-    return static_cast<double>(kBytes);
+    read_memory(gpu, memory.data(), bytes, sink);
+    return static_cast<double>(bytes);
   };
   return {
       .bytes_per_second = best_rate(context, read),

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
@@ -25,8 +26,10 @@ using Resource = std::unique_ptr<std::remove_pointer_t<Pointer>, Releaser<kRelea
 
 using CudaStream = Resource<cudaStream_t, cudaStreamDestroy>;
 using Graph = Resource<cudaGraphExec_t, cudaGraphExecDestroy>;
+using Event = Resource<cudaEvent_t, cudaEventDestroy>;
 
 CudaStream make_stream();
+Event make_event();
 
 // Bytes on the device. They are not cleared.
 class DeviceMemory {
@@ -39,6 +42,8 @@ class DeviceMemory {
     return static_cast<T*>(memory_.get());
   }
   size_t bytes() const { return bytes_; }
+  // Leaves it allocated until the process ends.
+  void abandon() { std::ignore = memory_.release(); }
 
  private:
   Resource<void*, cudaFree> memory_;

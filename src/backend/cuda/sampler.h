@@ -1,29 +1,41 @@
 #pragma once
 
+#include <array>
+
 #include "backend/cuda/buffer.h"
 #include "backend/cuda/kernels/sampling.h"
 
 namespace sluice::cuda {
 
-// The kernel reads its requests from the host's memory and writes its tokens there: no copies.
+// The kernel reads its requests from the host's memory and writes its results there: no copies.
 class CudaSampler : public Sampler {
  public:
-  explicit CudaSampler(Context& context);
+  explicit CudaSampler(Context& context) : context_(context) {}
 
-  void reserve(int vocab_size) override;
-  void sample(Buffer& buffer, std::span<const SamplingMetadata> requests,
-              std::span<Token> tokens) override;
+  void reserve(int vocab_size, int max_outputs) override;
+  void submit(Buffer& buffer, const Step& step) override;
+  Samples collect() override;
 
  private:
-  void list_penalties(const SamplingMetadata& request);
-  void make_room_for_lists(std::span<const SamplingMetadata> requests);
+  // Of one step.
+  struct Mailbox {
+    PinnedMemory memory;  // doubles as the lists grow
+    Samples samples;
+    Event done = make_event();
+  };
+
+  void lay_out_scratch(BumpAllocator& allocator, Sampling& sampling) const;
+  std::span<const TokenCount> count_history(const SamplingMetadata& request);
+  Draw make_draw(const Step& step, const LogitsRequest& request, BumpAllocator& lists);
 
   Context& context_;
-  PinnedMemory draws_;
-  PinnedMemory tokens_;
-  std::vector<Penalty> penalties_;  // of one request
-  PinnedMemory lists_;              // the draws' penalties, biases and masks; doubles as they grow
-  std::vector<int32_t> counts_;     // per token of the vocabulary
+  int vocab_size_ = 0;
+  std::array<Mailbox, 2> mailboxes_;
+  size_t submitted_ = 0;
+  size_t collected_ = 0;
+  std::vector<int32_t> counts_;  // per token of the vocabulary
+  std::vector<TokenCount> history_;
+  std::vector<float> returned_logits_;
 };
 
 }  // namespace sluice::cuda

@@ -1,6 +1,7 @@
 #include "backend/cuda/steps.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/numbers.h"
 
@@ -8,7 +9,6 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kMaxRecordedRows = 64;
-constexpr size_t kMaxGraphs = 128;
 
 struct StepArrays {
   StepArrays(BumpAllocator& allocator, int rows, int outputs, int sequences)
@@ -51,21 +51,44 @@ int cut_into_chunks(const Step& step, int index, ChunkInfo* chunks) {
   return count;
 }
 
+// Each sequence gets a share of the multiprocessors that matches its share of the work.
+void split_attention(const Gpu& gpu, std::span<SequenceInfo> sequences, StepView& view) {
+  int64_t work = 0;
+  for (const SequenceInfo& sequence : sequences)
+    work += int64_t{ceil_div(sequence.rows, kAttentionTileRows)} * sequence.pages();
+  int splits = 0;
+  int split_rows = 0;
+  for (SequenceInfo& sequence : sequences) {
+    const auto share = static_cast<int>(int64_t{sequence.pages()} * gpu.multiprocessors / work);
+    sequence.splits = std::clamp(share, 1, std::min(kMaxAttentionSplits, sequence.pages()));
+    sequence.first_split = std::exchange(splits, splits + sequence.splits);
+    sequence.first_split_row = std::exchange(split_rows, split_rows + sequence.splits * sequence.rows);
+  }
+  view.max_splits =
+      std::min(view.sequences * kMaxAttentionSplits, view.sequences + gpu.multiprocessors);
+  view.max_split_rows = max_split_rows(gpu, view.rows, view.rows - view.sequences + 1);
+}
+
 }  // namespace
 
 StepUploader::StepUploader(const Context& context)
-    : context_(context), staged_(largest_step_bytes(context.limits())), memory_(staged_.bytes()) {}
+    : context_(context), memory_(largest_step_bytes(context.limits())) {
+  for (Staging& staging : stagings_) staging.memory = PinnedMemory(memory_.bytes());
+}
 
 StepView StepUploader::upload(const Step& step) {
-  context_.synchronize();  // the previous step's copy may not have happened yet
+  std::swap(stagings_[0], stagings_[1]);
+  const Staging& staging = stagings_[0];
+  context_.wait(staging.copied);
   const auto sequences = static_cast<int>(step.sequences.size());
-  BumpAllocator host(staged_.data());
+  BumpAllocator host(staging.memory.data());
   const StepArrays arrays(host, step.rows(), step.outputs(), sequences);
   std::ranges::copy(step.output_rows, arrays.output_rows);
   StepView view = {.rows = step.rows(),
                    .max_rank_rows = step.max_rank_rows,
                    .outputs = step.outputs(),
-                   .sequences = sequences};
+                   .sequences = sequences,
+                   .last_tokens = context_.last_tokens()};
   int32_t listed = 0;
   for (int index = 0; index < sequences; ++index) {
     const StepSequence& sequence = step.sequences[index];
@@ -95,9 +118,11 @@ StepView StepUploader::upload(const Step& step) {
                               index, step.hidden_rows.empty() ? 0 : step.hidden_rows[row]};
     }
   }
-  check(cudaMemcpyAsync(memory_.data(), staged_.data(), host.used() + sizeof(int32_t) * listed,
+  split_attention(context_.gpu(), std::span(arrays.sequence_info, sequences), view);
+  check(cudaMemcpyAsync(memory_.data(), staging.memory.data(), host.used() + sizeof(int32_t) * listed,
                         cudaMemcpyHostToDevice, context_.gpu().stream),
         "copying a step");
+  context_.record(staging.copied);
 
   BumpAllocator device(memory_.data());
   const StepArrays copied(device, step.rows(), step.outputs(), sequences);
@@ -115,12 +140,13 @@ void GraphCache::run(const void* graph_key, const StepView& step, FunctionRef<vo
   if (graph_key == nullptr || !recurs) return launch_all();
   const std::tuple key(graph_key, context_.scratch_bytes(), step.rows, step.max_rank_rows,
                        step.sequences);
-  auto found = graphs_.find(key);
+  auto found = std::ranges::find(graphs_, key, &Entry::key);
   if (found == graphs_.end()) {
-    if (graphs_.size() == kMaxGraphs) return launch_all();
-    found = graphs_.emplace(key, record(launch_all)).first;
+    if (graphs_.size() == capacity_) graphs_.pop_back();
+    found = graphs_.insert(graphs_.begin(), {key, record(launch_all)});
   }
-  check(cudaGraphLaunch(found->second.get(), context_.gpu().stream), "launching a graph");
+  graphs_.splice(graphs_.begin(), graphs_, found);
+  check(cudaGraphLaunch(found->graph.get(), context_.gpu().stream), "launching a graph");
 }
 
 Graph GraphCache::record(FunctionRef<void()> launch_all) const {

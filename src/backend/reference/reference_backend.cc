@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/host_sampler.h"
 #include "backend/cpu/memory.h"
 #include "backend/reference/mixers.h"
 #include "backend/reference/moe.h"
@@ -207,7 +208,7 @@ struct ReferenceExpertBackend : ExpertBackend {
   }
 };
 
-struct ReferenceSampler : Sampler {
+struct ReferenceSampler : HostSampler {
   void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
               std::span<Token> tokens) override {
     for (size_t row = 0; row < requests.size(); ++row)

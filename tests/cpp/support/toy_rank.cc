@@ -116,7 +116,10 @@ void ToyRank::compute(const StepSequence& part, const ScheduledSequence& schedul
   const int end = sequence.computed + scheduled.rows;
   for (int position = sequence.computed; position < end; ++position) {
     if (position % kPageTokens == 0) std::fill_n(&cell(part, position), kPageTokens, 0);
-    if (sequence.tokens[position] == kPoison) sequence.finish_reason = FinishReason::kError;
+    if (sequence.tokens[position] == kPoison) {
+      sequence.is_finite = false;
+      sequence.finish_reason = FinishReason::kError;
+    }
     hash = sequence.finished() ? kSpoiled : mix_bits(hash + sequence.tokens[position] + 2);
     cell(part, position) = hash;
     if (write->position == position) states_.at((write++)->slot) = hash;

@@ -43,11 +43,29 @@ void check_model(const Target& target, Size size, const std::string& quantize,
 // The engine core with drafts and the prefix cache, against the CPU.
 void check_serving(const Target& target, const Report& report);
 
+// Graphs, overlapped launches and async scheduling, each turned off, against all of them on.
+void check_switches(const Target& target, const Report& report);
+
 // Routing and experts give a token the same bits alone and in batches of every size.
 void check_moe_batches(const Target& target, Size size, DType format, const Report& report);
 
-// Several ranks on one device give the bits of one rank, and a silent rank becomes an error. It
-// calls the back end's own classes, so each program compiles it against its own CUDA headers.
+// The next two call the back end's own classes, so each program compiles them against its own CUDA
+// headers.
+
+// Several ranks on one device give the bits of one rank, and a silent rank becomes an error.
 void check_ranks(Size size, DType format, const Report& report);
+
+struct RankSetting {
+  int ranks;
+  const char* moe;
+  const char* quantize;
+};
+
+// Runs a worker in a new thread or process. It is called before the device is first used.
+using StartWorker = std::function<void(std::function<void()> worker)>;
+
+// The whole engine, with all of its ranks on one device, gives the bits of one rank.
+void check_engine_ranks(const RankSetting& setting, const StartWorker& start_worker,
+                        const Report& report);
 
 }  // namespace sluice::checks

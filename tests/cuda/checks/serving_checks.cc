@@ -10,9 +10,8 @@ namespace {
 
 class Server {
  public:
-  Server(const Target& target, int drafts) {
+  Server(const Target& target, int drafts, EngineOptions options = {}) {
     Checkpoint checkpoint = scenario_checkpoint(Size::kTiny);
-    EngineOptions options;
     options.max_num_seqs = 2;
     options.max_num_batched_tokens = 128;
     options.num_speculative_tokens = drafts;
@@ -35,7 +34,44 @@ class Server {
   std::unique_ptr<EngineCore> core_;
 };
 
+// The tokens and logprobs of two turns. The first ends at a stop token, which with async scheduling
+// shows only after the next step has begun.
+std::vector<float> conversation(const Target& target, const EngineOptions& options) {
+  Server server(target, /*drafts=*/0, options);
+  Request request;
+  request.prompt = {5, 4, 3, 2};
+  request.params.logit_bias = {{1, 30}, {2, 30}, {3, 30}};
+  request.params.temperature = 3;
+  request.params.presence_penalty = 2;
+  request.params.frequency_penalty = 3;
+  request.params.seed = 1;
+  request.params.max_tokens = 9;
+  request.params.logprobs = 2;
+  std::vector<float> results;
+  for (const bool stops : {true, false}) {
+    request.params.stop_token_ids.assign(stops ? 1 : 0, 3);
+    request.cache_salt = stops ? 1 : 2;  // a resumed prompt would be other batches
+    const auto reply = server.answer(request);
+    for (const TokenLogprob& entry : reply->output_logprobs.entries)
+      results.insert(results.end(), {static_cast<float>(entry.token), entry.logprob});
+  }
+  return results;
+}
+
 }  // namespace
+
+void check_switches(const Target& target, const Report& report) {
+  const std::vector<float> expected = conversation(target, {});
+  for (const auto& [name, option] : {std::pair("enforce_eager", &EngineOptions::enforce_eager),
+                                     {"overlap_launches", &EngineOptions::overlap_launches},
+                                     {"async_scheduling", &EngineOptions::async_scheduling}}) {
+    EngineOptions options;
+    options.*option = !(options.*option);
+    const bool same = conversation(target, options) == expected;
+    report({concat(name, options.*option ? " on" : " off"), same,
+            same ? "the same bits" : "other bits than by default"});
+  }
+}
 
 // Two turns with drafts and a cache hit. The CPU then scores the whole conversation from cold.
 void check_serving(const Target& target, const Report& report) {

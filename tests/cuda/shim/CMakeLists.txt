@@ -5,10 +5,12 @@ add_library(sluice_cuda_shim STATIC
   emulation/collectives.cc
   emulation/device.cc
   emulation/fiber.cc
+  emulation/ipc.cc
   emulation/launch.cc
   emulation/memory.cc
   emulation/memory_api.cc
-  emulation/peers.cc
+  emulation/nccl.cc
+  emulation/overlap.cc
   emulation/stream.cc
   emulation/tensor_core.cc
   emulation/wgmma.cc

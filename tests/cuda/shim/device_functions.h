@@ -43,6 +43,7 @@ inline float reciprocal_root(float value) { return 1 / sqrtf(value); }
 }  // namespace sluice::emulation
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
+void __trap();
 inline void __syncthreads() { sluice::emulation::sync_block(false); }
 inline int __syncthreads_count(int vote) { return sluice::emulation::sync_block(vote != 0); }
 inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }

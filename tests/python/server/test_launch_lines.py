@@ -117,9 +117,9 @@ def test_a_line_in_the_style_of_the_tutorials(launch):
         --speculative-config '{"method": "qwen3_5_mtp", "enforce_eager": true}'"""
     )
     assert (started.host, started.port) == ("0.0.0.0", 8080)
-    assert started.engine == {"ep_size": 2, "num_speculative_tokens": 1}
+    assert started.engine == {"ep_size": 2, "num_speculative_tokens": 1, "async_scheduling": True}
     assert started.settings.sampling == {"seed": 1024}
-    assert len(started.notes) == 8
+    assert len(started.notes) == 7
     assert "--no-enable-chunked-prefill has no meaning here: prompts" in "".join(started.notes)
 
 

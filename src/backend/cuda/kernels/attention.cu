@@ -5,7 +5,6 @@
 
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/sequence_tiles.cuh"
 #include "backend/cuda/kernels/tensor_cores.cuh"
 
 namespace sluice::cuda {
@@ -15,8 +14,35 @@ static_assert(kPageTokens == kTileRows && 2 * kPageTokens == kLineBytes);
 
 constexpr int kMaxWarpgroups = 2;
 constexpr int kMaxBuffers = 5;
-constexpr int kMaxSplits = 32;
 constexpr int kBarrierBytes = 2 * kMaxBuffers * 8;
+
+// A block's work: some queries of a sequence, from its `first_item` on, over one split.
+struct QueryTile {
+  SequenceInfo sequence;
+  int first_item;
+  int split;
+};
+
+// Tiles are numbered with no table, so that a launch depends only on the step's counts. Some are
+// empty.
+constexpr int tile_count(const StepView& step, int group, int tile_queries) {
+  return ceil_div(step.max_split_rows * group, tile_queries) + step.max_splits - 1;
+}
+
+__device__ QueryTile find_tile(const StepView& step, int group, int tile_queries, int tile) {
+  const auto first_tile_of = [&](const SequenceInfo& sequence) {
+    return sequence.first_split_row * group / tile_queries + sequence.first_split;
+  };
+  int started = 0;
+  for (int first = 0; first < step.sequences; first += block_threads()) {
+    const int index = first + thread_index();
+    const bool has_started = index < step.sequences && first_tile_of(step.sequence_info[index]) <= tile;
+    started += __syncthreads_count(has_started ? 1 : 0);
+  }
+  const SequenceInfo sequence = step.sequence_info[started - 1];
+  const int own_tile = tile - first_tile_of(sequence);
+  return {sequence, own_tile / sequence.splits * tile_queries, own_tile % sequence.splits};
+}
 
 // Brings the keys and then the values of each page through a ring in shared memory. The first warp
 // fetches between its own products: a warp set aside for it would cost the others their registers.
@@ -130,16 +156,16 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   // Late tokens have the most keys, so their blocks go first.
   const auto index = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int kv_head = index % layer.kv_heads;
-  const SequenceTile tile = find_tile(step, group, block_queries, index / layer.kv_heads);
+  const QueryTile tile = find_tile(step, group, block_queries, index / layer.kv_heads);
   const SequenceInfo& sequence = tile.sequence;
   const int last_item = min(tile.first_item + block_queries, sequence.rows * group) - 1;
   const auto position_of = [&](int item) { return sequence.first_position + item / group; };
-  const auto query_of = [&](int item) {
-    return (sequence.first_row + item / group) * layer.heads + kv_head * group + item % group;
+  const auto query_of = [&](int first_row, int item) {
+    return int64_t{first_row + item / group} * layer.heads + kv_head * group + item % group;
   };
-  const int first_page = static_cast<int>(blockIdx.y) * layer.pages_per_split(sequence);
+  const int first_page = tile.split * sequence.pages_per_split();
   const int end_page =
-      min(first_page + layer.pages_per_split(sequence), position_of(last_item) / kPageTokens + 1);
+      min(first_page + sequence.pages_per_split(), position_of(last_item) / kPageTokens + 1);
   if (last_item < tile.first_item || first_page >= end_page) return;
 
   char* const queries = ptx::dynamic_shared() + uniform(warp_index() / 4) * kTiles * kTileBytes;
@@ -154,7 +180,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   const int first_item = tile.first_item + thread_index() / kWarpgroup * kTileRows;
   const int fetched_row = thread_index() % kWarpgroup / 2;
   const auto* source = reinterpret_cast<const char*>(
-      layer.queries + int64_t{query_of(min(first_item + fetched_row, last_item))} * kDim);
+      layer.queries + query_of(sequence.first_row, min(first_item + fetched_row, last_item)) * kDim);
   for (int byte = thread_index() % 2 * kChunkBytes; byte < 2 * kDim; byte += 2 * kChunkBytes) {
     ptx::copy_async(
         queries + byte / kLineBytes * kTileBytes + offset_in_tile(fetched_row, byte % kLineBytes),
@@ -198,8 +224,7 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   for (int h = 0; h < 2; ++h) {
     const float total = warp_reduce<4>(softmax.totals[h], Sum());
     if (own_item + 8 * h > last_item) continue;
-    const int64_t query =
-        int64_t{blockIdx.y} * step.rows * layer.heads + query_of(own_item + 8 * h);
+    const int64_t query = query_of(sequence.split_row(tile.split, 0), own_item + 8 * h);
     Bf16* const average = layer.averages + query * kDim + lane_index() % 4 * 2;
     const float inverse = 1 / total;
 #pragma unroll
@@ -221,20 +246,7 @@ int warpgroups_for(const Gpu& gpu, const StepView& step, const AttentionView& la
   return has_prompts && half_pages_that_fit(gpu, layer) >= kMaxWarpgroups + 2 ? kMaxWarpgroups : 1;
 }
 
-int blocks_per_split(const Gpu& gpu, const StepView& step, const AttentionView& layer) {
-  return layer.kv_heads *
-         sequence_tile_count(step, layer.group(), warpgroups_for(gpu, step, layer) * kTileRows);
-}
-
 }  // namespace
-
-int attention_splits(const Gpu& gpu, const StepView& step, const AttentionView& layer) {
-  return std::clamp(2 * gpu.multiprocessors / blocks_per_split(gpu, step, layer), 1, kMaxSplits);
-}
-
-int max_split_queries(const Gpu& gpu) {
-  return 2 * gpu.multiprocessors * kMaxWarpgroups * kTileRows;
-}
 
 void attend(const Gpu& gpu, const StepView& step, const AttentionView& layer) {
   const int warpgroups = warpgroups_for(gpu, step, layer);
@@ -242,7 +254,7 @@ void attend(const Gpu& gpu, const StepView& step, const AttentionView& layer) {
   const int buffers =
       std::min(half_pages_that_fit(gpu, layer) - warpgroups, warpgroups == 1 ? 2 : kMaxBuffers);
   const Grid grid = {
-      .blocks = dim3(blocks_per_split(gpu, step, layer), layer.splits),
+      .blocks = dim3(layer.kv_heads * tile_count(step, layer.group(), warpgroups * kTileRows)),
       .threads = warpgroups * kWarpgroup,
       .shared_bytes = (warpgroups + buffers) * layer.half_page_bytes() + kBarrierBytes};
   const auto kernel = layer.padded_dim == 64    ? attend_kernel<1>

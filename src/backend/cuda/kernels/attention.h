@@ -27,11 +27,9 @@ struct AttentionView {
   char* pages = nullptr;
 
   Bf16* queries = nullptr;  // [rows, heads, padded_dim]
-  // A sequence's pages are shared among `splits` blocks. Each leaves its own average of values, and
-  // the base-2 logarithm of that average's weight.
-  int splits = 1;
-  Bf16* averages = nullptr;      // [splits, rows, heads, padded_dim]
-  float* log_weights = nullptr;  // [splits, rows, heads]
+  // Each split leaves its own average of values, and the base-2 logarithm of that average's weight.
+  Bf16* averages = nullptr;      // [split rows, heads, padded_dim]
+  float* log_weights = nullptr;  // [split rows, heads]
 
   constexpr int group() const { return heads / kv_heads; }
   constexpr int query_stride() const { return output_gate ? 2 * head_dim : head_dim; }
@@ -39,19 +37,11 @@ struct AttentionView {
   constexpr char* keys(int64_t page, int kv_head) const {
     return pages + (page * kv_heads + kv_head) * 2 * half_page_bytes();
   }
-  constexpr int pages_per_split(const SequenceInfo& sequence) const {
-    return (sequence.first_position + sequence.rows - 1) / kPageTokens / splits + 1;
-  }
 };
 
 // Norms and turns queries and keys, and stores keys and values in their pages.
 void prepare_attention(const Gpu& gpu, const StepView& step, const AttentionView& layer,
                        Rows<Bf16> projected);
-
-// Enough splits to fill the device.
-int attention_splits(const Gpu& gpu, const StepView& step, const AttentionView& layer);
-// The most that splits x rows x heads can be when there is more than one split.
-int max_split_queries(const Gpu& gpu);
 
 void attend(const Gpu& gpu, const StepView& step, const AttentionView& layer);
 

@@ -158,8 +158,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     merge_kernel(StepView step, AttentionView layer, Rows<Bf16> projected, EncodedRows out) {
   const auto row = static_cast<int>(blockIdx.x);
   const RowInfo info = step.row_info[row];
-  const int splits =
-      info.position / kPageTokens / layer.pages_per_split(step.sequence_info[info.sequence]) + 1;
+  const SequenceInfo sequence = step.sequence_info[info.sequence];
+  const int splits = info.position / kPageTokens / sequence.pages_per_split() + 1;
   await_inputs();
 
   for_each_octet(layer.heads * layer.padded_dim, [&](int col) {
@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     float total = 0;
 #pragma unroll 4
     for (int split = 0; split < splits; ++split) {
-      const int64_t query = (int64_t{split} * step.rows + row) * layer.heads + head;
+      const int64_t query = int64_t{sequence.split_row(split, row - sequence.first_row)} * layer.heads + head;
       Octet average;
       widen(load_as<uint4>(layer.averages + query * layer.padded_dim + dim), average);
       const float log_weight = layer.log_weights[query];

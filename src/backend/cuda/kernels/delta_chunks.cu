@@ -246,6 +246,9 @@ __global__ void __launch_bounds__(kWarpgroup)
          layer.value_tiles[chunk * layer.value_tiles_per_chunk() + blockIdx.x]);
   };
 
+  await_inputs();
+  for (int stage = 0; stage < stage_count; ++stage) fetch(stage, stage);
+
   // The thread's two left rows are this column and the next.
   const int column = first_column + warp_index() * 16 + lane_index() / 4 * 2;
   const auto pair_in_slot = [&](int slot, int i) {
@@ -260,8 +263,6 @@ __global__ void __launch_bounds__(kWarpgroup)
       state[i / 32][i % 32 + 1] = pair.y;
     }
   }
-  await_inputs();
-  for (int stage = 0; stage < stage_count; ++stage) fetch(stage, stage);
 
   RingCursor stage;
   for (int index = 0; index < chunks; ++index, stage.advance(stage_count)) {

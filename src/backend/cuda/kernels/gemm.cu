@@ -11,6 +11,7 @@
 namespace sluice::cuda {
 namespace {
 
+constexpr int kMinStages = 4;
 constexpr int kMaxStages = 8;
 constexpr int kNotes = 2;
 constexpr int kGatherThreads = 2 * kWarp;
@@ -79,9 +80,7 @@ class GemmBlock {
   __device__ void await_free_stage() const {
     ptx::barrier_wait(&control_.stage_freed[stage_.index], stage_.parity ^ 1);
   }
-  __device__ bool tasks_are_known() const {
-    return gemm_.groups == nullptr || gemm_.groups_are_ready;
-  }
+  __device__ bool tasks_are_known() const { return gemm_.groups == nullptr; }
 
   // Weights depend on no other kernel, so the first stages fill while the previous one still runs.
   __device__ void fetch_weights() {
@@ -149,7 +148,7 @@ class GemmBlock {
   }
 
   __device__ void write_notes() {
-    // In this order, the next kernel may read early whatever this one may read.
+    // In this order, no more than one GEMM ever waits for room.
     ptx::await_prior_kernels();
     ptx::let_next_kernel_start();
     RingCursor place;
@@ -222,6 +221,7 @@ class GemmBlock {
       const char* weights = ptx::dynamic_shared() + uniform(offset + first_own_slab() * kTileBytes);
       const char* rows = ptx::dynamic_shared() + uniform(offset) + kSlabs * kTileBytes;
       ptx::barrier_wait(&control_.stage_filled[stage_.index], stage_.parity);
+      ptx::fence_async_proxy();  // the rows came by cp.async, which is not the proxy of wgmma
       begin_products(sums);
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) add_product(sums[i], weights + i * kTileBytes, rows);
@@ -250,7 +250,8 @@ class GemmBlock {
 template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kBlocksPerMultiprocessor)
     gemm_kernel(const __grid_constant__ Gemm gemm, int stages) {
-  if (Block::kOwnSlabs == 1 || ptx::on_hopper()) Block(gemm, stages).run();
+  if (Block::kOwnSlabs > 1 && !ptx::on_hopper()) return __trap();
+  Block(gemm, stages).run();
 }
 
 template <int kShape>
@@ -258,13 +259,15 @@ void run_if_shaped(const Gpu& gpu, const Gemm& gemm) {
   using Block = GemmBlock<kGemmShapes[kShape].outputs, kGemmShapes[kShape].rows>;
   if (gemm.shape != kGemmShapes[kShape]) return;
   // Several small blocks leave room for the short kernels that run between GEMMs.
-  constexpr int kBlocks = Block::kBlocksPerMultiprocessor;
   constexpr int kControlBytes = sizeof(typename Block::Control);
-  const int budget = kBlocks == 1 ? gpu.shared_bytes : gpu.shared_bytes * 7 / 8 / kBlocks;
-  const int stages = std::clamp((budget - kControlBytes) / Block::kStageBytes, 2, kMaxStages);
+  constexpr int kLeastBytes = kMinStages * Block::kStageBytes + kControlBytes;
+  const int shared_budget = gpu.shared_bytes * 7 / 8;
+  const int blocks = std::clamp(shared_budget / kLeastBytes, 1, Block::kBlocksPerMultiprocessor);
+  const int budget = Block::kWarpgroups > 1 ? gpu.shared_bytes : shared_budget / blocks;
+  const int stages = std::min((budget - kControlBytes) / Block::kStageBytes, kMaxStages);
   const int tasks =
       gemm.groups != nullptr ? gemm.group_capacity * gemm.column_tiles : dense_task_count(gemm);
-  const Grid grid = {.blocks = dim3(std::min(tasks, kBlocks * gpu.multiprocessors)),
+  const Grid grid = {.blocks = dim3(std::min(tasks, blocks * gpu.multiprocessors)),
                      .threads = Block::kThreads,
                      .shared_bytes = stages * Block::kStageBytes + kControlBytes};
   if (tasks > 0) launch(gpu, gemm_kernel<Block>, grid, gemm, stages);

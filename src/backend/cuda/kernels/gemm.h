@@ -47,7 +47,6 @@ struct Gemm {
   int group_capacity = 0;
   const int* entries = nullptr;   // each names a row of the result
   int entries_per_row = 1;        // entry e reads row e / entries_per_row
-  bool groups_are_ready = false;  // they were written before the previous kernel let this one start
 
   int column_tiles = 0;  // of all parts together, or of the widest group
 
@@ -66,7 +65,10 @@ struct Gemm {
 
 void run_gemm(const Gpu& gpu, const Gemm& gemm);
 
-// Only Hopper can move registers to the warps that multiply.
-constexpr GemmShape largest_gemm_shape(const Gpu& gpu) { return {gpu.hopper ? 256 : 128, 128}; }
+// Only Hopper can move registers to the warps that multiply, and 99 KB of shared memory holds too
+// few stages of 128 rows.
+constexpr GemmShape largest_gemm_shape(const Gpu& gpu) {
+  return {gpu.hopper ? 256 : 128, gpu.shared_bytes > 140 << 10 ? 128 : 64};
+}
 
 }  // namespace sluice::cuda

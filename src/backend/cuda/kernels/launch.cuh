@@ -15,7 +15,8 @@ struct Grid {
 };
 
 // On Hopper a kernel starts while those before it still run, which hides its launch and lets it
-// fetch weights. It must not write, or read what they write, until `ptx::await_prior_kernels`.
+// fetch weights. Until `ptx::await_prior_kernels` it must write nothing, and read nothing that any
+// earlier kernel of the step writes.
 template <typename... Params, typename... Args>
 void launch(const Gpu& gpu, void (*kernel)(Params...), const Grid& grid, const Args&... args) {
   constexpr int kNeedsConsent = 47 << 10;
@@ -36,7 +37,7 @@ void launch(const Gpu& gpu, void (*kernel)(Params...), const Grid& grid, const A
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = gpu.stream;
   config.attrs = &overlap;
-  config.numAttrs = gpu.hopper ? 1 : 0;
+  config.numAttrs = gpu.overlaps_launches ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }
 

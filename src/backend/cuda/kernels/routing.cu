@@ -143,12 +143,11 @@ __global__ void __launch_bounds__(kChoiceWarps* kWarp)
     requantize_kernel(Grouping grouping, Rows<float> raw, EncodedRows out) {
   constexpr int kStride = 4 * kWarp;
   constexpr int kKept = 4;
-  ptx::let_next_kernel_start();
+  await_inputs();
   const int entry = static_cast<int>(blockIdx.x) * kChoiceWarps + warp_index();
   const int expert = entry < grouping.entry_count ? grouping.expert_of_entry[entry] : -1;
   const bool wanted = expert >= 0 && grouping.experts[expert].down.int8;
   const int cols = wanted ? grouping.experts[expert].gate_up.outputs / 2 : 0;
-  ptx::await_prior_kernels();
   if (!wanted) return;
 
   const int first_col = 4 * lane_index();

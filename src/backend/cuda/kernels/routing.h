@@ -36,7 +36,7 @@ struct Grouping {
 void group_by_expert(const Gpu& gpu, const Grouping& grouping);
 
 // Quantises the rows of SwiGLU's output that INT8 down matrices will take. A row's peak needs all
-// of its columns, which several of the GEMM's blocks make. It must directly follow that GEMM.
+// of its columns, which several of the GEMM's blocks make.
 void requantize(const Gpu& gpu, const Grouping& grouping, Rows<float> raw, const EncodedRows& out);
 
 }  // namespace sluice::cuda

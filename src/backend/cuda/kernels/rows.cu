@@ -5,7 +5,9 @@ namespace sluice::cuda {
 namespace {
 
 __global__ void embed_kernel(StepView step, MatrixView table, float scale, Rows<float> residual) {
-  const Token token = step.row_info[blockIdx.x].token;
+  Token token = step.row_info[blockIdx.x].token;
+  // After kNoToken the row is of no use.
+  if (token == kPendingToken) token = max(0, step.last_tokens[blockIdx.x]);
   const char* slab = table.tiles + int64_t{token / kTileRows} * table.lines * kTileBytes;
   const float row_scale = table.scales[token];
   await_inputs();

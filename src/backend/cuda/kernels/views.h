@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "spec/step.h"
@@ -16,6 +17,7 @@ struct Gpu {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most dynamic shared memory that a block may ask for
   bool hopper = false;
+  bool overlaps_launches = false;
 };
 
 // Tensor cores read tiles: rows of one 128-byte line each, in which row r keeps its 16-byte chunk c
@@ -88,7 +90,25 @@ struct SequenceInfo {
   int32_t writes = 0;
   int32_t first_chunk = 0;
   int32_t chunks = 0;  // none if it is short, or saves its state too often
+  // Attention shares its pages among `splits` blocks, each of which leaves a result for every row.
+  int32_t splits = 1;
+  int32_t first_split = 0;
+  int32_t first_split_row = 0;
+
+  constexpr int pages() const { return (first_position + rows - 1) / kPageTokens + 1; }
+  constexpr int pages_per_split() const { return (pages() + splits - 1) / splits; }
+  constexpr int split_row(int split, int row) const { return first_split_row + split * rows + row; }
 };
+
+// About as many rows of a prompt as one block of attention takes.
+inline constexpr int kAttentionTileRows = 16;
+inline constexpr int kMaxAttentionSplits = 32;
+
+// The most that rows x splits can add up to, over a step whose longest sequence has `longest` rows.
+constexpr int max_split_rows(const Gpu& gpu, int rows, int longest) {
+  return std::min(rows * kMaxAttentionSplits,
+                  rows + gpu.multiprocessors * std::min(longest, kAttentionTileRows));
+}
 
 // The delta rule takes a long run of tokens this many at a time, and stops where a state is saved.
 inline constexpr int kChunkTokens = 64;
@@ -111,6 +131,9 @@ struct StepView {
   int sequences = 0;
   int chunked_sequences = 0;
   int chunks = 0;
+  int max_splits = 0;  // bounds on the sums over its sequences, which follow from the counts above
+  int max_split_rows = 0;
+  const Token* last_tokens = nullptr;
   const RowInfo* row_info = nullptr;
   const int32_t* output_rows = nullptr;
   const SequenceInfo* sequence_info = nullptr;

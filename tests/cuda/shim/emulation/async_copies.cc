@@ -27,13 +27,23 @@ struct Copy {
   void land() const { std::memcpy(to, from, bytes); }
 };
 
+// For each 16 bytes of dynamic shared memory, how many proxy fences the block had made when
+// cp.async last wrote them.
+constexpr int kNever = -1;
+thread_local std::vector<int> fences_at_landing;
+thread_local int proxy_fences = 0;
+
 // The cp.async copies of one thread.
 struct ThreadCopies {
   std::vector<Copy> issued;
   size_t landed = 0;
 
   void land_first(size_t count) {
-    for (; landed < count; ++landed) issued[landed].land();
+    for (; landed < count; ++landed) {
+      issued[landed].land();
+      const size_t offset = static_cast<char*>(issued[landed].to) - dynamic_shared_memory().data();
+      if (offset < dynamic_shared_memory().size()) fences_at_landing[offset / kCopyUnit] = proxy_fences;
+    }
   }
 };
 
@@ -94,6 +104,8 @@ void land_copies_of(Mbarrier& barrier) {
 Copy start_copy(const char* instruction, void* shared, const void* global, size_t bytes) {
   require_shared(instruction, shared, bytes, kCopyUnit);
   require_global(instruction, global, bytes, kCopyUnit);
+  // The source may be read at once, which matters in a kernel that has started early.
+  [[maybe_unused]] const char first_byte = *static_cast<const volatile char*>(global);
   std::memset(shared, kPoison, bytes);
   return {shared, global, bytes};
 }
@@ -102,6 +114,8 @@ Copy start_copy(const char* instruction, void* shared, const void* global, size_
 
 void reset_async_copies() {
   mbarriers.clear();
+  proxy_fences = 0;
+  fences_at_landing.assign(dynamic_shared_memory().size() / kCopyUnit + 1, kNever);
   thread_copies.resize(block_threads());
   for (ThreadCopies& copies : thread_copies) {
     copies.issued.clear();
@@ -117,6 +131,11 @@ bool land_awaited_copies() {
     return true;
   }
   return false;
+}
+
+void require_proxy_fence(size_t offset) {
+  if (fences_at_landing[offset / kCopyUnit] == proxy_fences)
+    fault("wgmma reads what cp.async wrote, with no proxy fence between them");
 }
 
 void require_bulk_copies_landed() {
@@ -179,6 +198,8 @@ void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier, b
   emulation::Mbarrier& state = emulation::mbarrier_at(barrier);
   state.bulk_copies.push_back(emulation::start_copy("cp.async.bulk", shared, global, bytes));
 }
+
+void fence_async_proxy() { ++emulation::proxy_fences; }
 
 void prefetch_bulk(const void* global, int bytes) {
   if (on_hopper())

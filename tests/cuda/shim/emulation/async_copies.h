@@ -4,6 +4,8 @@
 // destination at once and fills it as late as it may, so both a read before the wait and a copy
 // into bytes that are still being read give NaN.
 
+#include <cstddef>
+
 namespace sluice::emulation {
 
 void reset_async_copies();
@@ -12,5 +14,9 @@ void reset_async_copies();
 bool land_awaited_copies();
 
 void require_bulk_copies_landed();
+
+// Faults if cp.async has written this place in dynamic shared memory since the block's last
+// fence.proxy.async.
+void require_proxy_fence(size_t offset);
 
 }  // namespace sluice::emulation

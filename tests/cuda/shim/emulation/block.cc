@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "backend/cuda/kernels/ptx.cuh"
@@ -17,6 +18,7 @@
 #include "emulation/device.h"
 #include "emulation/fiber.h"
 #include "emulation/memory.h"
+#include "emulation/overlap.h"
 #include "emulation/wgmma.h"
 
 namespace sluice::emulation {
@@ -34,18 +36,19 @@ struct Thread {
   const char* waits_at = nullptr;
 };
 
-// The host thread's thread-local storage, which holds every __shared__ variable.
+// The host thread's thread-local storage for this program or library, which holds every __shared__
+// variable.
 Range static_shared_range() {
-  const auto read_program = [](dl_phdr_info* program, size_t, void* result) {
-    for (const auto& segment : std::span(program->dlpi_phdr, program->dlpi_phnum)) {
-      if (segment.p_type != PT_TLS) continue;
-      *static_cast<Range*>(result) = {reinterpret_cast<uintptr_t>(program->dlpi_tls_data),
-                                      segment.p_memsz};
+  thread_local char anchor = 0;
+  const auto read_module = [](dl_phdr_info* module, size_t, void* result) {
+    for (const auto& segment : std::span(module->dlpi_phdr, module->dlpi_phnum)) {
+      const Range range = {reinterpret_cast<uintptr_t>(module->dlpi_tls_data), segment.p_memsz};
+      if (segment.p_type == PT_TLS && range.holds(&anchor, 1)) *static_cast<Range*>(result) = range;
     }
-    return 1;
+    return 0;
   };
   Range range;
-  dl_iterate_phdr(read_program, &range);
+  dl_iterate_phdr(read_module, &range);
   return range;
 }
 
@@ -61,6 +64,8 @@ struct Scheduler {
 
   const Grid* grid = nullptr;
   bool awaited_prior_kernels = false;
+  bool is_early = false;  // see overlap.h
+  std::vector<int> awaiting_prior_kernels;
   std::string fault_message;
 
   GuardedMemory shared_arena{kHopper.shared_bytes_per_block, kSharedAlignment};
@@ -91,9 +96,17 @@ std::string describe_deadlock() {
   return text;
 }
 
-// Makes the next thread the running one. Copies land only when nothing else can happen.
+bool release_early_threads() {
+  if (!std::exchange(scheduler->is_early, false)) return false;
+  end_prior_kernels();
+  scheduler->ready = std::exchange(scheduler->awaiting_prior_kernels, {});
+  return true;
+}
+
+// Makes the next thread the running one. Copies land, and then prior kernels end, only when nothing
+// else can happen.
 Fiber& choose_next() {
-  while (scheduler->ready.empty() && land_awaited_copies()) continue;
+  while (scheduler->ready.empty() && (land_awaited_copies() || release_early_threads())) continue;
   if (!scheduler->ready.empty()) {
     scheduler->running = scheduler->ready.back();
     scheduler->ready.pop_back();
@@ -137,7 +150,9 @@ void run_block(bool backwards) {
   reset_collectives();
   reset_async_copies();
   reset_wgmma();
+  scheduler->is_early = begin_block();
   scheduler->host.switch_to(choose_next());
+  release_early_threads();
 }
 
 uint3 coordinates(uint64_t index, dim3 extent) {
@@ -150,6 +165,7 @@ void prepare(const Grid& grid) {
   scheduler->grid = &grid;
   scheduler->awaited_prior_kernels = false;
   scheduler->fault_message.clear();
+  note_kernel_start(grid.may_start_early);
   scheduler->global = allocated_ranges();
   const GuardedMemory& arena = scheduler->shared_arena;
   const size_t unused = (arena.size() - grid.shared_bytes) / kSharedAlignment * kSharedAlignment;
@@ -234,6 +250,8 @@ void require_global(const char* instruction, const void* pointer, size_t bytes, 
 
 }  // namespace sluice::emulation
 
+void __trap() { sluice::emulation::fault("trap"); }  // NOLINT(bugprone-reserved-identifier)
+
 namespace sluice::cuda::ptx {
 
 using emulation::scheduler;
@@ -249,7 +267,12 @@ uint32_t shared_address(const void* pointer) {
   return emulation::kDynamicSharedAddress + (static_cast<const char*>(pointer) - dynamic_shared());
 }
 
-void await_prior_kernels() { scheduler->awaited_prior_kernels = true; }
+void await_prior_kernels() {
+  scheduler->awaited_prior_kernels = true;
+  if (!scheduler->is_early) return;
+  scheduler->awaiting_prior_kernels.push_back(scheduler->running);
+  emulation::suspend("griddepcontrol.wait");
+}
 
 void store_release(uint32_t* flag, uint32_t value) {
   __atomic_store_n(flag, value, __ATOMIC_RELEASE);

@@ -66,9 +66,3 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
   emulation::opted_in_bytes[{architecture.major, kernel}] = value;
   return cudaSuccess;
 }
-
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
-  const int version = emulation::architecture().is_hopper() ? 90 : 80;
-  *attributes = {version, version, static_cast<int>(emulation::shared_limit(kernel))};
-  return cudaSuccess;
-}

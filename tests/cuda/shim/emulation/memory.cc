@@ -14,7 +14,6 @@
 namespace sluice::emulation {
 namespace {
 
-constexpr size_t kPageBytes = 4096;
 constexpr size_t kAllocationAlignment = 256;
 
 struct Allocation {
@@ -51,12 +50,13 @@ Space space_of(const void* pointer, size_t bytes) {
   return allocation.memory->range().holds(pointer, bytes) ? allocation.space : Space::kPageable;
 }
 
-std::vector<Range> allocated_ranges() {
+std::vector<Range> allocated_ranges(std::optional<Space> space) {
   const std::lock_guard lock(mutex);
   std::vector<Range> ranges;
   ranges.reserve(allocations.size());
-  for (const auto& [pointer, allocation] : allocations)
-    ranges.push_back(allocation.memory->range());
+  for (const auto& [pointer, allocation] : allocations) {
+    if (!space || allocation.space == space) ranges.push_back(allocation.memory->range());
+  }
   return ranges;
 }
 

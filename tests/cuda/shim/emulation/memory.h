@@ -2,9 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace sluice::emulation {
+
+inline constexpr size_t kPageBytes = 4096;
 
 struct Range {
   uintptr_t begin = 0;
@@ -41,13 +44,16 @@ enum class Space { kPageable, kPinned, kDevice };
 // Bytes that no one allocation holds whole count as pageable.
 Space space_of(const void* pointer, size_t bytes);
 
-// All that a kernel may address, in ascending order.
-std::vector<Range> allocated_ranges();
+// All that a kernel may address, or those of one space, in ascending order.
+std::vector<Range> allocated_ranges(std::optional<Space> space = {});
 
 // Poisoned bytes, or null if the device is full.
 void* allocate(size_t bytes, Space space);
 // False if `allocate` did not give this pointer for this space.
 bool release(void* pointer, Space space);
 size_t allocated_device_bytes();
+
+// Whether cudaIpcOpenMemHandle has given this pointer more often than it has been closed.
+bool is_open_elsewhere(const void* pointer);
 
 }  // namespace sluice::emulation

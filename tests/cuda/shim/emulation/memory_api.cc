@@ -6,6 +6,7 @@
 #include "cuda_runtime_api.h"
 #include "emulation/device.h"
 #include "emulation/memory.h"
+#include "emulation/overlap.h"
 #include "emulation/stream.h"
 
 namespace emulation = sluice::emulation;
@@ -15,6 +16,7 @@ namespace {
 
 cudaError_t allocate_in(Space space, void** pointer, size_t bytes) {
   if (const cudaError_t error = emulation::require_no_capture("allocating")) return error;
+  emulation::note_stream_drained();
   *pointer = bytes == 0 ? nullptr : emulation::allocate(bytes, space);
   if (bytes == 0 || *pointer != nullptr) return cudaSuccess;
   return emulation::fail(cudaErrorMemoryAllocation, "out of memory");
@@ -22,6 +24,9 @@ cudaError_t allocate_in(Space space, void** pointer, size_t bytes) {
 
 cudaError_t release_in(Space space, void* pointer) {
   if (const cudaError_t error = emulation::require_no_capture("freeing")) return error;
+  emulation::note_stream_drained();
+  if (emulation::is_open_elsewhere(pointer))
+    return emulation::fail(cudaErrorInvalidValue, "another rank still has this memory open");
   if (pointer == nullptr || emulation::release(pointer, space)) return cudaSuccess;
   return emulation::fail(cudaErrorInvalidValue, "the pointer to free is not an allocation");
 }
@@ -73,6 +78,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (bytes == 0) return cudaSuccess;
   return emulation::stream_of(stream).submit([=](emulation::Stream& queue) {
     if (const cudaError_t error = check_copy(to, from, bytes, kind)) return error;
+    emulation::note_stream_drained();
     queue.copy(to, from, bytes);
     // A copy to pageable memory returns only when it is done.
     const bool waits = emulation::space_of(to, bytes) == Space::kPageable;
@@ -85,6 +91,7 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
   return emulation::stream_of(stream).submit([=](emulation::Stream&) {
     if (!on_device(to, bytes))
       return emulation::fail(cudaErrorInvalidValue, "a fill reaches outside device memory");
+    emulation::note_stream_drained();
     std::memset(to, value, bytes);
     return cudaSuccess;
   });

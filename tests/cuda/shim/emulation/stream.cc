@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "emulation/device.h"
 #include "emulation/memory.h"
+#include "emulation/overlap.h"
 
 namespace emulation = sluice::emulation;
 
@@ -109,6 +110,7 @@ cudaError_t cudaStreamQuery(cudaStream_t /*stream*/) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (const cudaError_t error = emulation::require_no_capture(__func__)) return error;
+  emulation::note_stream_drained();
   emulation::Stream& queue = emulation::stream_of(stream);
   return queue.wait_until(queue.position());
 }
@@ -168,6 +170,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   *event = {queue, queue->position(), std::chrono::steady_clock::now()};
   return cudaSuccess;
 }
+
+cudaError_t cudaEventQuery(cudaEvent_t /*event*/) { return emulation::require_no_capture(__func__); }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   if (const cudaError_t error = emulation::require_no_capture(__func__)) return error;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/kernels/wgmma.cuh"
+#include "emulation/async_copies.h"
 #include "emulation/block.h"
 #include "emulation/collectives.h"
 #include "emulation/tensor_core.h"
@@ -46,6 +47,7 @@ void read_rows(uint64_t descriptor, int first_row, std::span<OperandRow> rows) {
       // Address bits 7 to 9 flip bits 4 to 6.
       const uint32_t offset = (address ^ (address >> 3 & 0x70)) - kDynamicSharedAddress;
       if (size_t{offset} + 16 > shared.size()) fault("wgmma reaches outside shared memory");
+      require_proxy_fence(offset);
       std::memcpy(&rows[i][4 * half], &shared[offset], 16);
     }
   }

@@ -31,7 +31,7 @@ void wait_for_copies();
 void copy_bulk(void* shared, const void* global, int bytes, uint64_t* barrier,
                bool read_once = false);
 void prefetch_bulk(const void* global, int bytes);
-inline void fence_async_proxy() {}
+void fence_async_proxy();
 
 void load_matrices(uint32_t (&fragment)[4], const void* shared_row);
 

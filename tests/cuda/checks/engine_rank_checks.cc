@@ -1,9 +1,6 @@
-// The whole engine over emulated GPUs, each rank a thread.
-
-#include <gtest/gtest.h>
 #include <unistd.h>
 
-#include <thread>
+#include <optional>
 
 #include "backend/cuda/cuda_backend.h"
 #include "base/text.h"
@@ -15,13 +12,7 @@
 namespace sluice::checks {
 namespace {
 
-struct Setting {
-  int ranks;
-  const char* moe;
-  const char* quantize;
-};
-
-Plan plan_for(const Setting& setting) {
+Plan plan_for(const RankSetting& setting) {
   EngineOptions options;
   options.ep_size = setting.ranks;
   options.moe = setting.moe;
@@ -36,7 +27,8 @@ Plan plan_for(const Setting& setting) {
   return plan;
 }
 
-void follow(const Plan& plan, const std::string& group, int rank) {
+void follow(const RankSetting& setting, const std::string& group, int rank) {
+  const Plan plan = plan_for(setting);
   const auto transport = join_shared_memory(group, rank, plan.ranks, kRankDeadline);
   ModelRunner runner(scenario_checkpoint(Size::kTiny), plan,
                      cuda::make_backend(plan, transport.get()));
@@ -44,15 +36,15 @@ void follow(const Plan& plan, const std::string& group, int rank) {
 }
 
 // Of two requests, one of which ends early and leaves its rank idle.
-std::vector<float> logprobs_with(const Setting& setting) {
+std::vector<float> logprobs_with(const RankSetting& setting, const StartWorker& start_worker) {
+  const std::string group = concat("check-", getpid(), '-', setting.ranks);
+  for (int rank = 1; rank < setting.ranks; ++rank)
+    start_worker([=] { follow(setting, group, rank); });
   const Plan plan = plan_for(setting);
-  const std::string group = concat("emulated-", getpid(), '-', setting.ranks);
-  std::vector<std::jthread> workers;
-  for (int rank = 1; rank < plan.ranks; ++rank) workers.emplace_back(follow, plan, group, rank);
   const auto transport =
       plan.ranks > 1 ? join_shared_memory(group, 0, plan.ranks, kRankDeadline) : nullptr;
-  EngineCore core(
-      plan, std::make_unique<Executor>(scenario_checkpoint(Size::kTiny), plan,
+  std::optional<EngineCore> core(
+      std::in_place, plan, std::make_unique<Executor>(scenario_checkpoint(Size::kTiny), plan,
                                        cuda::make_backend(plan, transport.get()), transport.get()));
 
   std::vector<std::unique_ptr<Sequence>> sequences;
@@ -62,32 +54,30 @@ std::vector<float> logprobs_with(const Setting& setting) {
       request.prompt.push_back(token * 9 + tokens);
     request.params.max_tokens = tokens;
     request.params.logprobs = 2;
-    core.scheduler.add(*sequences.emplace_back(core.factory.for_generation(std::move(request))));
+    core->scheduler.add(*sequences.emplace_back(core->factory.for_generation(std::move(request))));
   }
-  for (; !core.scheduler.idle(); core.scheduler.free_finished()) core.iterate();
+  for (; !core->scheduler.idle(); core->scheduler.free_finished()) core->iterate();
+  core.reset();
   if (transport) stop_workers(*transport);
-  workers.clear();
 
   std::vector<float> logprobs;
   for (const auto& sequence : sequences) {
-    EXPECT_EQ(sequence->finish_reason, FinishReason::kLength);
+    if (sequence->finish_reason != FinishReason::kLength) throw RequestError(sequence->error);
     for (const TokenLogprob& entry : sequence->output_logprobs.entries)
       logprobs.push_back(entry.logprob);
   }
   return logprobs;
 }
 
-class EmulatedRanks : public testing::TestWithParam<Setting> {};
+}  // namespace
 
 // Each rank has one sequence, so its dense layers see the batches that one rank's do.
-TEST_P(EmulatedRanks, GiveTheBitsOfOneRank) {
-  EXPECT_EQ(logprobs_with(GetParam()), logprobs_with({1, "auto", GetParam().quantize}));
+void check_engine_ranks(const RankSetting& setting, const StartWorker& start_worker,
+                        const Report& report) {
+  const std::vector<float> logprobs = logprobs_with(setting, start_worker);
+  const bool same = logprobs == logprobs_with({1, "auto", setting.quantize}, start_worker);
+  report({concat("the engine on ", setting.ranks, " ranks, ", setting.moe), same,
+          same ? "the bits of one rank" : "other bits than one rank's"});
 }
 
-INSTANTIATE_TEST_SUITE_P(, EmulatedRanks,
-                         testing::Values(Setting{2, "fused", "w8a8"}, Setting{2, "unfused", "none"},
-                                         Setting{3, "unfused", "w8a8"}),
-                         [](const auto& test) { return concat(test.param.moe, test.param.ranks); });
-
-}  // namespace
 }  // namespace sluice::checks

@@ -1,4 +1,4 @@
-// What ranks share, when they are threads of one process: memory handles, and NCCL.
+// NCCL, between ranks that are threads of one process.
 
 #include <condition_variable>
 #include <cstring>
@@ -9,29 +9,7 @@
 #include <vector>
 
 #include "backend/cuda/nccl.h"
-#include "emulation/device.h"
 #include "emulation/memory.h"
-
-namespace emulation = sluice::emulation;
-
-cudaError_t cudaDeviceCanAccessPeer(int* can, int /*device*/, int /*peer*/) {
-  *can = 1;
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory) {
-  if (emulation::space_of(memory, 1) != emulation::Space::kDevice)
-    return emulation::fail(cudaErrorInvalidValue, "only device memory can be shared");
-  std::memcpy(handle, &memory, sizeof(memory));
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned /*flags*/) {
-  std::memcpy(memory, &handle, sizeof(*memory));
-  return cudaSuccess;
-}
-
-cudaError_t cudaIpcCloseMemHandle(void* /*memory*/) { return cudaSuccess; }
 
 namespace sluice::cuda {
 

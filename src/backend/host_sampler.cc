@@ -1,4 +1,4 @@
-#include "executor/model_runner.h"
+#include "backend/host_sampler.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,20 +12,16 @@ constexpr float kNegligibleLogit = -32;
 
 }  // namespace
 
-ModelRunner::ModelRunner(Checkpoint checkpoint, const Plan& plan, Backend backend,
-                         const LoadProgress& progress)
-    : vocab_size_(plan.vocab_size),
-      backend_(std::move(backend)),
-      decoder_(backend_, checkpoint, plan, progress) {
-  const size_t outputs = plan.limits.max_outputs;
-  backend_.sampler->reserve(plan.vocab_size);
+void HostSampler::reserve(int vocab_size, int max_outputs) {
+  vocab_size_ = vocab_size;
+  const size_t outputs = max_outputs;
   sampling_.reserve(outputs);
   tokens_.reserve(outputs);
   logprobs_.reserve((1 + kMaxLogprobs) * outputs);
   raw_rows_.reserve(vocab_size_ * outputs);
 }
 
-Samples ModelRunner::sample(const Step& step) {
+void HostSampler::submit(Buffer& logits, const Step& step) {
   const std::vector<LogitsRequest>& requests = step.logits_requests;
   // Sampling may overwrite the logits, so those that are wanted as they are come out first.
   raw_rows_.clear();
@@ -33,24 +29,20 @@ Samples ModelRunner::sample(const Step& step) {
     for (int row = 0; row < std::ssize(requests); ++row) {
       if (!wants(requests[row])) continue;
       raw_rows_.resize(raw_rows_.size() + vocab_size_);
-      logits_->read(row, std::span(raw_rows_).last(vocab_size_));
+      logits.read(row, std::span(raw_rows_).last(vocab_size_));
     }
   };
   copy_out([](const LogitsRequest& request) { return request.returns_logits; });
-  const size_t returned_values = raw_rows_.size();
+  returned_values_ = raw_rows_.size();
   copy_out([](const LogitsRequest& request) { return request.top_logprobs != kNoLogprobs; });
 
   sampling_.clear();
-  for (const LogitsRequest& request : requests) {
-    sampling_.push_back({request.sampling, request.history.of(step.token_lists),
-                         request.biases.of(step.biases), request.allowed.of(step.masks)});
-  }
+  for (const LogitsRequest& request : requests) sampling_.push_back(step.sampling_of(request));
   tokens_.resize(requests.size());
-  if (!requests.empty()) backend_.sampler->sample(*logits_, sampling_, tokens_);
-  backend_.experts->check_ranks();
+  if (!requests.empty()) sample(logits, sampling_, tokens_);
 
   logprobs_.clear();
-  std::span<const float> raw = std::span(raw_rows_).subspan(returned_values);
+  std::span<const float> raw = std::span(raw_rows_).subspan(returned_values_);
   for (size_t row = 0; row < requests.size(); ++row) {
     const LogitsRequest& request = requests[row];
     Token& token = tokens_[row];
@@ -61,10 +53,9 @@ Samples ModelRunner::sample(const Step& step) {
     add_logprobs(raw.first(vocab_size_), token, request.top_logprobs);
     raw = raw.subspan(vocab_size_);
   }
-  return {tokens_, logprobs_, std::span(raw_rows_).first(returned_values)};
 }
 
-void ModelRunner::add_logprobs(std::span<const float> row, Token token, int top_logprobs) {
+void HostSampler::add_logprobs(std::span<const float> row, Token token, int top_logprobs) {
   logprobs_.resize(logprobs_.size() + 1 + top_logprobs,
                    {kNoToken, -std::numeric_limits<float>::infinity()});
   if (token == kNoToken) return;
