@@ -105,7 +105,7 @@ class EveryByte : public RowSource {
 using Formats = test::KernelSetTest;
 SLUICE_ON_EACH_KERNEL_SET(Formats);
 
-// Inputs of 127 are their own codes, and with weights that are all alike they give the widest sums.
+// The inputs are the largest whose scale is 1. With weights all alike they give the widest sums.
 TEST_P(Formats, EveryCodeIsMultipliedExactly) {
   constexpr int kCols = 200;
   for (const DType dtype : {DType::kFp8, DType::kGroupedInt8, DType::kInt6, DType::kInt5,
@@ -121,8 +121,9 @@ TEST_P(Formats, EveryCodeIsMultipliedExactly) {
     const auto in = device.ops->make_buffer(BufferKind::kMatrixInput, kCols);
     const auto out = device.ops->make_buffer(BufferKind::kProjection, weight.rows);
 
-    std::vector<float> inputs(kCols, 127);
-    inputs.resize(2 * inputs.size(), -127);
+    const float input = dtype == DType::kGroupedInt8 ? 2 * kAsymmetricReach : 127;
+    std::vector<float> inputs(kCols, input);
+    inputs.resize(2 * inputs.size(), -input);
     in->write(kCols, inputs);
     Step step;
     step.tokens.resize(2);
@@ -135,7 +136,8 @@ TEST_P(Formats, EveryCodeIsMultipliedExactly) {
     const std::vector<float> values = weight.read_floats();
     for (int row = 0; row < weight.rows; ++row) {
       const auto own = std::span(values).subspan(row * kCols, kCols);
-      const auto expected = static_cast<float>(127 * std::accumulate(own.begin(), own.end(), 0.0));
+      const auto expected =
+          static_cast<float>(input * std::accumulate(own.begin(), own.end(), 0.0));
       EXPECT_EQ(sums[row], expected) << dtype_name(dtype) << ", byte " << row;
       EXPECT_EQ(sums[weight.rows + row], -expected) << dtype_name(dtype) << ", byte " << row;
     }
