@@ -35,6 +35,7 @@ include(cmake/CompileTogether.cmake)
 include(cmake/FindJson.cmake)
 include(cmake/CpuKernels.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/AscendKernels.cmake)
 add_subdirectory(src)
 add_subdirectory(src/backend/cuda)
 

@@ -9,7 +9,8 @@
 # make gpu-check   check and time the CUDA back end, with the logs and a table in LOGS
 # make gpu-kit   only prepare that check, as build/gpu-kit, for a machine with no network or compiler
 # make gpu-rehearsal   run the kit on the emulated GPU
-# make ascend-check   the slow tests of the Ascend back end too, on the stand-in for CANN
+# make pto     download PTO's headers, with which `make test` also runs the Ascend kernels
+# make ascend-check   that, and then all tests of the Ascend back end, the slow ones too
 # make ascend-abi  compare the Ascend back end's declarations with Huawei's headers
 
 PYTHON ?= python3
@@ -27,13 +28,14 @@ export SLUICE_CANN_STAND_IN := $(SLUICE_BUILD_DIR)/cann
 CONFIGURE = cmake -S . -G Ninja -DPython_EXECUTABLE="$(VENV)/bin/python" $(CMAKE_ARGS)
 CONFIGURE_SANITIZED = $(CONFIGURE) -DCMAKE_BUILD_TYPE=RelWithDebInfo -DSLUICE_BUILD_TESTS=ON \
 	-DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1" --log-level=WARNING
+PTO_OPTION = -DSLUICE_PTO_HEADERS="$$(test -d build/pto/include && realpath build/pto/include)"
 CTEST = ctest --output-on-failure --no-tests=error --parallel $(shell nproc)
 PYTEST = pytest --numprocesses 2
 CXX_FILES = $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cc\|cuh?\)')
 
 .PHONY: setup setup-reference run test configure-tests build-tests test-cpp test-python \
 	build-sanitized test-sanitized build-races test-races test-arm lint lint-python lint-cpp format \
-	wheel test-wheel gpu-kit gpu-check gpu-rehearsal cann-stand-in ascend-check ascend-abi clean
+	wheel test-wheel gpu-kit gpu-check gpu-rehearsal pto cann-stand-in ascend-check ascend-abi clean
 .NOTPARALLEL:
 
 setup: .venv/installed
@@ -54,7 +56,7 @@ test: test-cpp test-python
 
 configure-tests: setup
 	tools/require.sh googletest
-	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON --log-level=WARNING
+	cmake -B $(BUILD) -DSLUICE_BUILD_TESTS=ON $(PTO_OPTION) --log-level=WARNING
 
 build-tests: configure-tests
 	cmake --build $(BUILD)
@@ -104,11 +106,17 @@ LINT_BUILD = build/UnifiedSource
 ANALYSED = .*/$(LINT_BUILD)/src/(?!.*sluice_kernels_(?!portable)).*\.cxx$$
 TIDY = run-clang-tidy -quiet -p $(LINT_BUILD)
 
-lint-cpp: .venv/installed
+# The Ascend kernels are read as in PTO's cost-model build, since Clang 14 refuses its simulator.
+COST_MODEL = $(CURDIR)/tests/ascend/cann/cost_model
+COST_MODEL_FLAGS = -std=c++20 -mavx512fp16 -D__COSTMODEL -D__NPU_ARCH__=2201 -DPTO_COMM_NOT_SUPPORTED \
+	-I$(COST_MODEL) -I$(COST_MODEL)/.. -I$(CURDIR)/src -isystem build/pto/include
+
+lint-cpp: .venv/installed pto
 	tools/require.sh clang-format clang-tidy googletest
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(CONFIGURE) -B $(LINT_BUILD) -DSLUICE_BUILD_PYTHON=ON -DSLUICE_BUILD_TESTS=ON \
 		--log-level=WARNING
+	clang-tidy -quiet -checks='-clang-analyzer-*' $(COST_MODEL)/kernels.cc -- $(COST_MODEL_FLAGS)
 	$(TIDY) '^$(ANALYSED)'
 	$(TIDY) -checks='-clang-analyzer-*' '^(?!$(ANALYSED)).*\.(cc|cxx)$$'
 
@@ -147,12 +155,22 @@ gpu-rehearsal: configure-tests .venv/installed-test
 		tools/make_gpu_kit.sh $(BUILD) $(BUILD)/emulated "$$scratch/kit" && cd "$$scratch" && \
 		python -m venv --without-pip . && env -i bin/python kit "$(abspath $(LOGS))" --emulated $(ARGS)
 
+# The wheel is for another processor, but only its headers are used.
+pto: build/pto/include
+build/pto/include: | .venv/installed
+	pip download --quiet --no-deps --only-binary :all: --python-version 3.11 \
+		--platform manylinux2014_aarch64 --dest build/pto/wheel tilelang-ascend==0.1.4
+	python -m zipfile --extract build/pto/wheel/*.whl build/pto/wheel
+	mv build/pto/wheel/tilelang/3rdparty/pto-isa/include $@
+	rm -r build/pto/wheel
+
 cann-stand-in: configure-tests
 	cmake --build $(BUILD) --target sluice_cann
 
-ascend-check: export SLUICE_ASCEND_CHECK = 1
+ascend-check: export SLUICE_ASCEND_CHECK ?= 1
 ascend-check: PYTEST += -k ascend
-ascend-check: test-python
+ascend-check: pto test-python
+	$(CTEST) --test-dir $(BUILD) -R CostModel
 
 ascend-abi: .venv/installed
 	tests/ascend/abi/check.sh

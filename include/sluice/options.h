@@ -50,6 +50,8 @@ struct EngineOptions {
   bool enforce_eager = false;  // no graphs
   bool overlap_launches = true;
   bool async_scheduling = true;
+  // If false, an Ascend NPU runs only CANN's operators, and does not even try sluice's kernels.
+  bool custom_kernels = true;
 };
 
 inline constexpr int kMaxLogprobs = 20;

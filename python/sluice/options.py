@@ -36,7 +36,9 @@ class EngineOptions(TypedDict, total=False):
     enforce_eager: bool | None
     overlap_launches: bool | None
     async_scheduling: bool | None
+    custom_kernels: bool | None
     revision: str | None
+    hub: str | None
 
 
 @dataclass(kw_only=True)
@@ -85,7 +87,7 @@ def core_options(options: EngineOptions) -> _core.EngineOptions:
         if name not in known:
             raise PlanError(f"unknown option {name!r}; the options are {', '.join(known)}")
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-    values["revision"] = None  # it chooses what to download, and the core reads only folders
+    values["revision"] = values["hub"] = None  # they choose what to download
     if (overrides := options.get("hf_overrides")) is not None:
         try:
             values["hf_overrides"] = json.dumps({**overrides}, allow_nan=False)

@@ -17,22 +17,24 @@ namespace {
 
 struct DeviceKind {
   std::string_view name;
-  Device (*find_device)(int index);
+  Device (*find_device)(int index, bool custom_kernels);
   Backend (*make_backend)(const Plan& plan, Transport* transport);
   // What NAME:ISA can name for a plan. Their memory is all free.
   std::vector<Device> (*assumed_devices)();
+  void (*run_rank_trial)(Device& device, Transport& transport) = nullptr;
 };
 
 // Every back end. No code outside their own folders and this table tells them apart by name.
 constexpr std::array<DeviceKind, 3> kDeviceKinds = {{
-    {"cpu", [](int) { return cpu::find_device(); }, cpu::make_backend,
+    {"cpu", [](int, bool) { return cpu::find_device(); }, cpu::make_backend,
      [] { return std::vector<Device>(); }},
-    {"cuda", [](int index) { return open_plugin("cuda").find_device(index); },
+    {"cuda", [](int index, bool) { return open_plugin("cuda").find_device(index); },
      [](const Plan& plan, Transport* transport) {
        return open_plugin("cuda").make_backend(plan, transport);
      },
      cuda::assumed_devices},
-    {"ascend", ascend::find_device, ascend::make_backend, ascend::assumed_devices},
+    {"ascend", ascend::find_device, ascend::make_backend, ascend::assumed_devices,
+     ascend::run_rank_trial},
 }};
 
 int accelerator_index(int rank) {
@@ -43,7 +45,7 @@ int accelerator_index(int rank) {
 
 }  // namespace
 
-Device find_device(const std::string& name, int rank) {
+Device find_device(const std::string& name, int rank, bool custom_kernels) {
   if (name == "auto") {
     Device cpu = cpu::find_device();
     cpu.choice =
@@ -54,7 +56,7 @@ Device find_device(const std::string& name, int rank) {
   std::vector<std::string> runnable = {"auto"};
   std::vector<std::string> assumed;
   for (const DeviceKind& kind : kDeviceKinds) {
-    if (name == kind.name) return kind.find_device(accelerator_index(rank));
+    if (name == kind.name) return kind.find_device(accelerator_index(rank), custom_kernels);
     runnable.emplace_back(kind.name);
     for (Device& device : kind.assumed_devices()) {
       if (assumed.emplace_back(concat(kind.name, ':', device.isa)) != name) continue;
@@ -66,6 +68,11 @@ Device find_device(const std::string& name, int rank) {
   }
   throw PlanError(concat("device is \"", name, "\"; it must be one of ", join(runnable),
                          ", or for a plan ", join(assumed)));
+}
+
+void run_rank_trial(Device& device, Transport& transport) {
+  std::ranges::find(kDeviceKinds, device.profile.name, &DeviceKind::name)
+      ->run_rank_trial(device, transport);
 }
 
 void check_can_run(const Plan& plan) {

@@ -11,7 +11,11 @@ namespace sluice {
 
 // The device that the `device` option means on this machine, for that rank. Throws PlanError if
 // there is none, or DeviceError if its runtime is missing.
-Device find_device(const std::string& name, int rank = 0);
+Device find_device(const std::string& name, int rank = 0, bool custom_kernels = true);
+
+// For a device that `has_rank_trial`: tries its fused operator between all ranks, which call this
+// together and reach the same verdict.
+void run_rank_trial(Device& device, Transport& transport);
 
 // Throws PlanError if the plan is only for looking at.
 void check_can_run(const Plan& plan);

@@ -13,9 +13,11 @@ set_target_properties(nanobind-static PROPERTIES EXPORT_COMPILE_COMMANDS OFF
   UNITY_BUILD ${SLUICE_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE sluice_core sluice_warnings)
 add_dependencies(_core sluice_worker)
-if(TARGET sluice_cuda)
-  add_dependencies(_core sluice_cuda)
-endif()
+foreach(plugin sluice_cuda sluice_ascend_kernels)
+  if(TARGET ${plugin})
+    add_dependencies(_core ${plugin})
+  endif()
+endforeach()
 
 add_custom_command(TARGET _core POST_BUILD BYPRODUCTS _core.pyi
   COMMAND Python::Interpreter -m nanobind.stubgen -q -i $<TARGET_FILE_DIR:_core> -m _core -o _core.pyi)

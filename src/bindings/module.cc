@@ -161,7 +161,8 @@ void bind_options(nb::module_& module) {
       .def_rw("gpu_memory_utilization", &EngineOptions::gpu_memory_utilization)
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("overlap_launches", &EngineOptions::overlap_launches)
-      .def_rw("async_scheduling", &EngineOptions::async_scheduling);
+      .def_rw("async_scheduling", &EngineOptions::async_scheduling)
+      .def_rw("custom_kernels", &EngineOptions::custom_kernels);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())

@@ -4,11 +4,12 @@
 
 namespace sluice {
 
-PageTree::PageTree(int pages, int lookahead)
-    : lookahead_(lookahead),
+PageTree::PageTree(int pages, int page_tokens, int lookahead)
+    : page_tokens_(page_tokens),
+      lookahead_(lookahead),
       nodes_(pages),
       tokens_(
-          std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * (kPageTokens + lookahead))),
+          std::make_unique_for_overwrite<Token[]>(size_t{1} * pages * (page_tokens + lookahead))),
       free_(pages) {}
 
 int32_t PageTree::take() {
@@ -61,7 +62,7 @@ int PageTree::common_length(int32_t page, CacheKey key) const {
 PageTree::Child PageTree::closest_child(int32_t parent, CacheKey key) const {
   Child closest;
   int32_t page = parent == kNoPage ? roots_.first : nodes_[parent].children.first;
-  for (; page != kNoPage && closest.common < kPageTokens; page = nodes_[page].siblings.next) {
+  for (; page != kNoPage && closest.common < page_tokens_; page = nodes_[page].siblings.next) {
     if (const int common = common_length(page, key); common > closest.common)
       closest = {page, common};
   }

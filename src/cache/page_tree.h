@@ -15,7 +15,7 @@ inline constexpr int32_t kNoPage = -1;
 // Tokens that match only those of the same salt.
 struct CacheKey {
   CacheKey first(size_t count) const { return {tokens.first(count), salt}; }
-  CacheKey from_page(size_t index) const { return {tokens.subspan(index * kPageTokens), salt}; }
+  CacheKey from(size_t position) const { return {tokens.subspan(position), salt}; }
 
   std::span<const Token> tokens;
   uint64_t salt = 0;
@@ -27,7 +27,7 @@ class PageTree {
  public:
   // What a position holds also depends on the `lookahead` tokens after it. So every span of tokens
   // here must run that far past the positions that it stands for.
-  PageTree(int pages, int lookahead);
+  PageTree(int pages, int page_tokens, int lookahead);
 
   int available() const { return free_.available() + idle_count_; }
   int idle() const { return idle_count_; }
@@ -77,14 +77,15 @@ class PageTree {
 
   List& children_of(int32_t parent) { return parent == kNoPage ? roots_ : nodes_[parent].children; }
   Token* tokens_of(int32_t page) const {
-    return &tokens_[size_t{1} * page * (kPageTokens + lookahead_)];
+    return &tokens_[size_t{1} * page * (page_tokens_ + lookahead_)];
   }
   void append(List& list, Links Node::*links, int32_t page);
   void remove(List& list, Links Node::*links, int32_t page);
 
+  int page_tokens_;
   int lookahead_;
   std::vector<Node> nodes_;
-  std::unique_ptr<Token[]> tokens_;  // [pages, kPageTokens + lookahead]
+  std::unique_ptr<Token[]> tokens_;  // [pages, page_tokens + lookahead]
   IndexPool free_;
   List roots_;
   List idle_;  // the longest idle first

@@ -9,9 +9,6 @@
 namespace sluice {
 namespace {
 
-// The index of the page that has the last token of a prefix.
-int last_page_index(int length) { return (length - 1) / kPageTokens; }
-
 int32_t page_before(std::span<const int32_t> pages, int index) {
   return index == 0 ? kNoPage : pages[index - 1];
 }
@@ -21,9 +18,9 @@ int32_t page_before(std::span<const int32_t> pages, int index) {
 PrefixCache::PrefixCache(const Limits& limits)
     : limits_(limits),
       takes_snapshots_(limits.caches_prefixes && limits.has_state),
-      pages_(limits.kv_pages, limits.cache_lookahead),
+      pages_(limits.kv_pages, limits.page_tokens, limits.cache_lookahead),
       snapshots_(limits.state_slots) {
-  path_.reserve(ceil_div(limits.max_model_len, kPageTokens));
+  path_.reserve(ceil_div(limits.max_model_len, limits_.page_tokens));
 }
 
 CacheKey PrefixCache::key_of(CacheKey key, int length) const {
@@ -40,18 +37,20 @@ bool PrefixCache::is_on_path(const Snapshot& snapshot, std::span<const int32_t> 
   if (!snapshot.exists() || snapshot.point.length > std::ssize(key.tokens)) return false;
   const int index = last_page_index(snapshot.point.length);
   return index <= std::ssize(pages) && pages_.parent(snapshot.page) == page_before(pages, index) &&
-         index * kPageTokens + pages_.common_length(snapshot.page, key.from_page(index)) >=
+         index * limits_.page_tokens +
+                 pages_.common_length(snapshot.page,
+                                      key.from(size_t{1} * index * limits_.page_tokens)) >=
              snapshot.point.length;
 }
 
 PrefixCache::Match PrefixCache::find(CacheKey key, int limit) {
   path_.clear();
   PageTree::Child last = pages_.closest_child(kNoPage, key);
-  while (last.common == kPageTokens) {
+  while (last.common == limits_.page_tokens) {
     path_.push_back(last.page);
-    last = pages_.closest_child(last.page, key.from_page(path_.size()));
+    last = pages_.closest_child(last.page, key.from(path_.size() * limits_.page_tokens));
   }
-  Match match = {.matched = static_cast<int>(path_.size()) * kPageTokens + last.common};
+  Match match = {.matched = static_cast<int>(path_.size()) * limits_.page_tokens + last.common};
   const int usable = std::min(match.matched, limit);
   if (usable == 0) return match;
   if (!limits_.has_state) {
@@ -68,8 +67,9 @@ PrefixCache::Match PrefixCache::find(CacheKey key, int limit) {
 
 bool PrefixCache::allocate(SequenceCache& sequence, const Match& match,
                            std::vector<PageCopy>& copies) {
-  const std::span<const int32_t> shared = std::span(path_).first(match.resumable / kPageTokens);
-  const int pages = ceil_div(sequence.length(), kPageTokens);
+  const std::span<const int32_t> shared =
+      std::span(path_).first(match.resumable / limits_.page_tokens);
+  const int pages = ceil_div(sequence.length(), limits_.page_tokens);
   const auto held_already =
       std::ranges::count_if(shared, [&](int32_t page) { return !pages_.is_idle(page); });
   if (pages - held_already > pages_.available()) return false;
@@ -89,7 +89,7 @@ bool PrefixCache::allocate(SequenceCache& sequence, const Match& match,
   }
   while (std::ssize(sequence.pages) < pages) sequence.pages.push_back(take_page());
   // The source may just have been taken as well, but copies are made before any page is written.
-  if (match.resumable % kPageTokens != 0 && sequence.pages[shared.size()] != match.page)
+  if (match.resumable % limits_.page_tokens != 0 && sequence.pages[shared.size()] != match.page)
     copies.push_back({.from = match.page, .to = sequence.pages[shared.size()]});
   sequence.computed = match.resumable;
   return true;
@@ -128,24 +128,25 @@ bool PrefixCache::add_page(SequenceCache& sequence) {
 
 void PrefixCache::advance(SequenceCache& sequence, int rows) {
   stop_reading(sequence);
-  const int first = sequence.computed / kPageTokens;
+  const int first = sequence.computed / limits_.page_tokens;
   sequence.computed += rows;
   if (!limits_.caches_prefixes) return;
   const bool begins_a_page = pages_.length(sequence.pages[first]) == 0;
-  for (int index = first; index * kPageTokens < cacheable(sequence); ++index)
+  for (int index = first; index * limits_.page_tokens < cacheable(sequence); ++index)
     record_page(sequence, index);
-  if (begins_a_page || sequence.computed / kPageTokens > first) adopt_snapshots(sequence);
+  if (begins_a_page || sequence.computed / limits_.page_tokens > first) adopt_snapshots(sequence);
 }
 
 // A page that turns out to be full of the same tokens as another gives way to that one.
 void PrefixCache::record_page(SequenceCache& sequence, int index) {
   int32_t& page = sequence.pages[index];
   const int32_t parent = page_before(sequence.pages, index);
-  const int length = std::min(kPageTokens, cacheable(sequence) - index * kPageTokens);
-  const CacheKey key = key_of(sequence.key().from_page(index), length);
+  const int length =
+      std::min(limits_.page_tokens, cacheable(sequence) - index * limits_.page_tokens);
+  const CacheKey key = key_of(sequence.key().from(size_t{1} * index * limits_.page_tokens), length);
   const PageTree::Child twin =
-      length == kPageTokens ? pages_.closest_child(parent, key) : PageTree::Child();
-  if (twin.common < kPageTokens) return pages_.fill(page, parent, key);
+      length == limits_.page_tokens ? pages_.closest_child(parent, key) : PageTree::Child();
+  if (twin.common < limits_.page_tokens) return pages_.fill(page, parent, key);
 
   for (Snapshot& snapshot : snapshots_.by_slot()) {
     if (snapshot.page == page) snapshot.page = twin.page;
@@ -163,7 +164,8 @@ void PrefixCache::adopt_snapshots(const SequenceCache& sequence) {
     if (!is_on_path(snapshot, sequence.pages, computed)) continue;
     const int index = last_page_index(snapshot.point.length);
     const int32_t page = sequence.pages[index];
-    if (index * kPageTokens + pages_.length(page) >= snapshot.point.length) snapshot.page = page;
+    if (index * limits_.page_tokens + pages_.length(page) >= snapshot.point.length)
+      snapshot.page = page;
   }
 }
 
@@ -232,7 +234,7 @@ void PrefixCache::free(SequenceCache& sequence) {
 
 // Of the pages that the step wrote to, only the first can be in the tree already.
 void PrefixCache::discard(SequenceCache& sequence) {
-  const int32_t spoiled = sequence.pages[sequence.computed / kPageTokens];
+  const int32_t spoiled = sequence.pages[sequence.computed / limits_.page_tokens];
   snapshots_.evict_page(spoiled);
   pages_.evict(spoiled);
   stop_reading(sequence);

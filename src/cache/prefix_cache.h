@@ -16,8 +16,6 @@ inline constexpr int kBranchPointSpacing = 8;
 // A sequence's tokens, and the pages and state that hold those computed so far.
 struct SequenceCache {
   int length() const { return static_cast<int>(tokens.size()) - drafted; }
-  // What its pages have left beyond `length`.
-  int spare_positions() const { return static_cast<int>(pages.size()) * kPageTokens - length(); }
   bool is_allocated() const { return slot != kNoSlot; }
   CacheKey key() const { return {tokens, cache_salt}; }
   void truncate_drafts(int count) {
@@ -47,6 +45,11 @@ struct CacheUsage {
 class PrefixCache {
  public:
   explicit PrefixCache(const Limits& limits);
+
+  // What its pages have left beyond its length.
+  int spare_positions(const SequenceCache& sequence) const {
+    return static_cast<int>(sequence.pages.size()) * limits_.page_tokens - sequence.length();
+  }
 
   struct Match {
     int matched = 0;         // tokens that have keys and values here
@@ -100,6 +103,9 @@ class PrefixCache {
   void adopt_snapshots(const SequenceCache& sequence);
   void stop_reading(SequenceCache& sequence);
   void release_pages(SequenceCache& sequence);
+
+  // The index of the page that has the last token of a prefix.
+  int last_page_index(int length) const { return (length - 1) / limits_.page_tokens; }
 
   Limits limits_;
   bool takes_snapshots_;

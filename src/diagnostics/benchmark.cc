@@ -188,7 +188,7 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
   for (const BenchmarkOptions& benchmark : benchmarks) {
     const int decoded = std::max(benchmark.depth, 1) + longest_output(benchmark, options);
     context = std::max({context, benchmark.prefill + 1, decoded});
-    pages = std::max(pages, benchmark.batch * ceil_div(decoded, kPageTokens));
+    pages = std::max(pages, benchmark.batch * ceil_div(decoded, device.profile.page_tokens));
   }
   options.enable_prefix_caching = false;  // the prompts are random
   options.max_model_len = options.max_model_len.value_or(context);

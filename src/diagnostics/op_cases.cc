@@ -215,14 +215,12 @@ OpResult run_mixer(Backend& backend, int in_cols, int out_cols,
        {0, 70, first, 1, {{63, 5}, {69, 1}}},
        {0, 1, second, 2, {{0, 2}}}},
       {{1, 2, second, 2, {{2, 2}}}, {70, 1, first, 1, {{70, 1}}}, {0, 1, {7}, 4, {{0, 4}}}},
-      {{71, 131, first, 1, {{201, 0}}},
-       {64, 3, {9, 8}, 5, {{66, 3}}},
-       {3, 61, second, 2, {{63, 2}}}},
+      {{71, 131, first, 1, {{201, 0}}}, {0, 3, {12}, 3, {{2, 3}}}, {3, 61, second, 2, {{63, 2}}}},
       {{64, 1, second, 2, {{64, 2}}}, {202, 1, first, 0, {{202, 0}}}, {1, 1, {7}, 4, {{1, 4}}}},
       {{203, 1, first, 0, {{203, 0}}}, {2, 130, third, 4, {{2, 3}, {131, 4}}}},
       {{132, 3, third, 4, {{132, 1}, {134, 4}}}},
       {{133, 1, third, 1, {{133, 1}}}},
-      {{3, 2, {6}, 2, {{4, 3}}}}};
+      {{3, 2, {6}, 2, {{4, 3}}}, {64, 3, {9, 8}, 5, {{66, 1}}}}};
   const auto projected = backend.ops->make_buffer(BufferKind::kProjection, in_cols);
   const auto out = backend.ops->make_buffer(BufferKind::kMatrixInput, out_cols);
   OpResult result = {.cols = out_cols, .values = {}};
@@ -480,7 +478,8 @@ class CaseList {
 
   void add_sampling() {
     const auto add_sample = [&](const std::string& name, float temperature, int top_k, float top_p,
-                                float min_p, bool penalised = false, bool steered = false, int top_logprobs = kNoLogprobs) {
+                                float min_p, bool penalised = false, bool steered = false,
+                                int top_logprobs = kNoLogprobs) {
       SamplingMetadata request;
       request.temperature = temperature;
       request.top_k = top_k;

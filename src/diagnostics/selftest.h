@@ -23,6 +23,7 @@ struct SelftestReport {
 };
 
 // Runs every op of the Backend interface on the device and on the reference, and compares them.
+// With `ep_size`, it also runs a small model on that many ranks by each MoE path.
 SelftestReport run_selftest(const EngineOptions& options);
 
 }  // namespace sluice

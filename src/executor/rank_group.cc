@@ -48,6 +48,20 @@ std::string plan_with_placements(const Plan& plan) {
   return text.str();
 }
 
+// What a worker is told before there is a plan.
+struct Greeting {
+  template <typename Visit>
+  void for_each_field(Visit visit) {
+    visit(device);
+    visit(custom_kernels);
+    visit(has_rank_trial);
+  }
+
+  std::string device;
+  bool custom_kernels = true;
+  bool has_rank_trial = false;
+};
+
 // All that a worker needs to make rank 0's plan again, and to check that it has.
 struct WorkerConfig {
   template <typename Visit>
@@ -59,8 +73,8 @@ struct WorkerConfig {
               options.max_num_batched_tokens, options.enable_prefix_caching,
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.moe, options.dispatch_mode, options.dispatch_dtype, options.expert_placement,
-              options.enforce_eager, options.overlap_launches, options.async_scheduling,
-              host_cpus, available_bytes, total_bytes, sharing_ranks, shares_memory, model, plan);
+              options.enforce_eager, options.overlap_launches, options.async_scheduling, host_cpus,
+              available_bytes, total_bytes, sharing_ranks, shares_memory, model, plan);
   }
 
   CheckpointOrigin origin;
@@ -92,13 +106,18 @@ void load_and_run(Transport& transport, std::optional<Checkpoint> checkpoint) {
   StallWatchdog watch(transport, kLoadDeadlines);
   Message message;
   message.receive(transport, 0);
+  Greeting greeting;
+  greeting.for_each_field([&](auto& field) { message.take(field); });
+  Device device = find_device(greeting.device, transport.rank(), greeting.custom_kernels);
+  if (greeting.has_rank_trial) run_rank_trial(device, transport);
+
+  message.receive(transport, 0);
   WorkerConfig config;
   config.for_each_field([&](auto& field) { message.take(field); });
   if (!checkpoint) checkpoint = reopen_checkpoint(config.origin);
   note_progress_on_reads(*checkpoint);
   if (fingerprint(*checkpoint) != config.model) throw DeviceError("its model is not rank 0's");
 
-  Device device = find_device(config.options.device, transport.rank());
   device.host_cpus = config.host_cpus;
   device.available_bytes = config.available_bytes;
   device.total_bytes = config.total_bytes;
@@ -127,14 +146,15 @@ void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint) {
 }
 
 PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& options) {
-  if (!joins_mpirun(options)) return {find_device(options.device), options};
+  if (!joins_mpirun(options))
+    return {find_device(options.device, 0, options.custom_kernels), options};
   const int ranks = mpi_world_size();
   if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
     throw PlanError(concat("mpirun started ", ranks,
                            " ranks, but the model has no routed experts to spread over them; for a "
                            "separate engine in each, set --ep-size 1"));
   }
-  PlanInputs inputs = {find_device(options.device), options};
+  PlanInputs inputs = {find_device(options.device, 0, options.custom_kernels), options};
   inputs.options.ep_size = ranks;
   Device& device = inputs.device;
   device.sharing_ranks = mpi_ranks_on_this_host();
@@ -147,6 +167,35 @@ PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& option
 RankGroup::RankGroup(const Checkpoint& checkpoint, const EngineOptions& options)
     : inputs_(plan_inputs(checkpoint, options)), is_under_mpirun_(joins_mpirun(options)) {
   if (is_under_mpirun_) join_mpi(checkpoint);
+  try {
+    try_device(checkpoint);
+  } catch (const Error& error) {
+    if (transport_ != nullptr) transport_->fail(error.what());
+    throw;
+  }
+}
+
+void RankGroup::try_device(const Checkpoint& checkpoint) {
+  Device& device = inputs_.device;
+  const int ranks = inputs_.options.ep_size.value_or(1);
+  if (!device.has_rank_trial || ranks == 1) return;
+  const Plan untried = make_estimate(checkpoint, device, inputs_.options);
+  if (!untried.moe.value().fused) return;
+  greet_workers(ranks, /*has_rank_trial=*/true);
+  run_rank_trial(device, *transport_);
+}
+
+void RankGroup::greet_workers(int ranks, bool has_rank_trial) {
+  if (ranks == 1 || std::exchange(has_greeted_, true)) return;
+  if (transport_ == nullptr) {
+    const std::string name = concat("engine-", getpid(), '-', std::random_device()());
+    workers_.emplace(name, ranks);
+    transport_ = join_shared_memory(name, 0, ranks, kRankDeadline);
+  }
+  Message message;
+  Greeting{options().device, options().custom_kernels, has_rank_trial}.for_each_field(
+      [&](const auto& field) { message.put(field); });
+  for (int rank = 1; rank < ranks; ++rank) message.send(*transport_, rank);
 }
 
 // Hosts may hold different numbers of ranks. All plan alike, for the least that any rank has.
@@ -211,11 +260,7 @@ std::unique_ptr<Executor> RankGroup::load(Checkpoint checkpoint, const EngineOpt
   check_can_run(plan);
   const std::unique_ptr<StallWatchdog> watch = watch_self(kLoadDeadlines);
   if (watch) note_progress_on_reads(checkpoint);
-  if (plan.ranks > 1 && transport_ == nullptr) {
-    const std::string name = concat("engine-", getpid(), '-', std::random_device()());
-    workers_.emplace(name, plan.ranks);
-    transport_ = join_shared_memory(name, 0, plan.ranks, kRankDeadline);
-  }
+  greet_workers(plan.ranks, /*has_rank_trial=*/false);
   Message message;
   if (plan.ranks > 1) {
     WorkerConfig config = {.origin = checkpoint.origin,

@@ -46,11 +46,15 @@ class RankGroup {
 
  private:
   void join_mpi(const Checkpoint& checkpoint);
+  void try_device(const Checkpoint& checkpoint);
+  // Starts them first, unless mpirun has. A second call does nothing.
+  void greet_workers(int ranks, bool has_rank_trial);
 
   PlanInputs inputs_;
   bool is_under_mpirun_;
   std::unique_ptr<Transport> transport_;
   std::optional<WorkerProcesses> workers_;
+  bool has_greeted_ = false;
   bool workers_are_ready_ = false;
 };
 

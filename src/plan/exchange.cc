@@ -123,21 +123,15 @@ class ExchangePlanner {
       return Obstacle{concat(subject, " joins at most ", exchange_.max_fused_ranks, " ranks"),
                       concat("--ep-size ", exchange_.max_fused_ranks)};
     }
-    if (ranks_ < exchange_.min_fused_ranks) {
-      return Obstacle{concat(subject, " needs ", exchange_.min_fused_ranks,
-                             " ranks or more; one sends nothing"),
-                      concat("--ep-size ", exchange_.min_fused_ranks)};
-    }
+    if (!exchange_.has_fused)
+      return Obstacle{concat(subject, " is not installed, or failed its trial"),
+                      exchange_.install_hint};
     if (ranks_ > 1 && exchange_.fuses_through_memory && !shares_memory_) {
-      return Obstacle{concat(subject, " needs GPUs on one host that reach each other's memory"),
-                      "such GPUs"};
+      return Obstacle{concat(subject, " needs devices on one host that reach each other's memory"),
+                      "such devices"};
     }
     if (formats_.size() > 1 && !exchange_.fuses_mixed_experts) {
       return Obstacle{concat(subject, " needs all experts in one format"), "--quantize w8a8"};
-    }
-    if (!(int8_experts_ ? exchange_.has_fused_int8 : exchange_.has_fused_float)) {
-      return Obstacle{concat(subject, " for ", expert_format(), " experts is not installed"),
-                      exchange_.install_hint};
     }
     if (!can_fuse(wanted_)) {
       return Obstacle{concat(subject, " sends ", expert_format(), " experts only ",

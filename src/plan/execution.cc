@@ -31,16 +31,15 @@ void plan_execution(const EngineOptions& options, Plan& plan) {
     return true;
   };
   const bool has_ranks = plan.ranks > 1;
-  plan.execution = {
-      .graphs = choose("graphs", device.records_graphs, !options.enforce_eager,
-                       {{has_ranks && plan.moe && !plan.moe->fused,
-                         "on the unfused path the host waits in every layer"}}),
-      .overlap_launches =
-          choose("overlap_launches", device.overlaps_launches, options.overlap_launches, {}),
-      .async_scheduling =
-          choose("async_scheduling", device.runs_ahead, options.async_scheduling,
-                 {{has_ranks, "it needs a single rank"},
-                  {plan.speculation.tokens > 0, "drafts depend on the token before them"}})};
+  plan.execution = {.graphs = choose("graphs", device.records_graphs, !options.enforce_eager,
+                                     {{has_ranks && plan.moe && !plan.moe->fused,
+                                       "on the unfused path the host waits in every layer"}}),
+                    .overlap_launches = choose("overlap_launches", device.overlaps_launches,
+                                               options.overlap_launches, {}),
+                    .async_scheduling = choose(
+                        "async_scheduling", device.runs_ahead, options.async_scheduling,
+                        {{has_ranks, "it needs a single rank"},
+                         {plan.speculation.tokens > 0, "drafts depend on the token before them"}})};
 }
 
 }  // namespace sluice

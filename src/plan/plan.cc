@@ -120,6 +120,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
     plan.warnings.push_back(concat("the device query failed, so only what every ",
                                    device.profile.name, " device can do is used"));
   }
+  plan.warnings.insert(plan.warnings.end(), device.warnings.begin(), device.warnings.end());
   plan.ranks = options.ep_size.value_or(1);
   check_ranks(device, plan.ranks);
   plan.reasons["device.ep_size"] = options.ep_size ? "as requested" : "one rank unless asked";
@@ -130,6 +131,7 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
                       : concat(neighbours > 1 ? "a rank's share of " : "",
                                "the cores that the affinity mask and the cgroup's quota allow");
   plan.limits = limits;
+  plan.limits.page_tokens = device.profile.page_tokens;
 
   const DeviceProfile& profile = device.profile;
   plan.state = {.kv_dtype = profile.kv_dtype,
@@ -141,8 +143,6 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
           ? "it is what the projection gives on " + profile.name + ", so saving it rounds nothing"
           : "the device is not known to have bf16, so its projection gives f16";
   plan.reasons["state.recurrent_dtype"] = "rounding the state would compound with every token";
-  if (!profile.recurrent_state_remark.empty())
-    plan.reasons["state.recurrent_dtype"] += "; " + profile.recurrent_state_remark;
   plan_execution(options, plan);
   return plan;
 }
@@ -229,7 +229,7 @@ std::string Plan::json() const {
       {"enable_prefix_caching", limits.caches_prefixes},
       {"state_snapshots", limits.state_slots - limits.max_sequences - limits.draft_slots},
       {"kv_pages", limits.kv_pages},
-      {"page_tokens", kPageTokens}};
+      {"page_tokens", limits.page_tokens}};
   json["memory"] = {
       {"weight_bytes", memory.weight_bytes},     {"kv_cache_bytes", memory.kv_cache_bytes},
       {"state_bytes", memory.state_bytes},       {"activation_bytes", memory.activation_bytes},

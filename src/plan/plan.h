@@ -80,6 +80,7 @@ struct Limits {
   bool caches_prefixes = false;
   int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
   int inter_token_ms = 0;   // 0: prompts take whole steps, even beside decoding
+  int page_tokens = kPageTokens;
 };
 
 // Of the rank that needs the most.

@@ -140,7 +140,7 @@ class Sizer {
     plan_.reasons[concat("limits.", limit)] = reason;
   }
 
-  static int64_t pages_for(int64_t tokens) { return ceil_div<int64_t>(tokens, kPageTokens); }
+  int64_t pages_for(int64_t tokens) const { return ceil_div<int64_t>(tokens, limits_.page_tokens); }
 
   int64_t min_kv_bytes() const {
     const int context =
@@ -239,7 +239,7 @@ class Sizer {
       advice =
           concat("Caches of up to ", format_bytes(room),
                  " would fit: lower cache_memory, max_model_len or max_num_seqs (a token takes ",
-                 format_bytes(page_bytes_ / kPageTokens), " and a sequence's state ",
+                 format_bytes(page_bytes_ / limits_.page_tokens), " and a sequence's state ",
                  format_bytes(slot_bytes_), ")");
     } else if (room + memory.weight_bytes - int8_bytes >= smallest_caches) {
       advice = concat("It would fit with --quantize w8a8, whose weights take ",
@@ -317,7 +317,7 @@ class Sizer {
                                    : std::max(longest, limits_.max_sequences * typical);
     explain("kv_pages", fills_budget() ? "enough for every sequence at its longest"
                                        : concat("enough for the longest sequence, or for all at ",
-                                                typical * kPageTokens, " tokens"));
+                                                typical * limits_.page_tokens, " tokens"));
     if (fills_budget() && limits_.caches_prefixes && pages < kMaxCachedPages) {
       pages = kMaxCachedPages;
       explain("kv_pages", "the most that the prefix cache keeps");
@@ -331,7 +331,7 @@ class Sizer {
     }
     limits_.kv_pages = static_cast<int>(std::min(pages, kMaxPages));
     if (pages < longest) {
-      limits_.max_model_len = static_cast<int>(pages * kPageTokens);
+      limits_.max_model_len = static_cast<int>(pages * limits_.page_tokens);
       explain("max_model_len",
               concat("lowered from ", spec_.max_positions, " to what the KV cache holds"));
     }

@@ -70,7 +70,7 @@ int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {
   const int64_t layers = spec.count(Mixer::kAttention) + (plan.speculation.uses_head ? 1 : 0);
   const int key_dim = device.stored_head_dim(spec.attention.head_dim);
   const int value_dim = round_up(key_dim, device.value_dim_granule);
-  return layers * kPageTokens * spec.attention.kv_heads * (key_dim + value_dim) *
+  return layers * device.page_tokens * spec.attention.kv_heads * (key_dim + value_dim) *
          dtype_bytes(plan.state.kv_dtype);
 }
 

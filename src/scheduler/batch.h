@@ -21,8 +21,8 @@ struct ScheduledSequence {
   // Its last rows, which want logits. The very last always does, since that shows whether the
   // step's work is finite and may be cached.
   int outputs = 0;
-  int drafts = 0;          // its last rows, too
-  Slice draft_slots = {};  // of the Drafter's
+  int drafts = 0;                // its last rows, too
+  Slice draft_slots = {};        // of the Drafter's
   int32_t slot_ahead = kNoSlot;  // which the step after writes, if that is already scheduled
 };
 

@@ -100,8 +100,8 @@ void Drafter::begin(std::span<const ScheduledSequence> batch,
     // The last draft's row samples a token too.
     int drafts =
         std::min({wanted(sequence), spare_drafts, sequence.max_length - sequence.length() - 1});
-    if (drafts > std::max(0, sequence.spare_positions())) cache_.add_page(sequence);
-    drafts = std::min(drafts, sequence.spare_positions());
+    if (drafts > std::max(0, cache_.spare_positions(sequence))) cache_.add_page(sequence);
+    drafts = std::min(drafts, cache_.spare_positions(sequence));
     if (drafts <= 0) continue;
     spare_drafts -= drafts;
     chains_.push_back({&sequence, drafts, last_row});

@@ -19,7 +19,8 @@ constexpr int kQueueCost = 1024;
 
 bool can_run_ahead(const ScheduledSequence& scheduled) {
   const Sequence& sequence = *scheduled.sequence;
-  const bool is_steered = !sequence.mask.empty() || (sequence.thinking && sequence.thinking->budget);
+  const bool is_steered =
+      !sequence.mask.empty() || (sequence.thinking && sequence.thinking->budget);
   return sequence.pending() == 1 && sequence.length() + 1 < sequence.max_length &&
          !sequence.finished() && !sequence.cancelled && !is_steered;
 }
@@ -62,7 +63,7 @@ void RankScheduler::schedule(int paced_rows, bool is_paced, Step& step) {
 
 bool RankScheduler::schedule_ahead(Step& step) {
   const auto has_room = [&](const ScheduledSequence& scheduled) {
-    return scheduled.sequence->spare_positions() > 0 || cache_.add_page(*scheduled.sequence);
+    return cache_.spare_positions(*scheduled.sequence) > 0 || cache_.add_page(*scheduled.sequence);
   };
   if (!waiting_.empty() || batch_.size() < running_.size() ||
       !std::ranges::all_of(batch_, can_run_ahead) || !std::ranges::all_of(batch_, has_room))
@@ -116,7 +117,7 @@ void RankScheduler::schedule_decodes() {
 }
 
 bool RankScheduler::make_room_to_decode(Sequence& sequence) {
-  if (sequence.spare_positions() >= 0) return true;
+  if (cache_.spare_positions(sequence) >= 0) return true;
   while (!cache_.add_page(sequence)) {
     if (running_.back() == &sequence) return false;
     preempt(std::prev(running_.end()), waiting_.begin());
@@ -247,7 +248,8 @@ void RankScheduler::complete() {
     const int32_t slot_ahead = std::exchange(scheduled.slot_ahead, kNoSlot);
     sequence.is_in_flight = slot_ahead != kNoSlot;
     if (sequence.is_in_flight && slot_ahead != sequence.slot) {
-      failed ? cache_.release(slot_ahead) : cache_.leave_snapshot(sequence, point.value(), slot_ahead);
+      failed ? cache_.release(slot_ahead)
+             : cache_.leave_snapshot(sequence, point.value(), slot_ahead);
     }
     if (failed && sequence.is_allocated()) cache_.discard(sequence);
     if (point && !sequence.is_in_flight && !sequence.finished())

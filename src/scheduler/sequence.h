@@ -65,7 +65,7 @@ struct Sequence : SequenceCache {
   bool has_started = false;
   bool is_in_flight = false;  // a running step has a row for it, so it must stay even if finished
   bool is_finite = true;      // if not, its last step must not be cached
-  int cached_tokens = 0;  // these three, when it first started
+  int cached_tokens = 0;      // these three, when it first started
   int matched_tokens = 0;
   double queue_seconds = 0;
   // How many run of the sequences that were submitted together, which share this count.

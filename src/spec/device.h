@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "sluice/options.h"
 #include "spec/dispatch.h"
 #include "spec/model_spec.h"
+#include "spec/step.h"
 
 namespace sluice {
 
@@ -34,10 +36,7 @@ struct ExchangeProfile {
   int64_t (*buffer_bytes)(const ModelSpec& spec, const MoePlan& moe, int ranks,
                           int max_rows) = nullptr;
 
-  // Where a vendor's operators do the work.
-  int min_fused_ranks = 1;
-  bool has_fused_int8 = true;  // whether that operator is installed
-  bool has_fused_float = true;
+  bool has_fused = true;  // whether this installation has it, and it works
   const char* install_hint = "";
   // Narrows a plan for several ranks to what the operators take for this model. Throws PlanError.
   std::function<void(const ModelSpec&, const EngineOptions&, MoePlan&, Reasons&)> fit = {};
@@ -59,7 +58,6 @@ struct DeviceProfile {
   int default_batched_tokens = 0;
   int default_sequences = 0;
   int default_inter_token_ms = 100;
-  std::string recurrent_state_remark = {};
 
   // The largest model that its kernels take.
   int max_head_dim = kAnySize;
@@ -76,8 +74,6 @@ struct DeviceProfile {
   int max_heads_per_kv = kAnySize;
   int min_conv_width = 1;
 
-  // Whether a vendor's chunked delta rule keeps an FP32 state.
-  bool chunks_delta_rule = false;
   // Whether its ops are chains of a vendor's operators, each of which rounds to 16 bits.
   bool chains_operators = false;
 
@@ -87,9 +83,10 @@ struct DeviceProfile {
   bool runs_ahead = false;  // it takes kPendingToken
 
   // Memory beyond the model's own sizes.
-  int min_head_dim = 0;         // if not 0, heads are stored at a power of two from this up
-  int head_dim_granule = 1;     // or else at a multiple of this
-  int value_dim_granule = 1;    // and their values, further, at a multiple of this
+  int min_head_dim = 0;       // if not 0, heads are stored at a power of two from this up
+  int head_dim_granule = 1;   // or else at a multiple of this
+  int value_dim_granule = 1;  // and their values, further, at a multiple of this
+  int page_tokens = kPageTokens;
   int weight_row_granule = 1;   // matrices are stored with a multiple of this many rows,
   int weight_line_bytes = 0;    // each, if not 0, of a multiple of this many bytes
   int expert_granule = 1;       // both sides of an expert's matrices are multiples of this
@@ -128,11 +125,16 @@ struct Device {
   // The ranks that share `host_cpus` and, on the CPU, the memory. 0: all of them. Each rank has an
   // accelerator to itself.
   int sharing_ranks = 0;
-  bool query_failed = false;   // so `profile` is the least that its kind has
-  int index = 0;               // among the accelerators that the process sees
-  int visible = kAnySize;      // how many it sees
-  bool shares_memory = true;   // with every other rank's accelerator
-  std::string operators = {};  // the vendor's packages that were found
+  bool query_failed = false;  // so `profile` is the least that its kind has
+  int index = 0;              // among the accelerators that the process sees
+  int visible = kAnySize;     // how many it sees
+  bool shares_memory = true;  // with every other rank's accelerator
+  // Where what works is found by trial: what passed, the same in words, and what the user must
+  // know.
+  std::set<std::string> features = {};
+  std::string operators = {};
+  std::vector<std::string> warnings = {};
+  bool has_rank_trial = false;  // `shares_memory` holds only once `run_rank_trial` has left it so
 };
 
 }  // namespace sluice

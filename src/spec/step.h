@@ -8,7 +8,8 @@
 
 namespace sluice {
 
-// Tokens per KV page. Attention walks keys a page at a time, whatever the batch.
+// Tokens per KV page, unless a device's profile has another size. Attention walks keys a page at a
+// time, whatever the batch.
 inline constexpr int kPageTokens = 64;
 
 // The CPU rewrites a recurrent state once in this many tokens, and keeps their updates until then.
@@ -79,7 +80,7 @@ enum class Pass {
 struct Step {
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
-  // Entry i holds positions from i * kPageTokens.
+  // Entry i holds positions from i times the size of a page.
   std::span<const int32_t> pages_of(const StepSequence& sequence) const {
     return sequence.pages.of(page_tables);
   }

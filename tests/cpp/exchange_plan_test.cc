@@ -132,8 +132,8 @@ TEST(ExchangePlan, SglangsTwentyCases) {
                                  {"ascend:a3", "int8", "^fused int8 int8"},
                                  {"ascend:a3", "bf16", "^unfused bf16 bf16"},
                                  {"ascend:a3", "fp8", refused},
-                                 {"ascend:a5", "auto", "^unfused int8 bf16"},
-                                 {"ascend:a5", "int8", "^unfused int8 bf16"},
+                                 {"ascend:a5", "auto", "^fused int8 int8"},
+                                 {"ascend:a5", "int8", "^fused int8 int8"},
                                  {"ascend:a5", "bf16", "^unfused bf16 bf16"},
                                  {"ascend:a5", "fp8", refused},
                                  {"ascend:a5", "mxfp8", refused},
@@ -152,15 +152,16 @@ TEST(ExchangePlan, SglangsTwentyCases) {
 }
 
 TEST(ExchangePlan, A2SendsBf16BetweenHostsInNormalMode) {
-  EXPECT_EQ((ExchangeCase{.device = "ascend:a2", .ranks = 8}.outcome()), "unfused int8 int8");
-  EXPECT_EQ((ExchangeCase{.device = "ascend:a2", .ranks = 16}.outcome()), "unfused bf16 int8");
+  EXPECT_EQ((ExchangeCase{.device = "ascend:a2", .path = "unfused", .ranks = 8}.outcome()),
+            "unfused int8 int8");
+  EXPECT_EQ((ExchangeCase{.device = "ascend:a2", .path = "unfused", .ranks = 16}.outcome()),
+            "unfused bf16 int8");
 }
 
 TEST(ExchangePlan, FusedFusesOrFailsWhereAutoFallsBackAndSaysWhy) {
   const std::vector<std::pair<ExchangeCase, const char*>> obstacles = {
-      {{.device = "ascend:a2"}, "ascend:a2 has no fused operator"},
-      {{.device = "ascend:a5"}, "ascend:a5 has no fused operator"},
-      {{.device = "ascend:a3", .ranks = 33}, "joins at most 32 ranks"},
+      {{.device = "ascend:310p"}, "ascend:310p has no fused operator"},
+      {{.device = "ascend:a3", .ranks = 17}, "joins at most 16 ranks"},
       {{.device = "ascend:a3", .experts = {DType::kBf16, DType::kInt8}}, "in one format"},
       {{.device = "ascend:a3", .dtype = "bf16"}, "sends w8a8 experts only int8 rows"}};
   for (auto [request, cause] : obstacles) {
@@ -171,7 +172,7 @@ TEST(ExchangePlan, FusedFusesOrFailsWhereAutoFallsBackAndSaysWhy) {
     EXPECT_THAT(request.outcome(),
                 testing::AllOf(HasSubstr("moe is fused, but"), HasSubstr(cause)));
   }
-  const ExchangeCase bf16 = {.device = "ascend:a3", .experts = {DType::kBf16}, .ranks = 32};
+  const ExchangeCase bf16 = {.device = "ascend:a3", .experts = {DType::kBf16}, .ranks = 16};
   EXPECT_EQ(bf16.outcome(), "fused bf16 bf16");
 }
 

@@ -15,12 +15,6 @@ LIBRARIES = ROOT / "toolkit" / "lib64"
 SOC_NAMES = {"a2": "Ascend910B3", "a3": "Ascend910_9391", "a5": "Ascend950DT_9591"}
 
 
-def package(chip):
-    """vllm-ascend's operators, as they are built for the chip."""
-    build = "vllm_ascend_a3" if chip == "a3" else "vllm_ascend"
-    return ROOT / build / "_cann_ops_custom" / "vendors" / "custom_transformer"
-
-
 class Machine:
     """Sets the environment, which this process and those that it starts then see."""
 
@@ -28,8 +22,8 @@ class Machine:
         if not LIBRARIES.is_dir():
             pytest.skip("needs the stand-in for CANN: run `make test-python`")
         # This process read LD_LIBRARY_PATH when it started, but a loaded library is found by name.
-        for name in ("ascendcl", "nnopbase", "opapi", "hccl"):
-            ctypes.CDLL(LIBRARIES / f"lib{name}.so")
+        for library in LIBRARIES.glob("lib*.so"):
+            ctypes.CDLL(library)
         for name in list(os.environ):
             if name.startswith(("ASCEND_", "HCCL_")):
                 monkeypatch.delenv(name)
@@ -43,11 +37,20 @@ class Machine:
         for name, value in variables.items():
             self._monkeypatch.setenv(name, str(value))
 
-    def install(self, chip, vendor=True):
+    def install(self, chip, release="9.2", kernels=False):
+        """`kernels` are sluice's own, on PTO's simulator."""
+        if kernels and not (LIBRARIES / "libsluice_ascend_a2.so").exists():
+            pytest.skip("needs PTO's simulator: run `make ascend-check`")
         self.set(
             CANN_STAND_IN_SOC=SOC_NAMES.get(chip, chip),
-            ASCEND_CUSTOM_OPP_PATH=package(chip) if vendor else "",
+            CANN_STAND_IN_RELEASE=release,
+            CANN_STAND_IN_KERNELS=int(kernels),
         )
+
+    def forget_events(self):
+        """All but those that count handles."""
+        lines = self._log.read_text().splitlines(keepends=True)
+        self._log.write_text("".join(line for line in lines if " live." in line))
 
     def events(self, process=None):
         """Totals so far; see the stand-in's README."""
@@ -70,12 +73,14 @@ class Machine:
 
     @contextmanager
     def load(self, folder, **options):
-        """A model, whose run must break no rule of CANN's, lose no row and leak nothing."""
+        """A model, whose run must break no rule of CANN's and leak nothing. Events count from
+        here on, since the trials at start-up may well be refused."""
         limits = {"max_num_seqs": 4, "max_num_batched_tokens": 256, "max_model_len": 320}
         with LLM(
             folder, device="ascend", threads=1, inter_token_latency_ms=0, **limits | options
         ) as llm:
+            self.forget_events()
             yield llm
             events = self.events()
-        assert (events["error"], events["dropped_rows"], events["dispatched.fp8"]) == (0, 0, 0)
+        assert (events["error"], events["dispatched.fp8"]) == (0, 0)
         self.assert_nothing_leaked()

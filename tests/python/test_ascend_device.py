@@ -1,13 +1,12 @@
 """Finding an NPU and its operators, planning for them, and `sluice selftest`."""
 
 import re
-import shutil
 
 import pytest
 
-from sluice import LLM, DeviceError, Error, PlanError, SamplingParams
+from sluice import LLM, Error, PlanError, SamplingParams
 from sluice.locate import plan_model
-from stand_in import Machine, package
+from stand_in import Machine
 from synthetic.configs import tiny_config
 from synthetic.storage import write_json
 
@@ -33,25 +32,41 @@ def plan(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("chip", "vendor"),
+    ("chip", "release", "kernels"),
     [
-        ("a3", True),
-        ("a5", False),
+        ("a3", "9.1", True),
+        ("a2", "9.1", False),
+        ("a5", "9.2", False),
         *(
             pytest.param(*other, marks=pytest.mark.ascend_check)
-            for other in [("a2", True), ("a2", False), ("a5", True), ("Ascend1000", False)]
+            for other in [("a3", "9.2", False), ("a5", "9.1", True), ("Ascend1000", "9.2", False)]
         ),
     ],
 )
-def test_every_op_matches_the_reference(machine, cli, chip, vendor):
-    machine.install(chip, vendor)
+def test_every_op_matches_the_reference(machine, cli, chip, release, kernels):
+    machine.install(chip, release, kernels)
     result = cli("selftest", "--device", "ascend")
     assert result.returncode == 0, result.stdout
-    assert re.search(r"Device: ascend .* \d+ cube and \d+ vector cores", result.stdout)
-    assert (str(package(chip)) in result.stdout) == vendor
-    events = machine.events()
-    assert ("vendor.aclnnCausalConv1d" in events) == vendor
-    assert not any(n for event, n in events.items() if event.startswith(("live.", "error")))
+    assert re.search(rf"Device: .* \d+ cube and \d+ vector cores; CANN {release}", result.stdout)
+    assert ("; sluice's DeltaNet kernels" in result.stdout) == kernels
+    assert not any(n for event, n in machine.events().items() if event.startswith("live."))
+
+
+@pytest.mark.ascend_check
+def test_the_selftest_checks_and_times_both_paths_between_ranks(machine, cli, make_model, tmp_path):
+    machine.install("a2", kernels=True)
+    model = make_model(
+        tiny_config(
+            num_hidden_layers=1, layer_types=["linear_attention"], max_position_embeddings=1024
+        )
+    )
+    options = ["--ep-size", 2, "--model", model, "--report", tmp_path / "report.txt"]
+    result = cli("selftest", "--device", "ascend", *options)
+    assert result.returncode == 0, result.stdout
+    report = (tmp_path / "report.txt").read_text()
+    assert result.stdout.startswith(report)
+    assert len(re.findall(r"model on 2 ranks, (un)?fused .* ok", report)) == 4
+    assert re.search(r"\nfused +[\d.]+ +[\d.]+ *\nunfused, stock operators +[\d.]+", report)
 
 
 @pytest.mark.ascend_check
@@ -84,7 +99,7 @@ def test_an_error_names_the_call_and_quotes_cann(machine, model, failing, blocki
 def test_without_cann_one_message_says_what_to_install(cli):
     result = cli("selftest", "--device", "ascend", env={"LD_LIBRARY_PATH": ""})
     [message] = result.stderr.splitlines()
-    assert re.search("libascendcl.so.*Install .*CANN.*set_env.sh", message)
+    assert re.search("libacl_rt.so.*Install .*CANN.*set_env.sh", message)
 
 
 @pytest.mark.parametrize(
@@ -100,15 +115,67 @@ def test_an_unknown_chip_or_a_failed_query_warns_once(machine, plan, soc, failin
     machine.assert_nothing_leaked()
 
 
-@pytest.mark.parametrize(
-    "fault", ["", "aclnnChunkGatedDeltaRule", "aclnnChunkGatedDeltaRule:range"]
-)
-def test_a5_chunks_the_delta_rule_only_after_a_trial(machine, plan, fault):
-    machine.install("a5")
-    machine.set(CANN_STAND_IN_FAIL=fault)
-    planned = plan()
-    assert ("loop the recurrent" in planned["reasons"]["state.recurrent_dtype"]) == bool(fault)
-    assert ("failed a trial" in planned["device"]["operators"]) == bool(fault)
+class TestTrials:
+    @pytest.mark.parametrize(
+        ("chip", "release", "fault", "rules"),
+        [
+            ("a2", "9.1", "", []),
+            ("a5", "9.1", "", []),
+            ("a3", "9.2", "", ["Recurrent"]),
+            ("a5", "9.2", "", ["Recurrent", "Chunk"]),
+            ("a5", "9.2", "aclnnChunkGatedDeltaRule:range", ["Recurrent"]),
+            ("a5", "9.2", "aclnnRecurrentGatedDeltaRule:run", ["Chunk"]),
+        ],
+    )
+    def test_a_delta_rule_is_used_only_if_it_passes(
+        self, machine, plan, chip, release, fault, rules
+    ):
+        machine.install(chip, release)
+        machine.set(CANN_STAND_IN_FAIL=fault)
+        planned = plan()
+        assert re.findall(r"; (\w+)GatedDeltaRule with", planned["device"]["operators"]) == rules
+        assert ("very slow" in str(planned["warnings"])) == ("Recurrent" not in rules)
+
+    def test_attention_that_fails_refuses_the_device(self, machine, model):
+        machine.set(CANN_STAND_IN_FAIL="aclnnFusedInferAttentionScoreV4")
+        with pytest.raises(PlanError, match=r"attention failed its trial.*V4.*CANN says"):
+            LLM(model, device="ascend")
+
+    def test_a_package_that_replaces_the_delta_rule_rules_it_out(self, machine, plan, tmp_path):
+        package = tmp_path / "vendors" / "other"
+        kernel = package / "op_impl/ai_core/tbe/kernel/ascend910b/recurrent_gated_delta_rule"
+        kernel.mkdir(parents=True)
+        machine.set(ASCEND_OPP_PATH=tmp_path)
+        assert f"the package {package} replaces" in plan()["device"]["operators"]
+
+    @pytest.mark.parametrize("chip", ["a2", "a3", "a5"])
+    def test_every_chip_fuses(self, machine, plan, chip):
+        assert plan(f"ascend:{chip}", ep_size=2)["moe"]["path"] == "fused"
+        machine.install(chip, kernels=True)
+        planned = plan(ep_size=2)
+        assert planned["moe"]["path"] == "fused"
+        assert "; sluice's fused MoE kernel; " in planned["device"]["operators"]
+
+    def test_without_the_kernels_the_plan_says_why(self, machine, plan):
+        assert "for lack of CANN's compiler" in plan(ep_size=2)["device"]["operators"]
+        with pytest.raises(PlanError, match="not installed, or failed its trial"):
+            plan(ep_size=2, moe="fused")
+
+    def test_a_kernel_that_is_wrong_or_switched_off_is_not_taken(self, machine, plan):
+        machine.install("a2", kernels=True)
+        assert plan(custom_kernels=False)["moe"]["path"] == "unfused"
+        machine.set(CANN_STAND_IN_FAIL="sluice_moe:wrong")
+        planned = plan()
+        assert planned["moe"]["path"] == "unfused"
+        assert "MoE kernel (its results are wrong)" in planned["device"]["operators"]
+
+    def test_ranks_that_cannot_reach_each_other_do_not_fuse(self, machine, model):
+        machine.install("a2", kernels=True)
+        machine.set(CANN_STAND_IN_FAIL="aclrtIpcMemImportByKey")
+        with machine.load(model, ep_size=2) as llm:
+            assert llm.plan["moe"]["path"] == "unfused"
+            assert "opening another rank's window" in llm.plan["device"]["operators"]
+            llm.logits([1, 2, 3])
 
 
 def test_ranks_take_the_visible_devices(machine, model, plan):
@@ -120,77 +187,21 @@ def test_ranks_take_the_visible_devices(machine, model, plan):
         plan(ep_size=4)
 
 
-class TestPackages:
-    def test_the_plan_names_the_package(self, machine, plan):
-        planned = plan(ep_size=2)
-        assert f"{package('a3')}: CausalConv1d, " in planned["device"]["operators"]
-        assert planned["moe"]["path"] == "fused"
-
-    def test_a3_without_it_says_what_would_fuse(self, machine, plan):
-        machine.install("a3", vendor=False)
-        assert "is not installed" in plan(ep_size=2)["reasons"]["moe.path"]
-        with pytest.raises(PlanError, match="ASCEND_CUSTOM_OPP_PATH"):
-            plan(ep_size=2, moe="fused")
-
-    def test_equal_names_from_another_maker_are_not_bound(self, machine, plan, tmp_path):
-        other = shutil.copytree(package("a3"), tmp_path / "vendors" / "xllm")
-        machine.set(ASCEND_CUSTOM_OPP_PATH="", ASCEND_OPP_PATH=tmp_path)
-        with pytest.raises(DeviceError, match=f"{other} replaces CANN's RecurrentGatedDeltaRule"):
-            plan(ep_size=2)
-        machine.set(ASCEND_CUSTOM_OPP_PATH=package("a2"))  # which comes first, and cannot fuse
-        planned = plan(ep_size=2)
-        assert f"nothing from {other}" in planned["device"]["operators"]
-        assert planned["moe"]["path"] == "unfused"
-
-    def test_a_release_with_other_parameters_is_not_bound(self, machine, plan, tmp_path):
-        older = shutil.copytree(package("a3"), tmp_path / "vllm_ascend")
-        for header in older.rglob("*.h"):
-            header.write_text(re.sub(r"double \w+,", "", header.read_text()))
-        machine.set(ASCEND_CUSTOM_OPP_PATH=older)
-        planned = plan(ep_size=2, quantize="w8a8")
-        assert "not DispatchFFNCombine (its header" in planned["device"]["operators"]
-        assert planned["moe"]["path"] == "unfused"
-        assert plan(ep_size=2)["moe"]["path"] == "fused"
-
-
 class TestWindow:
-    @pytest.mark.parametrize(
-        ("options", "field"),
-        [({}, "moe.path"), ({"moe": "unfused"}, "moe.dispatch_mode")],
-    )
-    def test_the_size_that_the_plan_advises_is_the_least(self, monkeypatch, plan, options, field):
+    def test_the_size_that_the_plan_advises_is_the_least(self, monkeypatch, plan):
         def advice(mebibytes):
             monkeypatch.setenv("HCCL_BUFFSIZE", str(mebibytes))
-            reason = plan("ascend:a3", ep_size=2, **options)["reasons"][field]
+            reason = plan("ascend:a3", ep_size=2, moe="unfused")["reasons"]["moe.dispatch_mode"]
             return re.findall(r"holds no more, and (\d+) would", reason)
 
         [enough] = advice(200)
         assert (advice(int(enough) - 1), advice(enough)) == ([enough], [])
-
-    def test_one_too_small_to_fuse(self, monkeypatch, plan):
-        monkeypatch.setenv("HCCL_BUFFSIZE", "10")
-        assert plan("ascend:a3", ep_size=2)["moe"]["path"] == "unfused"
-        with pytest.raises(PlanError, match="HCCL_BUFFSIZE=10 is too small"):
-            plan("ascend:a3", ep_size=2, moe="fused")
 
     @pytest.mark.parametrize("value", ["0", "200MB", "-1", "65536"])
     def test_a_bad_value(self, monkeypatch, plan, value):
         monkeypatch.setenv("HCCL_BUFFSIZE", value)
         with pytest.raises(PlanError, match=f'HCCL_BUFFSIZE is "{value}"'):
             plan("ascend:a3")
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"ep_size": 1}, "needs 2 ranks"),
-        ({"ep_size": 2, "config": {"hidden_size": 512}}, "up to half the hidden size"),
-    ],
-)
-def test_what_the_fused_operator_cannot_take(plan, options, cause):
-    assert cause in plan("ascend:a3", quantize="w8a8", **options)["reasons"]["moe.path"]
-    with pytest.raises(PlanError, match=cause):
-        plan("ascend:a3", quantize="w8a8", moe="fused", **options)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whole models on the Ascend back end, against the stand-in for CANN."""
+"""Whole models on CANN's stock operators, against the stand-in."""
 
 import os
 import signal
@@ -52,12 +52,10 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5
 
 PATHS = {
     "alone": {},
-    "fused": {"moe": "fused"},
     "dispatch": {"moe": "unfused", "dispatch_mode": "low_latency"},
     "all-to-all": {"moe": "unfused", "dispatch_mode": "normal"},
 }
-FUSED = {"bf16": "vendor.aclnnDispatchFFNCombineBF16", "w8a8": "vendor.aclnnDispatchFFNCombine"}
-EXCHANGES = {"aclnnMoeDistributeDispatchV2", "HcclAlltoAllV", *FUSED.values()}
+EXCHANGES = {"aclnnMoeDistributeDispatchV2", "HcclAlltoAllV", "sluice_moe"}
 
 # Every chip, format, rank count and path occurs in these.
 QUICK = {
@@ -76,7 +74,7 @@ def settings(quick):
         for weights in FORMATS
         for ranks in (1, 2, 4)
         for path in PATHS
-        if (path == "alone") == (ranks == 1) and (path != "fused" or chip == "a3")
+        if (path == "alone") == (ranks == 1)
         for setting in [(chip, weights, ranks, path)]
     ]
 
@@ -135,7 +133,6 @@ def test_each_path(machine, wide, chip, weights, ranks, path):
         wide(weights).check(llm)
     expected = {
         "alone": set(),
-        "fused": {FUSED[weights]},
         "dispatch": {"aclnnMoeDistributeDispatchV2"},
         "all-to-all": {"HcclAlltoAllV"},
     }
@@ -159,9 +156,9 @@ def test_the_oracle(machine, test_data, chip, weights, ranks, path):
 @pytest.mark.ascend_check
 @pytest.mark.parametrize("chip", SOC_NAMES)
 @pytest.mark.parametrize("name", ["dense-bf16-tied", "moe-w8a8-compressed-tensors"])
-def test_the_other_oracles_with_stock_operators(machine, test_data, chip, name):
+def test_the_other_oracles_on_cann_9_1(machine, test_data, chip, name):
     folder = test_data / "oracle" / "checkpoints" / name
-    machine.install(chip, vendor=False)
+    machine.install(chip, "9.1")
     with machine.load(folder) as llm:
         assert distance_from_oracle(llm, folder).within(LIMITS[name])
 
@@ -174,29 +171,20 @@ def test_each_family(machine, make_model, model_type):
         problem.check(llm)
 
 
-@pytest.mark.parametrize("weights", FORMATS)
-def test_a3_fuses_whatever_the_config_says(machine, wide, weights):
-    """Nothing in either config.json speaks of quantisation, and BF16 has no scales to pass."""
-    folder = wide(weights).folder
-    assert "quant" not in (folder / "config.json").read_text()
-    with machine.load(folder, ep_size=2) as llm:
-        wide(weights).check(llm)
-    assert open_requests(machine) == {FUSED[weights]}
-
-
-@pytest.mark.parametrize(("mode", "rows"), [("normal", "int8"), ("low_latency", "bf16")])
-def test_int8_experts_on_a5_never_meet_fp8(machine, wide, mode, rows):
+@pytest.mark.parametrize("mode", ["normal", "low_latency"])
+def test_int8_experts_on_a5_get_int8_rows(machine, wide, mode):
     machine.install("a5")
     with machine.load(wide("w8a8").folder, ep_size=2, dispatch_mode=mode) as llm:
         check_generation(llm, wide("w8a8").reference, W8A8_LIMIT)
     sent = {event for event in machine.events() if event.startswith("dispatched.")}
-    assert "dispatched.fp8" not in sent
-    assert ("dispatched.int8" in sent) == (rows == "int8")
+    assert "dispatched.int8" in sent
 
 
-@pytest.mark.parametrize(("chip", "vendor"), [("a3", True), ("a5", False)])
-def test_a_reused_state_slot_starts_from_zero(machine, wide, chip, vendor):
-    machine.install(chip, vendor)
+@pytest.mark.parametrize(
+    "setup", [("a3", "9.1", True), ("a2", "9.1", False), ("a5", "9.2", False)], ids=str
+)
+def test_a_reused_state_slot_starts_from_zero(machine, wide, setup):
+    machine.install(*setup)
     with machine.load(wide("bf16").folder, max_num_seqs=1, enable_prefix_caching=False) as llm:
         for prompt in PROMPTS[1:]:
             fresh = llm.logits(prompt)
@@ -205,36 +193,11 @@ def test_a_reused_state_slot_starts_from_zero(machine, wide, chip, vendor):
             np.testing.assert_array_equal(llm.logits(prompt), fresh)
 
 
-@pytest.mark.parametrize("weights", FORMATS)
-def test_the_fused_operator_drops_nothing_at_the_worst_skew(machine, make_model, weights):
-    """Every token of both ranks goes to rank 0, in several calls, as the window is small."""
-    tensors = random_tensors(WIDE)
-    for name in tensors:
-        if name.endswith("mlp.gate.weight"):
-            tensors[name] = np.zeros_like(tensors[name])
-    problem = Problem(make_model, WIDE, weights, tensors)
-    machine.set(HCCL_BUFFSIZE=11)
-    with machine.load(problem.folder, ep_size=2) as llm:
-        assert "HCCL_BUFFSIZE=11 holds no more" in llm.plan["reasons"]["moe.path"]
-        prompts = [random_tokens(130, seed) for seed in (1, 2)]
-        results = llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0))
-        assert not llm.expert_load()[:, WIDE["num_experts_per_tok"] :].any()
-    expected = problem.reference.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    errors = [
-        ours[token].logprob - theirs[token].logprob
-        for result, other in zip(results, expected, strict=True)
-        for token, ours, theirs in zip(
-            result.prompt_token_ids, result.prompt_logprobs, other.prompt_logprobs, strict=True
-        )
-        if ours
-    ]
-    assert np.abs(errors).mean() <= problem.limit.logprob_error
-
-
 @pytest.mark.parametrize("moe", [pytest.param("fused", marks=pytest.mark.ascend_check), "unfused"])
 def test_odd_sizes_and_uneven_ranks_with_copied_experts(machine, make_model, tmp_path, moe):
     config = tiny_config(num_hidden_layers=2, layer_types=WIDE["layer_types"])
     problem = Problem(make_model, config, "w8a8")
+    machine.install("a3", kernels=moe == "fused")
     load = np.arange(2 * config["num_experts"]).reshape(2, -1) ** 3
     write_placement(tmp_path / "placement.json", load, ep_size=3, redundant=3)
     options = {"ep_size": 3, "expert_placement": tmp_path / "placement.json", "moe": moe}
@@ -243,7 +206,7 @@ def test_odd_sizes_and_uneven_ranks_with_copied_experts(machine, make_model, tmp
 
 
 def test_an_unknown_chip_runs_in_f16(machine, wide):
-    machine.install("Ascend1000", vendor=False)
+    machine.install("Ascend1000")
     with machine.load(wide("w8a8").folder, ep_size=2) as llm:
         assert llm.plan["state"]["kv_dtype"] == "f16"
         wide("w8a8").check(llm)
@@ -253,15 +216,17 @@ def test_sequences_that_share_more_pages_than_the_cache_has(machine, wide):
     prompts = [[*PROMPTS[0], token] for token in range(4)]
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
     with machine.load(wide("bf16").folder, cache_memory="400KiB") as llm:
-        assert llm.plan["limits"]["kv_pages"] < 4 * 4
+        assert llm.plan["limits"]["kv_pages"] < 4 * 2
         results = llm.generate(prompts, params)
     assert [result.outputs[0].finish_reason for result in results] == ["length"] * 4
 
 
-@pytest.mark.parametrize("options", [{}, {"ep_size": 2}, {"ep_size": 2, "moe": "unfused"}])
-def test_decoding_waits_once_a_step_and_allocates_nothing(machine, wide, options):
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kernels", [False, True])
+def test_decoding_waits_once_a_step_and_allocates_nothing(machine, wide, ranks, kernels):
+    machine.install("a3", kernels=kernels)
     params = SamplingParams(temperature=1, top_k=20, top_p=0.9, ignore_eos=True)
-    with machine.load(wide("w8a8").folder, enable_prefix_caching=False, **options) as llm:
+    with machine.load(wide("w8a8").folder, enable_prefix_caching=False, ep_size=ranks) as llm:
 
         def cost(tokens):
             params.max_tokens = tokens
@@ -276,7 +241,10 @@ def test_decoding_waits_once_a_step_and_allocates_nothing(machine, wide, options
 
 
 @pytest.mark.ascend_check
-def test_a_lost_rank_is_an_error_that_names_it(machine, wide):
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_lost_rank_is_an_error_that_names_it(machine, wide, kernels):
+    machine.install("a3", kernels=kernels)
+    machine.set(HCCL_EXEC_TIMEOUT=10)
     with LLM(wide("bf16").folder, device="ascend", ep_size=2, max_num_seqs=2) as llm:
         stream = llm.stream([1, 2, 3], SamplingParams(ignore_eos=True))
         next(stream)

@@ -147,15 +147,14 @@ def test_sglangs_flags_are_aliases(cli, model):
 @pytest.mark.parametrize(
     ("mode", "dtypes"),
     [
-        ("auto", ["int8", "int8", "bf16"]),
+        ("auto", ["int8", "int8", "int8"]),
         ("normal", ["int8", "int8", None]),
-        ("low_latency", ["bf16", None, "bf16"]),
+        ("low_latency", ["int8", None, "int8"]),
     ],
 )
 def test_a5_shows_the_wire_format_of_each_mode(model, mode, dtypes):
     plan = plan_of(model, device="ascend:a5", ep_size=8, quantize="w8a8", dispatch_mode=mode)
     assert [plan["moe"][f"{key}_dtype"] for key in ("dispatch", "normal", "low_latency")] == dtypes
-    assert ("on arrival" in plan["reasons"]["moe.dispatch_dtype"]) == ("bf16" in dtypes)
 
 
 def test_an_unknown_chip_warns_once(cli, model):

@@ -127,7 +127,7 @@ def test_served_replies_do_not_change(with_head):
 def test_on_ascend(monkeypatch, tmp_path, with_head, chip, options):
     """Bits are not promised there, so the CPU scores the tokens that it chose."""
     machine = Machine(monkeypatch, tmp_path)
-    machine.install(chip)
+    machine.install(chip, kernels=chip == "a2")
     with machine.load(with_head, num_speculative_tokens=3, **options) as llm:
         turns = [turn for run in turns_until_drafted(llm) for turn in run]
     errors = []

@@ -92,6 +92,15 @@ DEVICE_FLAGS = FlagGroup(
     {
         "device": (str, "Where to run: cpu, cuda, ascend, or auto, which takes the CPU."),
         "threads": (int, "CPU threads per rank. By default, the ranks share the usable cores."),
+        "custom_kernels": (bool, "On Ascend, use sluice's kernels beside CANN's. On by default."),
+    },
+)
+
+HUB_FLAGS = FlagGroup(
+    "Hub",
+    {
+        "revision": (str, "The branch, tag or commit of a hub model."),
+        "hub": (str, "huggingface, or modelscope, which VLLM_USE_MODELSCOPE=true also chooses."),
     },
 )
 
@@ -99,7 +108,7 @@ ENGINE_FLAGS = FlagGroup(
     "Engine",
     {
         **DEVICE_FLAGS.flags,
-        "revision": (str, "The branch, tag or commit of a hub model."),
+        **HUB_FLAGS.flags,
         "hf_overrides": (JSON_OBJECT, "Settings that replace those of config.json."),
         "quantize": (str, "none runs the weights as stored; w8a8 and w4a8 convert on loading."),
         "cache_memory": (str, "Memory for KV pages, states and the prefix cache, such as 8GiB."),

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <optional>
 
-#include "backend/host_sampler.h"
 #include "backend/ascend/attention.h"
+#include "backend/ascend/custom_delta.h"
 #include "backend/ascend/exchange.h"
-#include "backend/ascend/gated_delta.h"
+#include "backend/ascend/features.h"
+#include "backend/ascend/fused_exchange.h"
 #include "backend/ascend/rates.h"
 #include "backend/ascend/sampler.h"
+#include "backend/ascend/stock_delta.h"
+#include "backend/host_sampler.h"
 
 namespace sluice::ascend {
 namespace {
@@ -54,7 +57,7 @@ const AscendLinear& own(const Linear& linear) { return static_cast<const AscendL
 // Each is made for the first layer of its kind, and used by all.
 struct AscendMetadata : Handle {
   std::optional<AttentionTables> attention;
-  std::optional<DeltaTables> delta;
+  Owned<Handle> delta;
 };
 
 struct PackingContext : Context {
@@ -78,10 +81,12 @@ Tensor rows_of(const ForwardBatch& batch, const Buffer& buffer) {
   return own(buffer).rows(batch.rows_of(own(buffer).kind));
 }
 
-// Sets the buffer's width, and has `op` fill it unless it has no rows in this batch.
+// Sets the buffer's width, and has `op` fill it unless it has no rows in this batch. A graph's
+// replay needs only the ops that read the step.
 void write_rows(const ForwardBatch& batch, Buffer& buffer, int64_t cols,
-                FunctionRef<void(const Tensor&)> op) {
+                FunctionRef<void(const Tensor&)> op, bool reads_step = false) {
   static_cast<AscendBuffer&>(buffer).cols = cols;
+  if (own(buffer).context.is_replaying() && !reads_step) return;
   const Tensor out = rows_of(batch, buffer);
   const Context::Scope scope(own(buffer).context);
   if (out.dims[0] > 0) op(out);
@@ -137,25 +142,29 @@ class AscendOps : public Ops {
 
   Owned<GatedDelta> load_gated_delta(const DeltaSpec& spec, const DeltaWeights& weights,
                                      CacheStore& cache) override {
-    return std::make_unique<AscendGatedDelta>(context_.current(), spec, weights, cache);
+    if (CustomGatedDelta::takes(context_, spec))
+      return std::make_unique<CustomGatedDelta>(context_.current(), spec, weights, cache);
+    has_stock_delta_ = true;
+    return std::make_unique<StockGatedDelta>(context_.current(), spec, weights, cache);
   }
 
   Owned<Router> load_router(const MoeSpec& spec, const MoeWeights& weights) override {
     return std::make_unique<AscendRouter>(context_.current(), context_.packer(), spec, weights);
   }
 
-  void run(const Step& step, const void* /*graph_key*/, Forward forward) override {
+  void run(const Step& step, const void* graph_key, Forward forward) override {
     context_.loading.reset();
     context_.current().begin_step();
     AscendMetadata metadata;
-    forward({step, step.rows(), &metadata});
+    graphs_.run(key_of(step, graph_key), [&] { forward({step, step.rows(), &metadata}); });
   }
 
   void embed(const ForwardBatch& batch, const Linear& table, float scale,
              Buffer& residual) override {
-    write_rows(batch, residual, own(table).inputs(), [&](const Tensor& out) {
-      own(table).embed(context_.table(batch.step.tokens), scale, out);
-    });
+    write_rows(
+        batch, residual, own(table).inputs(),
+        [&](const Tensor& out) { own(table).embed(context_.table(batch.step.tokens), scale, out); },
+        /*reads_step=*/true);
   }
 
   void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
@@ -166,11 +175,14 @@ class AscendOps : public Ops {
   void gather_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& from,
                    Buffer& to) override {
     const auto& layer = static_cast<const AscendNorm&>(norm);
-    write_rows(batch, to, own(from).cols, [&](const Tensor& out) {
-      const Tensor earlier = own(from).rows(std::ranges::max(batch.step.hidden_rows) + 1);
-      const Tensor x = select_rows(context_, earlier, context_.table(batch.step.hidden_rows));
-      context_.launch(aclnn::kCopy, out, rms_norm(context_, x, layer.weight, layer.eps));
-    });
+    write_rows(
+        batch, to, own(from).cols,
+        [&](const Tensor& out) {
+          const Tensor earlier = own(from).rows(own(from).memory.dims[0]);
+          const Tensor x = select_rows(context_, earlier, context_.table(batch.step.hidden_rows));
+          context_.launch(aclnn::kCopy, out, rms_norm(context_, x, layer.weight, layer.eps));
+        },
+        /*reads_step=*/true);
   }
 
   void linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in, float scale,
@@ -197,21 +209,23 @@ class AscendOps : public Ops {
   void attention(const ForwardBatch& batch, Attention& attention, Buffer& projected,
                  bool /*only_outputs*/, Buffer& mixed) override {
     auto& layer = static_cast<AscendAttention&>(attention);
-    write_rows(batch, mixed, layer.spec().output_width(), [&](const Tensor& out) {
-      auto& tables = static_cast<AscendMetadata*>(batch.metadata)->attention;
-      if (!tables) tables.emplace(context_, layer.spec(), batch.step);
-      layer.apply(*tables, rows_of(batch, projected), out);
-    });
+    write_rows(
+        batch, mixed, layer.spec().output_width(),
+        [&](const Tensor& out) {
+          auto& tables = static_cast<AscendMetadata*>(batch.metadata)->attention;
+          if (!tables) tables.emplace(context_, layer.spec(), batch.step);
+          layer.apply(*tables, rows_of(batch, projected), out);
+        },
+        /*reads_step=*/true);
   }
 
   void gated_delta(const ForwardBatch& batch, GatedDelta& delta, Buffer& projected,
                    Buffer& mixed) override {
     auto& layer = static_cast<AscendGatedDelta&>(delta);
-    write_rows(batch, mixed, layer.spec().output_width(), [&](const Tensor& out) {
-      auto& tables = static_cast<AscendMetadata*>(batch.metadata)->delta;
-      if (!tables) tables.emplace(context_, layer.spec(), batch.step);
-      layer.apply(*tables, rows_of(batch, projected), out);
-    });
+    auto& tables = static_cast<AscendMetadata*>(batch.metadata)->delta;
+    if (!tables && batch.rows > 0) tables = layer.make_tables(batch.step);
+    write_rows(batch, mixed, layer.spec().output_width(),
+               [&](const Tensor& out) { layer.apply(*tables, rows_of(batch, projected), out); });
   }
 
   void route(const ForwardBatch& batch, Router& router, const Buffer& in,
@@ -223,41 +237,80 @@ class AscendOps : public Ops {
   }
 
  private:
+  // Empty unless the step only decodes. CANN's delta rule copies states as the host decides.
+  GraphCache::Key key_of(const Step& step, const void* graph_key) const {
+    constexpr int kMaxRecordedRows = 256;
+    const int table_width = decode_table_width(context_, step);
+    if (graph_key == nullptr || has_stock_delta_ || table_width == 0 ||
+        step.outputs() != step.rows() || step.max_rank_rows > kMaxRecordedRows)
+      return {};
+    return {reinterpret_cast<intptr_t>(graph_key), step.rows(), step.max_rank_rows, table_width};
+  }
+
   PackingContext& context_;
+  GraphCache graphs_{context_};
   Tensor causal_mask_;
+  bool has_stock_delta_ = false;
 };
 
-struct AscendExpertBackend : ExpertBackend {
-  AscendExpertBackend(PackingContext& shared, Transport* transport)
-      : context(shared), exchange(shared, transport) {}
+class AscendExpertBackend : public ExpertBackend {
+ public:
+  AscendExpertBackend(PackingContext& context, Transport* transport)
+      : context_(context),
+        transport_(context.plan().ranks > 1 ? transport : nullptr),
+        fuses_(context.plan().moe ? context.plan().moe->fused : context.has(feature::kMoeKernel)),
+        unfused_(context, transport) {}
 
   Owned<Experts> load(const MoeSpec& spec, const MoeWeights& weights,
                       const Placement& placement) override {
-    return std::make_unique<AscendExperts>(context.current(), context.packer(), spec, weights,
-                                           placement, exchange.rank());
+    auto layer = std::make_unique<AscendExperts>(context_.current(), context_.packer(), spec,
+                                                 weights, placement, unfused_.rank(), fuses_);
+    if (fuses_ && !fused_) fused_.emplace(context_, transport_, layer->row_width(), spec.top_k);
+    return layer;
   }
 
   void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
                             const Routing& routing, const ResidualAdd& add) override {
-    const auto& layer = static_cast<const AscendExperts&>(experts);
-    const auto& choices = static_cast<const AscendRouting&>(routing);
-    const Tensor x = rows_of(batch, in);
-    const Tensor residual = rows_of(batch, add.residual);
-    exchange.run(layer, x, choices, batch.step.max_rank_rows, add.scale, residual);
-    if (batch.rows > 0) layer.add_shared(x, choices.shared_weights, add.scale, residual);
+    if (!context_.is_replaying()) {
+      const auto& layer = static_cast<const AscendExperts&>(experts);
+      const auto& choices = static_cast<const AscendRouting&>(routing);
+      const Tensor x = rows_of(batch, in);
+      const Tensor residual = rows_of(batch, add.residual);
+      const int max_rows = std::max(batch.rows, batch.step.max_rank_rows);
+      fused_ ? fused_->run(layer, x, choices, max_rows, add.scale, residual)
+             : unfused_.run(layer, x, choices, max_rows, add.scale, residual);
+      if (batch.rows > 0) layer.add_shared(x, choices.shared_weights, add.scale, residual);
+    }
     if (add.norm != nullptr) apply_norm(batch, *add.norm, add.residual, *add.normed);
   }
 
-  PackingContext& context;
-  Exchange exchange;
+  void check_ranks() const override {
+    if (fused_) fused_->check_ranks();
+  }
+
+  void disconnect() override {
+    if (fused_) fused_->disconnect();
+  }
+
+ private:
+  PackingContext& context_;
+  Transport* transport_;  // null for one rank
+  bool fuses_;
+  Exchange unfused_;
+  std::optional<FusedExchange> fused_;
 };
 
 struct AscendSampler : HostSampler {
+  explicit AscendSampler(PackingContext& shared) : context(shared), graphs(shared) {}
+
   void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
               std::span<Token> tokens) override {
-    own(logits).context.stream().make_current();
-    sample_rows(own(logits).context, own(logits).rows(std::ssize(requests)), requests, tokens);
+    sample_rows(context.current(), graphs, own(logits).rows(std::ssize(requests)), requests,
+                tokens);
   }
+
+  PackingContext& context;
+  GraphCache graphs;
 };
 
 struct AscendCacheStore : CacheStore {
@@ -270,8 +323,13 @@ struct AscendCacheStore : CacheStore {
   void copy_bytes(std::byte* to, const std::byte* from, size_t bytes,
                   Direction direction) override {
     using enum acl::CopyKind;
-    if (direction == Direction::kOnDevice)
-      return context.current().queue_copy(to, from, bytes, kDeviceToDevice);
+    if (direction == Direction::kOnDevice) {
+      const auto view = [&](const std::byte* memory) {
+        return Tensor::over(const_cast<std::byte*>(memory), Type::kInt8,
+                            {static_cast<int64_t>(bytes)});
+      };
+      return context.current().copy_bytes(view(from), view(to));
+    }
     context.current().synchronize();
     const acl::CopyKind kind = direction == Direction::kToHost ? kDeviceToHost : kHostToDevice;
     check(runtime().aclrtMemcpy(to, bytes, from, bytes, kind), "copying the cache");
@@ -287,7 +345,7 @@ Backend make_backend(const Plan& plan, Transport* transport) {
   return {.context = context,
           .cache = std::make_unique<AscendCacheStore>(*context),
           .ops = std::make_unique<AscendOps>(*context),
-          .sampler = std::make_unique<AscendSampler>(),
+          .sampler = std::make_unique<AscendSampler>(*context),
           .experts = std::make_unique<AscendExpertBackend>(*context, transport),
           .measure_rates = [&shared = *context] { return measure_rates(shared.current()); }};
 }

@@ -1,9 +1,12 @@
 #include "backend/ascend/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
+#include "backend/ascend/features.h"
 #include "backend/ascend/packing.h"
+#include "backend/ascend/profile.h"
 #include "backend/ascend/row_ops.h"
 #include "base/numbers.h"
 
@@ -15,18 +18,25 @@ int key_count(const Step& step, const StepSequence& sequence) {
 }
 
 int page_count(const Step& step, const StepSequence& sequence) {
-  return ceil_div(key_count(step, sequence), kPageTokens);
+  return ceil_div(key_count(step, sequence), kNpuPageTokens);
+}
+
+// Rounded up, so that a graph serves sequences as they grow.
+int page_table_width(const Step& step, std::span<const StepSequence> sequences) {
+  unsigned width = 1;
+  for (const StepSequence& sequence : sequences)
+    width = std::max<unsigned>(width, page_count(step, sequence));
+  return static_cast<int>(std::bit_ceil(width));
 }
 
 AttentionTables::Batch make_batch(Context& context, const Step& step,
                                   std::span<const StepSequence> sequences) {
   AttentionTables::Batch batch;
   batch.first_row = sequences.front().first_row;
-  int width = 0;
+  const int width = page_table_width(step, sequences);
   for (const StepSequence& sequence : sequences) {
     batch.rows += sequence.rows;
     batch.lengths.push_back(key_count(step, sequence));
-    width = std::max(width, page_count(step, sequence));
   }
   std::vector<int32_t> pages(sequences.size() * width);
   for (size_t index = 0; index < sequences.size(); ++index) {
@@ -50,13 +60,20 @@ size_t batch_size(const Step& step, std::span<const StepSequence> sequences, int
 
 }  // namespace
 
+int decode_table_width(const Context& context, const Step& step) {
+  const bool is_one_batch =
+      step.rows() == std::ssize(step.sequences) &&
+      batch_size(step, step.sequences, context.plan().limits.kv_pages) >= step.sequences.size();
+  return is_one_batch ? page_table_width(step, step.sequences) : 0;
+}
+
 AttentionTables::AttentionTables(Context& context, const AttentionSpec& spec, const Step& step) {
   std::vector<int32_t> places(step.rows());
   for (const StepSequence& sequence : step.sequences) {
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       const int position = step.positions[row];
-      places[row] =
-          step.pages_of(sequence)[position / kPageTokens] * kPageTokens + position % kPageTokens;
+      places[row] = step.pages_of(sequence)[position / kNpuPageTokens] * kNpuPageTokens +
+                    position % kNpuPageTokens;
     }
   }
   cache_rows = context.table(places).split(0, step.rows());
@@ -102,7 +119,7 @@ AscendAttention::AscendAttention(Context& context, AttentionSpec spec,
     q_norm_ = load_vector(context, weights.q_norm);
     k_norm_ = load_vector(context, weights.k_norm);
   }
-  const Dims pages = {context.plan().limits.kv_pages, kPageTokens, spec_.kv_heads * stored_dim_};
+  const Dims pages = {context.plan().limits.kv_pages, kNpuPageTokens, spec_.kv_heads * stored_dim_};
   keys_ = cache_pool(cache, CacheKind::kPage, type_of(context.plan().state.kv_dtype), pages);
   values_ = cache_pool(cache, CacheKind::kPage, keys_.type, pages);
 }
@@ -136,36 +153,25 @@ void AscendAttention::attend(const AttentionTables::Batch& batch, const Tensor& 
                              const Tensor& out) const {
   constexpr int kUnmasked = 0;
   constexpr int kCausalFromTheEnd = 3;
-  const Context::Scope scope(context_);
   const int64_t sequences = std::ssize(batch.lengths);
-  // With several queries a sequence, the operator reads only pages of 128 tokens or more, so a
-  // prompt's keys are gathered. That costs little beside attending to them.
-  const bool paged = batch.rows == sequences;
-  const auto source = [&](const Tensor& cache) -> aclnn::List {
-    if (paged) return {cache};
-    return {select_rows(context_, cache, batch.pages.flat())
-                .reshaped({1, batch.lengths[0], spec_.kv_heads, stored_dim_})};
-  };
+  const bool decodes = batch.rows == sequences;
   const auto own = [&](const Tensor& all) {
     return all.rows(batch.first_row, batch.rows).split(0, sequences);
   };
-  const aclnn::List keys = source(keys_);
-  const aclnn::List values = source(values_);
-  const Tensor mask = paged ? Tensor() : causal_mask_;
-  const Tensor pages = paged ? batch.pages : Tensor();
-  const aclnn::Ints lengths = paged ? batch.lengths : aclnn::Ints();
-  const int masking = paged ? kUnmasked : kCausalFromTheEnd;
-  const int page_tokens = paged ? kPageTokens : 0;
-  if (context_.plan().device.isa == "a5") {
-    context_.launch(aclnn::kAttentionV5, own(queries), keys, values, {}, mask, {}, lengths, {}, {},
-                    {}, {}, {}, {}, {}, pages, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {},
-                    {}, {}, {}, spec_.heads, spec_.score_scale, INT32_MAX, INT32_MAX, "BSND",
-                    spec_.kv_heads, masking, 0, page_tokens, 0, false, 0, 0, 0, 0, own(out), {});
+  const Tensor mask = decodes ? Tensor() : causal_mask_;
+  const int masking = decodes ? kUnmasked : kCausalFromTheEnd;
+  if (context_.has(feature::kAttentionV5)) {
+    context_.launch_patched(aclnn::kAttentionV5, own(queries), {keys_}, {values_}, {}, mask, {},
+                            batch.lengths, {}, {}, {}, {}, {}, {}, {}, batch.pages, {}, {}, {}, {},
+                            {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, spec_.heads,
+                            spec_.score_scale, INT32_MAX, INT32_MAX, "BSND", spec_.kv_heads,
+                            masking, 0, kNpuPageTokens, 0, false, 0, 0, 0, 0, own(out), {});
   } else {
-    context_.launch(aclnn::kAttention, own(queries), keys, values, {}, mask, {}, lengths, {}, {},
-                    {}, {}, {}, {}, {}, pages, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {},
-                    spec_.heads, spec_.score_scale, INT32_MAX, INT32_MAX, "BSND", spec_.kv_heads,
-                    masking, 0, page_tokens, 0, false, 0, 0, own(out), {});
+    context_.launch_patched(aclnn::kAttention, own(queries), {keys_}, {values_}, {}, mask, {},
+                            batch.lengths, {}, {}, {}, {}, {}, {}, {}, batch.pages, {}, {}, {}, {},
+                            {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, spec_.heads, spec_.score_scale,
+                            INT32_MAX, INT32_MAX, "BSND", spec_.kv_heads, masking, 0,
+                            kNpuPageTokens, 0, false, 0, 0, 0, own(out), {});
   }
 }
 
@@ -178,8 +184,8 @@ void AscendAttention::apply(const AttentionTables& tables, const Tensor& project
   };
   const auto store = [&](const Tensor& heads, const Tensor& cache) {
     context_.launch(aclnn::kScatterRows,
-                    cache.reshaped({cache.dims[0] * kPageTokens, cache.dims[2]}), tables.cache_rows,
-                    heads.reshaped({rows, cache.dims[2]}));
+                    cache.reshaped({cache.dims[0] * kNpuPageTokens, cache.dims[2]}),
+                    tables.cache_rows, heads.reshaped({rows, cache.dims[2]}));
   };
   const Tensor heads = projected.cols(0, spec_.key_offset()).split(1, spec_.heads);
   const Tensor queries = norm_and_clip(heads.slice(2, 0, dim), q_norm_);

@@ -26,6 +26,9 @@ struct AttentionTables {
   std::vector<Batch> batches;
 };
 
+// Of the page table, if one launch takes the whole step and each sequence has one row; or else 0.
+int decode_table_width(const Context& context, const Step& step);
+
 // The fixed triangle from which the operator cuts its causal masks.
 Tensor make_causal_mask(Context& context);
 
@@ -48,7 +51,7 @@ class AscendAttention : public Attention {
   int stored_dim_;  // of a head, padded with zeros
   Tensor causal_mask_;
   Tensor q_norm_, k_norm_;
-  Tensor keys_, values_;  // [pages, kPageTokens, kv_heads * stored_dim_]
+  Tensor keys_, values_;  // [pages, page tokens, kv_heads * stored_dim_]
 };
 
 }  // namespace sluice::ascend

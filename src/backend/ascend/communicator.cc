@@ -85,7 +85,7 @@ Tensor Communicator::all_gather(const Tensor& rows) {
   dims[0] *= ranks_;
   Tensor all = context_.scratch(rows.type, dims);
   check_hccl(collectives().HcclAllGather(rows.data(), all.data(), rows.size(), hccl_type(rows.type),
-                                         handle_, context_.stream().queue()),
+                                         handle_, context_.queue()),
              "HcclAllGather", rows);
   return all;
 }
@@ -101,7 +101,7 @@ Tensor Communicator::all_to_all(const Tensor& rows, const std::vector<uint64_t>&
   const hccl::DataType type = hccl_type(rows.type);
   check_hccl(collectives().HcclAlltoAllV(rows.data(), out.counts.data(), out.offsets.data(), type,
                                          arrived.data(), in.counts.data(), in.offsets.data(), type,
-                                         handle_, context_.stream().queue()),
+                                         handle_, context_.queue()),
              "HcclAlltoAllV", rows);
   return arrived;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/ascend/features.h"
 #include "base/numbers.h"
 
 namespace sluice::ascend {
@@ -17,13 +18,6 @@ int working_slot(const Step& step, const StepSequence& sequence) {
 // The rows of the sequence that come before this write.
 int rows_before(const Step& step, const StepSequence& sequence, const StateWrite& write) {
   return write.position - step.positions[sequence.first_row] + 1;
-}
-
-bool each_stays_in_one_slot(const Step& step) {
-  return std::ranges::all_of(step.sequences, [&](const StepSequence& sequence) {
-    return sequence.state_writes.size == 1 &&
-           (!sequence.has_initial_state || sequence.read_slot == working_slot(step, sequence));
-  });
 }
 
 // Consecutive rows of one sequence.
@@ -91,31 +85,10 @@ class JoinedTable {
   std::vector<Entry> entries_;
 };
 
-bool vendor_convolves(const Context& context, const DeltaSpec& spec) {
-  return context.operators().has(aclnn::kVendorConv) && spec.conv_width <= 4 &&
-         spec.conv_channels() % 16 == 0;
-}
-
 }  // namespace
 
-ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step)
-    : by_vendor(vendor_convolves(context, spec) && each_stays_in_one_slot(step)) {
+ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step) {
   JoinedTable table;
-  if (by_vendor) {
-    std::vector<int32_t> ends = {0}, own_slots, continues;
-    for (const StepSequence& sequence : step.sequences) {
-      ends.push_back(sequence.first_row + sequence.rows);
-      own_slots.push_back(working_slot(step, sequence));
-      continues.push_back(sequence.has_initial_state ? 1 : 0);
-      decodes = decodes && sequence.has_initial_state && sequence.rows == 1;
-    }
-    table.add(ends, starts);
-    table.add(own_slots, slots);
-    table.add(continues, has_state);
-    table.upload(context);
-    return;
-  }
-
   const int past = spec.conv_width - 1;
   const int first_input = past * static_cast<int>(step.sequences.size());
   std::vector<int32_t> history_rows, tap_rows, saved_rows, slot_rows;
@@ -146,10 +119,6 @@ ConvTables::ConvTables(Context& context, const DeltaSpec& spec, const Step& step
   saved_to = saved_to.split(0, saved_to.size());
 }
 
-int RecurrenceTables::slot_count(const Context& context) {
-  return std::max(spare_slot(context) + 1, kMaxTokens);
-}
-
 RecurrenceTables::RecurrenceTables(Context& context, const DeltaSpec& spec, const Step& step) {
   for (const StepSequence& sequence : step.sequences) {
     const int from = sequence.has_initial_state ? sequence.read_slot : kZeroState;
@@ -157,13 +126,15 @@ RecurrenceTables::RecurrenceTables(Context& context, const DeltaSpec& spec, cons
       beginnings.push_back({from, working_slot(step, sequence)});
   }
 
-  const bool chunks = context.plan().device.profile.chunks_delta_rule && spec.value_heads <= 64 &&
+  const bool recurs = context.has(feature::kRecurrentRule);
+  const bool chunks = context.has(feature::kChunkedRule) && spec.value_heads <= 64 &&
                       std::max(spec.key_dim, spec.value_dim) <= 128;
   const std::vector<Piece> pieces = cut_into_pieces(step, chunks);
   runs.reserve(pieces.size());  // the table points into them
   JoinedTable table;
   for (std::span rest = pieces; !rest.empty();) {
-    const std::span<const Piece> together = rest.first(launch_size(rest, slot_count(context)));
+    const std::span<const Piece> together =
+        rest.first(recurs ? launch_size(rest, slot_count(context)) : 1);
     rest = rest.subspan(together.size());
     Run& run = runs.emplace_back();
     run.first_row = together.front().first_row;
@@ -178,13 +149,11 @@ RecurrenceTables::RecurrenceTables(Context& context, const DeltaSpec& spec, cons
       if (piece.snapshot_slot != piece.slot)
         run.snapshots.push_back({piece.slot, piece.snapshot_slot});
     }
-    if (together.front().is_chunked()) {
-      run.chunked_slot = together.front().slot;
-    } else {
-      table.add(lengths, run.accepted);
-      table.add(slots, run.slots);
-      if (context.operators().has(aclnn::kVendorRecurrentDelta)) lengths.insert(lengths.begin(), 0);
-    }
+    run.way = together.front().is_chunked() ? Way::kChunked
+              : recurs                      ? Way::kRecurrent
+                                            : Way::kElementwise;
+    run.slot = together.front().slot;
+    table.add(slots, run.slots);
     table.add(lengths, run.lengths);
   }
   table.upload(context);

@@ -2,26 +2,15 @@
 
 #include <vector>
 
-#include "backend/ascend/context.h"
-#include "spec/step.h"
+#include "backend/ascend/gated_delta.h"
 
 namespace sluice::ascend {
-
-// A layer's slots, and one more: its convolution history stays zero, and its recurrent state takes
-// what nobody will read.
-inline int spare_slot(const Context& context) { return context.plan().limits.state_slots; }
 
 // How every layer's convolution runs in one step.
 struct ConvTables {
   ConvTables(Context& context, const DeltaSpec& spec, const Step& step);
 
-  // vllm-ascend's operator updates one slot a sequence, so it cannot resume from another or save on
-  // the way.
-  bool by_vendor = false;
-  bool decodes = true;  // every sequence adds one token to a state that it has
-  Tensor starts, slots, has_state;
-
-  // Otherwise, rows are picked from [each sequence's history | the step's inputs].
+  // Rows are picked from [each sequence's history | the step's inputs].
   Tensor history;  // where in the slots the first part is
   Tensor taps;     // [rows, conv_width]
   Tensor saved;
@@ -38,24 +27,25 @@ struct RecurrenceTables {
     int from;  // or kZeroState
     int to;
   };
-  // One launch: a few tokens each of neighbouring sequences, or a long run of one.
+  // The last is for a CANN whose operators keep no FP32 state. It takes 12 launches a token.
+  enum class Way { kRecurrent, kChunked, kElementwise };
+  // A few tokens each of neighbouring sequences, for the recurrent operator, or else a run of one.
   struct Run {
+    Way way = Way::kRecurrent;
     int first_row = 0;
     int rows = 0;
-    int chunked_slot = -1;  // of a long run
-    Tensor lengths, accepted, slots;
+    int slot = 0;  // of a run of one sequence
+    Tensor lengths, slots;
     std::vector<SlotCopy> snapshots;  // taken after it
   };
 
   RecurrenceTables(Context& context, const DeltaSpec& spec, const Step& step);
 
-  static int slot_count(const Context& context);
-
   std::vector<SlotCopy> beginnings;
   std::vector<Run> runs;
 };
 
-struct DeltaTables {
+struct DeltaTables : Handle {
   DeltaTables(Context& context, const DeltaSpec& spec, const Step& step)
       : conv(context, spec, step), recurrence(context, spec, step) {}
 

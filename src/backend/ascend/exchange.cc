@@ -58,11 +58,10 @@ Exchange::Exchange(Context& context, Transport* transport)
       rank_(transport != nullptr ? transport->rank() : 0),
       ranks_(transport != nullptr ? transport->size() : 1) {
   const std::optional<MoePlan>& moe = context.plan().moe;
-  if (transport == nullptr || ranks_ == 1 || !moe) return;
+  if (transport == nullptr || ranks_ == 1 || !moe || moe->fused) return;
   const bool dispatches = moe->mode != DispatchMode::kNormal && !moe->gathers_small_steps;
-  if (moe->fused || dispatches)
-    for_operators_ = std::make_unique<Communicator>(context, *transport);
-  if (!moe->fused && !(dispatches && moe->mode))
+  if (dispatches) for_operators_ = std::make_unique<Communicator>(context, *transport);
+  if (!dispatches || !moe->mode)
     for_collectives_ = std::make_unique<Communicator>(context, *transport);
 }
 
@@ -91,9 +90,9 @@ void Exchange::run(const AscendExperts& experts, const Tensor& x, const AscendRo
   }
 
   const DispatchMode mode = moe->mode_for(max_rank_rows);
-  const bool low_latency = !moe->fused && mode == DispatchMode::kLowLatency;
+  const bool low_latency = mode == DispatchMode::kLowLatency;
   const int round_rows = low_latency ? moe->low_latency_rows : moe->round_rows;
-  auto way = moe->fused ? &Exchange::fused : &Exchange::all_to_all;
+  auto way = &Exchange::all_to_all;
   if (low_latency)
     way = moe->gathers_small_steps ? &Exchange::gather_all : &Exchange::dispatch_and_combine;
   for_each_round(static_cast<int>(rows), max_rank_rows, round_rows, [&](const Round& round) {
@@ -159,27 +158,6 @@ Tensor Exchange::alone(const Call& call) {
   const Sorted sorted =
       sort_by_expert(call, 0, experts.local_experts(), experts.gate_up().is_int8());
   return weighted_sum(experts.apply(sorted.rows, sorted.counts), sorted.row_of_pair, call.weights);
-}
-
-Tensor Exchange::fused(const Call& call) {
-  const AscendExperts::Stack& first = call.experts.gate_up();
-  const AscendExperts::Stack& second = call.experts.down();
-  // The operator drops rows past this without a word. It also lays out its workspace by it, with
-  // no alignment of its own.
-  const int64_t capacity = round_up<int64_t>(max_arrivals(call), 128);
-  const Tensor counts = context_.scratch(Type::kInt32, {call.experts.local_experts()});
-  Tensor sums = context_.scratch_like(call.x);
-  if (first.is_int8()) {
-    context_.launch(aclnn::kFusedInt8, call.x, {first.values}, {second.values}, call.expert_ids,
-                    {first.scales}, {second.scales}, call.weights, {}, for_operators_->name(),
-                    capacity, 0, sums, counts);
-  } else {
-    const aclnn::List no_scales = {context_.scratch(Type::kInt64, {0})};
-    context_.launch(aclnn::kFusedHalf, call.x, {first.values}, {second.values}, call.expert_ids,
-                    no_scales, no_scales, call.weights, for_operators_->name(), capacity, sums,
-                    counts);
-  }
-  return sums;
 }
 
 Tensor Exchange::dispatch_and_combine(const Call& call) {

@@ -8,7 +8,7 @@
 
 namespace sluice::ascend {
 
-// Takes tokens to their routed experts and back, in the way that the plan chose.
+// Takes tokens to their routed experts and back, on CANN's operators and HCCL.
 class Exchange {
  public:
   // `transport` joins the ranks, if there are several.
@@ -46,7 +46,6 @@ class Exchange {
 
   // Each returns the weighted sums, [rows or more, hidden].
   Tensor alone(const Call& call);
-  Tensor fused(const Call& call);
   Tensor dispatch_and_combine(const Call& call);
   Tensor gather_all(const Call& own);
   Tensor all_to_all(const Call& call);

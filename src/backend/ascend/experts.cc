@@ -2,17 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "base/numbers.h"
 
 namespace sluice::ascend {
 
 AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& spec,
-                             const MoeWeights& weights, const Placement& placement, int rank)
-    : context_(context), local_experts_(placement.max_local_experts()) {
+                             const MoeWeights& weights, const Placement& placement, int rank,
+                             bool fused)
+    : context_(context), local_experts_(placement.max_local_experts()), is_fused_(fused) {
   const int granule = context.plan().device.profile.expert_granule;
-  const int64_t hidden = round_up(weights.experts.front().gate.cols, granule);
+  const int64_t hidden = row_width_ = round_up(weights.experts.front().gate.cols, granule);
   const int64_t width = round_up(spec.width, granule);
   std::vector<Packer::Part> first, second;
   int64_t local = 0;
@@ -32,13 +32,12 @@ AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& sp
   down_ = load_stack(packer, {local_experts_, width, hidden}, second);
 
   std::vector<int32_t> ids = placement.owners_seen_from(rank, spec.experts);
-  bool in_order = true;
   for (int expert = 0; expert < spec.experts; ++expert) {
     const std::vector<int>& held = placement.experts_of_rank[ids[expert]];
     ids[expert] = ids[expert] * local_experts_ + (std::ranges::find(held, expert) - held.begin());
-    in_order = in_order && ids[expert] == expert;
+    is_in_order_ = is_in_order_ && ids[expert] == expert;
   }
-  if (!in_order) physical_ids_ = context.constant(Type::kInt32, {spec.experts}, ids.data());
+  physical_ids_ = context.constant(Type::kInt32, {spec.experts}, ids.data());
 
   if (spec.shared_width > 0) {
     shared_gate_up_.emplace(context, packer, std::array{weights.shared.gate, weights.shared.up});
@@ -48,27 +47,18 @@ AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& sp
 
 AscendExperts::Stack AscendExperts::load_stack(Packer& packer, const Dims& dims,
                                                std::span<const Packer::Part> parts) const {
-  const Packer::Packed packed = packer.pack_nz(dims, parts);
-  Stack stack = {packed.values, {}};
+  const Packer::Packed packed = is_fused_ ? packer.pack_rows({dims[0] * dims[2], dims[1]}, parts)
+                                          : packer.pack_nz(dims, parts);
+  Stack stack = {is_fused_ ? packed.values.split(0, dims[0]) : packed.values, {}};
   if (!stack.is_int8()) return stack;
-  const Dims per_output = {dims[0], dims[2]};
-  const std::optional<MoePlan>& moe = context_.plan().moe;
-  if (moe && moe->fused) {
-    // The fused operator reads a float's bits from the low half of a 64-bit word.
-    std::vector<int64_t> words;
-    words.reserve(packed.scales.size());
-    for (const float scale : packed.scales) words.push_back(std::bit_cast<uint32_t>(scale));
-    stack.scales = context_.constant(Type::kInt64, per_output, words.data());
-  } else {
-    // The type of the scales decides that of the product: FP32 ones give F16.
-    const Type type = context_.half() == Type::kBf16 ? Type::kBf16 : Type::kF32;
-    stack.scales = float_constant(context_, type, per_output, packed.scales);
-  }
+  // With CANN's operator, the type of the scales decides that of the product: FP32 ones give F16.
+  const Type type = !is_fused_ && context_.half() == Type::kBf16 ? Type::kBf16 : Type::kF32;
+  stack.scales = float_constant(context_, type, {dims[0], dims[2]}, packed.scales);
   return stack;
 }
 
 Tensor AscendExperts::physical_ids(const Tensor& experts) const {
-  if (!physical_ids_.present()) return experts;
+  if (is_in_order_) return experts;
   return select_rows(context_, physical_ids_, experts.flat()).reshaped(experts.dims);
 }
 

@@ -15,22 +15,25 @@ class AscendExperts : public Experts {
  public:
   // One matrix of each physical expert.
   struct Stack {
-    Tensor values;  // NZ [physical experts, inputs, outputs]
+    // NZ [physical experts, inputs, outputs], or for the fused kernel, [.., outputs, inputs] as it
+    // is.
+    Tensor values;
     Tensor scales;  // [physical experts, outputs], of INT8 only
 
     bool is_int8() const { return values.type == Type::kInt8; }
   };
 
   AscendExperts(Context& context, Packer& packer, const MoeSpec& spec, const MoeWeights& weights,
-                const Placement& placement, int rank);
+                const Placement& placement, int rank, bool fused);
 
   int local_experts() const { return local_experts_; }
   // Of the rows that the routed experts take and give, padded with zeros.
-  int64_t row_width() const { return down_.values.dims[2]; }
+  int64_t row_width() const { return row_width_; }
   const Stack& gate_up() const { return gate_up_; }
   const Stack& down() const { return down_; }
 
   // Among the physical experts of all ranks.
+  const Tensor& physical_ids() const { return physical_ids_; }
   Tensor physical_ids(const Tensor& experts) const;
   // The FFN of rows that are sorted by physical expert, with `counts` for each. Any further rows
   // give junk.
@@ -45,8 +48,11 @@ class AscendExperts : public Experts {
 
   Context& context_;
   int local_experts_;
+  int64_t row_width_;
+  bool is_fused_;
   Stack gate_up_, down_;
-  Tensor physical_ids_;  // absent where it would change nothing
+  Tensor physical_ids_;
+  bool is_in_order_ = true;  // so that they change nothing
   std::optional<AscendLinear> shared_gate_up_, shared_down_;
 };
 

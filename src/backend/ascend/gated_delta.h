@@ -1,40 +1,39 @@
 #pragma once
 
-#include "backend/ascend/delta_tables.h"
+#include <algorithm>
+
+#include "backend/ascend/context.h"
 #include "backend/backend.h"
 
 namespace sluice::ascend {
 
+// A layer's slots, and one more: its convolution history stays zero. So does its recurrent state,
+// except that CANN's operators leave there what nobody will read.
+inline int spare_slot(const Context& context) { return context.plan().limits.state_slots; }
+
+// Of recurrent states. CANN's operator takes no more tokens at once than there are slots.
+inline int slot_count(const Context& context) {
+  return std::max(spare_slot(context) + 1, context.plan().device.profile.min_state_slots);
+}
+
+// One layer's weights and pools. Either sluice's kernels or CANN's operators compute it.
 class AscendGatedDelta : public GatedDelta {
  public:
+  const DeltaSpec& spec() const { return spec_; }
+  // What all layers need to know of a step.
+  virtual Owned<Handle> make_tables(const Step& step) const = 0;
+  virtual void apply(const Handle& tables, const Tensor& projected, const Tensor& out) = 0;
+
+ protected:
   AscendGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
                    CacheStore& cache);
 
-  const DeltaSpec& spec() const { return spec_; }
-  void apply(const DeltaTables& tables, const Tensor& projected, const Tensor& out);
-
- private:
-  // A row per token. The operators take BF16 on every chip, and FP32 for `log_decay`.
-  struct RuleInputs {
-    Tensor q, k, v, beta, log_decay;
-  };
-
-  Tensor convolve(const ConvTables& tables, const Tensor& inputs);
-  RuleInputs rule_inputs(const Tensor& projected, const Tensor& mixed) const;
-  Tensor run_rule(const RecurrenceTables& tables, const RuleInputs& inputs);
-  void copy_states(const std::vector<RecurrenceTables::SlotCopy>& copies);
-
   Context& context_;
   DeltaSpec spec_;
-  Tensor taps_, half_taps_;  // [conv_width, channels]
-  Tensor unit_length_;       // the weight that makes an RMS norm an L2 norm
+  Tensor taps_;  // [conv_width, channels]
   Tensor dt_bias_, decay_rate_, norm_;
   Tensor histories_;  // [slots, conv_width - 1, channels]
   Tensor states_;     // [slots, value_heads, value_dim, key_dim]
 };
-
-// Whether the chunked operator runs here with an FP32 state, and stays right under a decay that is
-// stronger than its documents allow, as a model's is. Waits for the device.
-bool chunked_rule_works(Context& context);
 
 }  // namespace sluice::ascend

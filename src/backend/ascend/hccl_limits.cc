@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/ascend/kernels/launches.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "sluice/error.h"
@@ -36,7 +37,6 @@ class HcclFitter {
              MoePlan& moe, Reasons& reasons)
       : hidden_(round_up(spec.hidden_size, limits.expert_granule)),
         top_k_(spec.moe.top_k),
-        width_(round_up(spec.moe.width, limits.expert_granule)),
         ranks_(moe.placements.front().ranks()),
         options_(options),
         limits_(limits),
@@ -55,36 +55,19 @@ class HcclFitter {
  private:
   std::string window() const { return concat("HCCL_BUFFSIZE=", limits_.window_bytes / kMebibyte); }
 
-  void give_up_fusing(const std::string& cause, const std::string& remedy) {
-    if (options_.moe == "fused")
-      throw PlanError(concat("moe is fused, but ", cause, "; use --moe auto or ", remedy));
-    moe_.fused = false;
-    reasons_["moe.path"] = cause;
-  }
-
   void fit_fused() {
-    const bool int8 = moe_.expert_format == "w8a8";
-    // Its kernel keeps the first product in rows of the hidden size, and nothing checks that.
-    if (int8 && 2 * width_ > hidden_) {
-      return give_up_fusing("the fused w8a8 operator takes experts of up to half the hidden size",
-                            "another model");
-    }
-    // The rows that a rank sends must fit a third of the window. Only the INT8 operator checks.
-    const WindowUse use = {10 * kMebibyte, 3 * top_k_ * (int8 ? hidden_ + 32 : 2 * hidden_)};
-    const int64_t fitting = use.tokens_within(limits_.window_bytes);
-    if (fitting == 0) {
-      return give_up_fusing(concat(window(), " is too small for the fused operator"),
-                            concat("HCCL_BUFFSIZE=", use.mebibytes_for(moe_.round_rows)));
+    if (local_experts_ * ranks_ > kernels::kMaxPhysicalExperts) {
+      const std::string cause = concat("the fused operator takes at most ",
+                                       kernels::kMaxPhysicalExperts, " experts, copies included");
+      if (options_.moe == "fused")
+        throw PlanError(concat("moe is fused, but ", cause, "; use --moe auto or fewer copies"));
+      moe_.fused = false;
+      reasons_["moe.path"] = cause;
+      return;
     }
     reasons_["moe.path"] +=
-        concat(", in calls of up to ", std::min<int64_t>(moe_.round_rows, fitting),
+        concat(", in calls of up to ", fused_round_rows(hidden_, top_k_, ranks_),
                " tokens a rank, with room for every row");
-    if (fitting < moe_.round_rows) {
-      reasons_["moe.path"] +=
-          concat("; ", window(), " holds no more, and ", use.mebibytes_for(moe_.round_rows),
-                 " would hold ", moe_.round_rows);
-      moe_.round_rows = static_cast<int>(fitting);
-    }
     reasons_["moe.dispatch_mode"] = "the fused operator serves steps of every size alike";
   }
 
@@ -145,7 +128,6 @@ class HcclFitter {
 
   const int64_t hidden_;
   const int64_t top_k_;
-  const int64_t width_;
   const int ranks_;
   int64_t local_experts_ = 0;  // experts on the fullest rank
   const EngineOptions& options_;
@@ -155,6 +137,12 @@ class HcclFitter {
 };
 
 }  // namespace
+
+int fused_round_rows(int64_t hidden, int64_t top_k, int ranks) {
+  constexpr int64_t kMaxArrivingValues = int64_t{kRoundTokens} * 8 * 2048;
+  const int64_t tokens = std::min<int64_t>(kRoundTokens, kMaxArrivingValues / (hidden * top_k));
+  return static_cast<int>(std::max<int64_t>(1, tokens / ranks));
+}
 
 void fit_to_hccl(const HcclLimits& limits, const ModelSpec& spec, const EngineOptions& options,
                  MoePlan& moe, Reasons& reasons) {

@@ -17,4 +17,7 @@ struct HcclLimits {
 void fit_to_hccl(const HcclLimits& limits, const ModelSpec& spec, const EngineOptions& options,
                  MoePlan& moe, Reasons& reasons);
 
+// The most tokens of a rank in one launch of the fused kernel.
+int fused_round_rows(int64_t hidden, int64_t top_k, int ranks);
+
 }  // namespace sluice::ascend

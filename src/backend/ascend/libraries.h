@@ -6,6 +6,7 @@
 #include "backend/ascend/cann/acl.h"
 #include "backend/ascend/cann/aclnn.h"
 #include "backend/ascend/cann/hccl.h"
+#include "backend/ascend/kernels/launches.h"
 
 namespace sluice::ascend {
 
@@ -14,6 +15,9 @@ const acl::Runtime& runtime();
 const acl::Descriptors& descriptors();
 const hccl::Library& collectives();
 
+// sluice's own kernels for a chip. Throws DeviceError, saying why, if there are none.
+const kernels::Library& custom_kernels(std::string_view chip);
+
 // Throws DeviceError with `what`, the status and CANN's own message.
 [[noreturn]] void throw_cann_error(int status, const std::string& what);
 
@@ -21,7 +25,7 @@ inline void check(acl::Error status, const char* what) {
   if (status != acl::kSuccess) throw_cann_error(status, what);
 }
 
-// CANN's operators, and those of vllm-ascend's package if the environment names it.
+// CANN's operators.
 class Operators {
  public:
   struct Entry {
@@ -33,15 +37,9 @@ class Operators {
 
   bool has(const aclnn::Symbol& symbol) const { return entries_.contains(&symbol); }
   const Entry& entry(const aclnn::Symbol& symbol) const;
-  // The packages that were found, and what is and is not taken from them.
-  const std::string& description() const { return description_; }
 
  private:
-  bool bind(void* library, const aclnn::Symbol& symbol);
-  std::string bind_vllm_ascend(const std::string& package);
-
   std::map<const aclnn::Symbol*, Entry> entries_;
-  std::string description_;
 };
 
 }  // namespace sluice::ascend

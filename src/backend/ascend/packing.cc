@@ -73,8 +73,8 @@ Packer::Packed Packer::pack_nz(const Dims& dims, std::span<const Part> parts) {
 
 Packer::Packed Packer::pack_rows(const Dims& dims, std::span<const Part> parts) {
   const size_t row_bytes = dims[1] * dtype_bytes(parts.front().weight->format);
-  return pack(dims, dims[0], parts, [&](int64_t output, const std::byte* row, int) {
-    std::memcpy(&staged_[output * row_bytes], row, row_bytes);
+  return pack(dims, dims[0], parts, [&](int64_t output, const std::byte* row, int cols) {
+    std::memcpy(&staged_[output * row_bytes], row, row_bytes / dims[1] * cols);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backend/ascend/hccl_limits.h"
+#include "backend/ascend/kernels/launches.h"
 #include "base/text.h"
 #include "moe/exchange.h"
 
@@ -27,14 +28,11 @@ std::array<Chip, 5> chips() {
                               .max_low_latency_int8_ranks = kAnySize,
                               .low_latency_rows = 256};
   const ExchangeProfile a3 = {.max_ranks = 768,
-                              .max_fused_ranks = 32,
                               .max_normal_int8_ranks = kAnySize,
                               .max_low_latency_int8_ranks = kAnySize,
-                              .low_latency_rows = 512,
-                              .min_fused_ranks = 2};
-  // INT8 in low-latency mode has not been confirmed on hardware.
-  const ExchangeProfile a5 = {
-      .max_ranks = 1024, .max_normal_int8_ranks = kAnySize, .low_latency_rows = 512};
+                              .low_latency_rows = 512};
+  ExchangeProfile a5 = a3;
+  a5.max_ranks = 1024;
   const ExchangeProfile any = {.max_ranks = 8, .low_latency_rows = 256};
   return {{{"Ascend910B", "a2", DType::kBf16, 64, a2, {32, 10240}},
            {"Ascend910_93", "a3", DType::kBf16, 64, a3, {1024, 8192}},
@@ -53,8 +51,6 @@ DeviceProfile device_profile(const Chip& chip) {
           .activation_bytes = 2,
           .default_batched_tokens = 4096,
           .default_sequences = 128,
-          .recurrent_state_remark =
-              "it is value-major, and prompts loop the recurrent operator to keep it in f32",
           .max_head_dim = 512,
           .max_delta_key_dim = 512,
           .max_experts = 1024,
@@ -68,7 +64,9 @@ DeviceProfile device_profile(const Chip& chip) {
           .max_heads_per_kv = 64,
           .min_conv_width = 2,
           .chains_operators = true,
+          .records_graphs = chip.half == DType::kBf16,
           .head_dim_granule = 16,
+          .page_tokens = kNpuPageTokens,
           .expert_granule = 32,
           .spare_state_slots = 1,
           .min_state_slots = 8,
@@ -93,11 +91,6 @@ Device describe_chip(std::string_view soc_name, bool has_dispatch_operator) {
   if (chip.name == "310p")
     device.cannot_run =
         "the 310P lacks the operators that the ascend back end uses; use --device cpu";
-  if (chip.name == "a5") {
-    device.profile.chunks_delta_rule = true;
-    device.profile.recurrent_state_remark =
-        "it is value-major, and the chunked operator keeps it in f32 here";
-  }
 
   HcclLimits hccl = chip.hccl;
   // Of A5, Dispatch V2 is documented for the 950DT only.
@@ -107,7 +100,9 @@ Device describe_chip(std::string_view soc_name, bool has_dispatch_operator) {
   hccl.expert_granule = device.profile.expert_granule;
   ExchangeProfile& exchange = device.profile.exchange;
   exchange.buffer_bytes = exchange_buffer_bytes;
-  exchange.install_hint = "name vllm-ascend's operator package in ASCEND_CUSTOM_OPP_PATH";
+  exchange.max_fused_ranks = chip.half == DType::kBf16 ? kernels::kMaxRanks : 0;
+  exchange.fuses_through_memory = true;
+  exchange.install_hint = "see the plan's device.operators";
   exchange.fit = std::bind_front(fit_to_hccl, hccl);
   return device;
 }
@@ -120,7 +115,7 @@ std::vector<Device> assumed_devices() {
         concat(device.query_failed ? "a chip that cannot be identified" : chip.soc_prefix, " with ",
                chip.gibibytes, " GiB is assumed");
     device.total_bytes = int64_t{chip.gibibytes} << 30;
-    device.operators = "CANN's and vllm-ascend's are assumed";
+    device.operators = "CANN's operators and sluice's kernels are assumed";
   }
   return devices;
 }

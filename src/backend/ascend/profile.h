@@ -9,6 +9,9 @@
 
 namespace sluice::ascend {
 
+// The least with which A2 and A3 read a prompt's keys and values from the pages.
+inline constexpr int kNpuPageTokens = 128;
+
 // The NPU whose runtime reports this SoC name, such as "Ascend910B3". A name that is unknown, or
 // empty because the query failed, gets only what every NPU can do.
 Device describe_chip(std::string_view soc_name, bool has_dispatch_operator = true);

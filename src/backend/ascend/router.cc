@@ -1,7 +1,5 @@
 #include "backend/ascend/router.h"
 
-#include <utility>
-
 namespace sluice::ascend {
 
 AscendRouting::AscendRouting(Context& context, const MoeSpec& spec) {
@@ -16,13 +14,19 @@ AscendRouter::AscendRouter(Context& context, Packer& packer, const MoeSpec& spec
     : context_(context),
       spec_(spec),
       logits_(context, packer, weights.gates()),
-      choices_(context.stream().allocate(
-          sizeof(int32_t) * context.plan().limits.max_batched_tokens * spec.top_k,
-          Place::kPinnedHost)),
-      load_(spec.experts) {}
+      tally_(std::make_shared<Tally>(
+          Tally{context.stream().allocate(
+                    sizeof(int32_t) * context.plan().limits.max_batched_tokens * spec.top_k,
+                    Place::kPinnedHost),
+                std::vector<int64_t>(spec.experts)})) {}
 
 void AscendRouter::route(const Tensor& x, const AscendRouting& routing) {
   const int64_t rows = x.dims[0];
+  context_.when_done([tally = tally_, pairs = rows * spec_.top_k] {
+    const auto* choices = reinterpret_cast<const int32_t*>(tally->choices.get());
+    for (const int32_t expert : std::span(choices, pairs)) ++tally->load.at(expert);
+  });
+  if (context_.is_replaying()) return;
   const Tensor logits = logits_.product(x, Type::kF32);
   // The top-k operator promises nothing for a NaN, and a wild expert id would harm other rows.
   // Such a row goes to arbitrary experts instead, and comes back as NaN.
@@ -35,21 +39,14 @@ void AscendRouter::route(const Tensor& x, const AscendRouting& routing) {
     context_.launch(aclnn::kSigmoid, logits.cols(spec_.experts, 1),
                     routing.shared_weights.rows(0, rows));
   }
-  count_choices();
-  context_.copy_to_pinned(experts, choices_.get());
-  uncounted_ = experts.size();
-}
-
-void AscendRouter::count_choices() const {
-  const auto* choices = reinterpret_cast<const int32_t*>(choices_.get());
-  for (const int32_t expert : std::span(choices, std::exchange(uncounted_, 0))) ++load_.at(expert);
+  context_.queue_copy(tally_->choices.get(), experts.data(), experts.bytes(),
+                      acl::CopyKind::kDeviceToHost);
 }
 
 std::vector<int64_t> AscendRouter::expert_load() const {
   context_.stream().make_current();
   context_.synchronize();
-  count_choices();
-  return load_;
+  return tally_->load;
 }
 
 }  // namespace sluice::ascend

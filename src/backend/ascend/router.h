@@ -20,15 +20,15 @@ class AscendRouter : public Router {
   std::vector<int64_t> expert_load() const override;
 
  private:
-  void count_choices() const;
+  struct Tally {
+    std::shared_ptr<std::byte> choices;  // of the latest step, in pinned memory
+    std::vector<int64_t> load;
+  };
 
   Context& context_;
   MoeSpec spec_;
-  AscendLinear logits_;  // of the experts, and then of the shared gate
-  // A step's choices follow it to the host, and are counted once it is known to have ended.
-  std::shared_ptr<std::byte> choices_;
-  mutable int64_t uncounted_ = 0;
-  mutable std::vector<int64_t> load_;
+  AscendLinear logits_;
+  std::shared_ptr<Tally> tally_;
 };
 
 }  // namespace sluice::ascend

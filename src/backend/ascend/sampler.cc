@@ -177,14 +177,21 @@ class RandomSampler {
   Requests requests_;
 };
 
-}  // namespace
+bool draws(const SamplingMetadata& request) { return request.temperature > 0; }
 
-void sample_rows(Context& context, const Tensor& logits, Requests requests,
-                 std::span<Token> tokens) {
-  const Context::Scope scope(context);
+// Empty if the launches depend on more than the requests' settings.
+GraphCache::Key graph_key(const Tensor& logits, Requests requests) {
+  GraphCache::Key key = {static_cast<int64_t>(logits.address())};
+  for (const SamplingMetadata& request : requests) {
+    if (request.has_penalties() || !request.biases.empty() || !request.allowed.empty()) return {};
+    key.insert(key.end(), {draws(request), request.top_k, request.top_p < 1});
+  }
+  return key;
+}
+
+void find_answers(Context& context, const Tensor& logits, Requests requests,
+                  const Tensor& answers) {
   const int64_t rows = logits.dims[0];
-  // Each row's best token, drawn token, and the bits of its sum.
-  const Tensor answers = context.scratch(Type::kInt32, {3 * rows});
   Tensor sums = answers.rows(2 * rows, rows);
   sums.type = Type::kF32;
   context.launch(aclnn::kSum, logits, {1}, false, Type::kF32, sums);
@@ -195,7 +202,6 @@ void sample_rows(Context& context, const Tensor& logits, Requests requests,
       apply_mask(context, logits.rows(row, 1), requests[row].allowed);
   }
   context.launch(aclnn::kArgMax, logits, 1, false, answers.rows(0, rows));
-  const auto draws = [](const SamplingMetadata& request) { return request.temperature > 0; };
   for (size_t first = 0; first < requests.size(); first += kDrawnRows) {
     const Requests some = requests.subspan(first, std::min(kDrawnRows, requests.size() - first));
     if (std::ranges::none_of(some, draws)) continue;
@@ -203,6 +209,21 @@ void sample_rows(Context& context, const Tensor& logits, Requests requests,
     RandomSampler(context, some)
         .draw(logits.rows(first, std::ssize(some)), answers.rows(rows + first, std::ssize(some)));
   }
+}
+
+}  // namespace
+
+void sample_rows(Context& context, GraphCache& graphs, const Tensor& logits, Requests requests,
+                 std::span<Token> tokens) {
+  const Context::Scope scope(context);
+  const int64_t rows = logits.dims[0];
+  // Each row's best token, drawn token, and the bits of its sum.
+  const Tensor answers = context.scratch(Type::kInt32, {3 * rows});
+  GraphCache::Key key = graph_key(logits, requests);
+  // The tables follow those of the step.
+  if (!key.empty())
+    key.push_back(static_cast<int64_t>(context.table(Type::kInt32, {0}, nullptr).address()));
+  graphs.run(key, [&] { find_answers(context, logits, requests, answers); });
 
   std::vector<int32_t> answered(answers.size());
   context.download(answers, answered.data());

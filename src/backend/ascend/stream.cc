@@ -11,7 +11,6 @@ namespace {
 
 // How long the stream is waited for before looking whether the other ranks still live.
 constexpr int kPatienceMilliseconds = 5000;
-constexpr size_t kArenaAlignment = 512;
 constexpr size_t kSmallestBlock = 1 << 20;
 
 }  // namespace
@@ -34,6 +33,10 @@ NpuStream::NpuStream(int device, Transport* peers) : device_(device), peers_(pee
     runtime().aclrtResetDevice(device);
     throw;
   }
+  int64_t cores = 0;
+  if (runtime().aclrtGetDeviceInfo(device, acl::DeviceAttribute::kCubeCores, &cores) ==
+      acl::kSuccess)
+    cube_cores_ = static_cast<int>(cores);
 }
 
 NpuStream::~NpuStream() {
@@ -107,12 +110,13 @@ std::byte* Arena::take(size_t bytes) {
   return memory;
 }
 
-void Arena::reset() {
+bool Arena::reset() {
   top_ = {};
-  if (blocks_.size() <= 1) return;
+  if (blocks_.size() <= 1) return false;
   blocks_.clear();
   // With room to spare, as a prompt's needs grow with every step.
   add_block(max_taken_ + max_taken_ / 4);
+  return true;
 }
 
 void Arena::add_block(size_t bytes) {

@@ -9,6 +9,8 @@
 
 namespace sluice::ascend {
 
+inline constexpr size_t kArenaAlignment = 512;
+
 enum class Place { kDevice, kPinnedHost };
 
 // The NPUs that ASCEND_RT_VISIBLE_DEVICES leaves, which CANN numbers from 0. Starts CANN.
@@ -25,6 +27,9 @@ class NpuStream {
 
   // CANN keeps the current device per thread, and a back end is called from more than one.
   void make_current() const;
+  // 0 if CANN does not say.
+  int cube_cores() const { return cube_cores_; }
+  bool is_busy() const { return busy_; }
   // To queue work on.
   acl::Stream queue();
   // Returns at once if nothing is queued. Throws DeviceError if the work failed, or a peer did.
@@ -39,6 +44,7 @@ class NpuStream {
   Transport* peers_;
   acl::Context context_ = nullptr;
   acl::Stream stream_ = nullptr;
+  int cube_cores_ = 0;
   bool busy_ = false;
   bool stuck_ = false;
 };
@@ -58,7 +64,8 @@ class Arena {
   Mark mark() const { return top_; }
   void rewind(const Mark& mark) { top_ = mark; }
   // Rewinds to the start and merges the blocks, so no queued work may use them.
-  void reset();
+  // Returns whether that moved the memory.
+  bool reset();
 
  private:
   struct Block {

@@ -34,6 +34,7 @@ struct Tensor {
   int64_t size() const { return element_count(dims); }
   size_t bytes() const { return size() * type_bytes(type); }
   std::byte* data() const { return storage + offset * type_bytes(type); }
+  uint64_t address() const { return reinterpret_cast<uintptr_t>(data()); }
   bool contiguous() const;
 
   Tensor slice(int axis, int64_t first, int64_t count) const;

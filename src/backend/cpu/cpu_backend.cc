@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/host_sampler.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/gated_delta.h"
@@ -14,6 +13,7 @@
 #include "backend/cpu/router.h"
 #include "backend/cpu/row_table.h"
 #include "backend/cpu/sampler.h"
+#include "backend/host_sampler.h"
 
 namespace sluice::cpu {
 namespace {

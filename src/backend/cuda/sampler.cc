@@ -130,7 +130,8 @@ void CudaSampler::submit(Buffer& buffer, const Step& step) {
   lay_out_scratch(scratch, sampling);
   sample(context_.gpu(), sampling);
   context_.record(mailbox.done);
-  mailbox.samples = {{arrays.tokens, requests.size()}, {arrays.logprobs, logprob_count}, returned_logits_};
+  mailbox.samples = {
+      {arrays.tokens, requests.size()}, {arrays.logprobs, logprob_count}, returned_logits_};
 }
 
 Samples CudaSampler::collect() {

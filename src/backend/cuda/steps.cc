@@ -62,7 +62,8 @@ void split_attention(const Gpu& gpu, std::span<SequenceInfo> sequences, StepView
     const auto share = static_cast<int>(int64_t{sequence.pages()} * gpu.multiprocessors / work);
     sequence.splits = std::clamp(share, 1, std::min(kMaxAttentionSplits, sequence.pages()));
     sequence.first_split = std::exchange(splits, splits + sequence.splits);
-    sequence.first_split_row = std::exchange(split_rows, split_rows + sequence.splits * sequence.rows);
+    sequence.first_split_row =
+        std::exchange(split_rows, split_rows + sequence.splits * sequence.rows);
   }
   view.max_splits =
       std::min(view.sequences * kMaxAttentionSplits, view.sequences + gpu.multiprocessors);
@@ -119,9 +120,10 @@ StepView StepUploader::upload(const Step& step) {
     }
   }
   split_attention(context_.gpu(), std::span(arrays.sequence_info, sequences), view);
-  check(cudaMemcpyAsync(memory_.data(), staging.memory.data(), host.used() + sizeof(int32_t) * listed,
-                        cudaMemcpyHostToDevice, context_.gpu().stream),
-        "copying a step");
+  check(
+      cudaMemcpyAsync(memory_.data(), staging.memory.data(), host.used() + sizeof(int32_t) * listed,
+                      cudaMemcpyHostToDevice, context_.gpu().stream),
+      "copying a step");
   context_.record(staging.copied);
 
   BumpAllocator device(memory_.data());

@@ -14,10 +14,12 @@ namespace {
 // See kAsymmetricReach. The zero point is a whole number of steps, so it moves no value.
 void round_asymmetrically(std::span<double> block) {
   const auto [low, high] = std::ranges::minmax(block);
-  const float reach = static_cast<float>(std::max(high, 0.0)) / 2 - static_cast<float>(std::min(low, 0.0)) / 2;
+  const float reach =
+      static_cast<float>(std::max(high, 0.0)) / 2 - static_cast<float>(std::min(low, 0.0)) / 2;
   const float multiplier = reach < kSmallestInt8Peak ? 0 : kAsymmetricReach / reach;
   for (double& value : block)
-    value = double{std::nearbyint(static_cast<float>(value) * multiplier)} * (reach / kAsymmetricReach);
+    value =
+        double{std::nearbyint(static_cast<float>(value) * multiplier)} * (reach / kAsymmetricReach);
 }
 
 }  // namespace

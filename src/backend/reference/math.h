@@ -36,7 +36,7 @@ class Matrix {
 
   size_t cols_;
   size_t rotation_;
-  size_t int8_inputs_;          // that share a scale; 0 if inputs stay floats
+  size_t int8_inputs_;  // that share a scale; 0 if inputs stay floats
   bool is_asymmetric_;
   std::vector<double> values_;  // which hold any code times its scale exactly
   Row bias_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backend/host_sampler.h"
 #include "backend/cpu/memory.h"
+#include "backend/host_sampler.h"
 #include "backend/reference/mixers.h"
 #include "backend/reference/moe.h"
 #include "backend/reference/sampler.h"

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
 
-version=2.10.0
+version=2.14.0
 work=build/ascend-abi/$version
 theirs=$work/torch_npu/include
 ours=backend/ascend/cann
@@ -15,7 +15,7 @@ if [[ ! -f $work/descriptor_types.h ]]; then
     --platform manylinux_2_28_x86_64 --dest "$work" "torch-npu==$version"
   python3 -m zipfile --extract "$work"/*.whl "$work/wheel"
   mkdir -p "$theirs"
-  cp -r "$work/wheel/torch_npu/include/third_party" "$theirs"
+  cp -r "$work"/wheel/torch_npu/include/{acl,third_party} "$theirs"
   rm -r "$work/wheel" "$work"/*.whl
   # The header that holds these types needs all of PyTorch.
   grep -Pzo 'typedef (struct acl\w+ acl\w+|[\w *]+\(\*_acl\w+\)[^;]+);\n' \

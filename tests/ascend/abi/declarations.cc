@@ -51,6 +51,7 @@ SAME_TYPE(acl::CopyKind, aclrtMemcpyKind);
 SAME_TYPE(acl::MallocPolicy, aclrtMemMallocPolicy);
 SAME_TYPE(acl::MemoryKind, aclrtMemAttr);
 SAME_TYPE(acl::DeviceAttribute, aclrtDevAttr);
+SAME_TYPE(acl::CaptureMode, aclmdlRICaptureMode);
 SAME_TYPE(hccl::Result, HcclResult);
 SAME_TYPE(hccl::DataType, HcclDataType);
 SAME_TYPE(hccl::RootInfo, HcclRootInfo);
@@ -62,6 +63,8 @@ SAME_OPAQUE_TYPE(acl::IntArray, aclIntArray);
 static_assert(acl::kSuccess == ACL_SUCCESS);
 static_assert(acl::kAlreadyInitialized == ACL_ERROR_REPEAT_INITIALIZE);
 static_assert(acl::kStreamTimedOut == ACL_ERROR_RT_STREAM_SYNC_TIMEOUT);
+static_assert(acl::kVersionBytes == ACL_PKG_VERSION_MAX_SIZE);
+static_assert(acl::kImportWithPeerAccess == ACL_RT_IPC_MEM_IMPORT_FLAG_ENABLE_PEER_ACCESS);
 static_assert(hccl::kNameBytes == COMM_NAME_MAX_LENGTH);
 
 // Each enumerator is a case, so -Werror=switch finds one that is not compared.
@@ -112,6 +115,10 @@ void compare(acl::DeviceAttribute value) {
   }
 }
 
+void compare(acl::CaptureMode value) {
+  switch (value) { SAME_VALUE(kRelaxed, ACL_MODEL_RI_CAPTURE_MODE_RELAXED); }
+}
+
 void compare(hccl::Result value) {
   switch (value) { SAME_VALUE(kSuccess, HCCL_SUCCESS); }
 }
@@ -144,7 +151,7 @@ constexpr Ours if_same() {
 constexpr acl::Runtime kRuntime = {
     RUNTIME(aclInit),
     RUNTIME(aclGetRecentErrMsg),
-    RUNTIME(aclrtGetVersion),
+    RUNTIME(aclsysGetVersionStr),
     RUNTIME(aclrtGetSocName),
     RUNTIME(aclrtGetDeviceCount),
     RUNTIME(aclrtGetDeviceInfo),
@@ -163,6 +170,19 @@ constexpr acl::Runtime kRuntime = {
     RUNTIME(aclrtMemcpy),
     RUNTIME(aclrtMemcpyAsync),
     RUNTIME(aclrtMemsetAsync),
+    RUNTIME(aclrtDeviceGetBareTgid),
+    RUNTIME(aclrtIpcMemGetExportKey),
+    RUNTIME(aclrtIpcMemSetImportPid),
+    RUNTIME(aclrtIpcMemImportByKey),
+    RUNTIME(aclrtIpcMemClose),
+    RUNTIME(aclmdlRICaptureBegin),
+    RUNTIME(aclmdlRICaptureEnd),
+    RUNTIME(aclmdlRIExecuteAsync),
+    RUNTIME(aclmdlRIDestroy),
+    RUNTIME(aclmdlRICaptureTaskGrpBegin),
+    RUNTIME(aclmdlRICaptureTaskGrpEnd),
+    RUNTIME(aclmdlRICaptureTaskUpdateBegin),
+    RUNTIME(aclmdlRICaptureTaskUpdateEnd),
 };
 
 constexpr acl::Descriptors kDescriptors = {

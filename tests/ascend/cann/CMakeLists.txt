@@ -15,7 +15,6 @@ endif()
 
 set(SLUICE_CANN_ROOT ${CMAKE_BINARY_DIR}/cann CACHE INTERNAL "Where the stand-in is laid out")
 set(toolkit ${SLUICE_CANN_ROOT}/toolkit)
-file(MAKE_DIRECTORY ${toolkit}/opp/vendors)
 add_custom_target(sluice_cann)
 
 # Compiles a target's sources as one unit, with these flags.
@@ -39,6 +38,8 @@ add_library(cann_core SHARED
   core/status.cc
   core/stream.cc
   core/tensor.cc
+  simulator/core.cc
+  simulator/trace.cc
 )
 cann_compile(cann_core -O1 -ftree-vectorize -fopenmp-simd -march=native)
 set_target_properties(cann_core PROPERTIES
@@ -46,7 +47,8 @@ set_target_properties(cann_core PROPERTIES
 target_link_libraries(cann_core PRIVATE Threads::Threads)
 target_link_options(cann_core PUBLIC LINKER:-z,nodelete)
 
-add_library(cann_runtime OBJECT runtime/acl.cc runtime/descriptors.cc runtime/hccl.cc)
+add_library(cann_runtime OBJECT runtime/acl.cc runtime/descriptors.cc runtime/graphs.cc
+  runtime/hccl.cc runtime/ipc.cc)
 add_library(cann_stock OBJECT
   stock/attention.cc
   stock/dispatch_combine.cc
@@ -57,44 +59,52 @@ add_library(cann_stock OBJECT
   stock/routing.cc
   stock/rows.cc
 )
-add_library(cann_vendor OBJECT vendor/fused_moe.cc vendor/sequence.cc)
 if(SLUICE_SANITIZE)
   set(operator_flags -O0)
 else()
   set(operator_flags -O1)
 endif()
 cann_compile(cann_runtime -O0)
-cann_compile(cann_stock ${operator_flags} -DSTAND_IN_PACKAGE="")
-cann_compile(cann_vendor ${operator_flags} -DSTAND_IN_PACKAGE="vendor.")
+cann_compile(cann_stock ${operator_flags})
 
-# Links <folder>/lib<name>.so, which exports only the names that match the further arguments.
-function(cann_library target name folder objects)
-  set(exports ${CMAKE_CURRENT_BINARY_DIR}/${target}.map)
+# Links lib<name>.so, which exports only the names that match the further arguments.
+function(cann_library name objects)
+  set(exports ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
   file(CONFIGURE OUTPUT ${exports} CONTENT "{ global: ${ARGN}; local: *; };\n")
-  add_library(${target} SHARED $<TARGET_OBJECTS:${objects}>)
-  target_link_libraries(${target} PRIVATE cann_core)
-  target_link_options(${target} PRIVATE LINKER:--version-script=${exports})
-  set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${folder} LINK_DEPENDS ${exports})
-  add_dependencies(sluice_cann ${target})
+  add_library(cann_${name} SHARED $<TARGET_OBJECTS:${objects}>)
+  target_link_libraries(cann_${name} PRIVATE cann_core)
+  target_link_options(cann_${name} PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+  set_target_properties(cann_${name} PROPERTIES
+    OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${toolkit}/lib64 LINK_DEPENDS ${exports})
+  add_dependencies(sluice_cann cann_${name})
 endfunction()
 
-cann_library(cann_acl ascendcl ${toolkit}/lib64 cann_runtime aclrt* aclInit aclGetRecentErrMsg)
-cann_library(cann_nnopbase nnopbase ${toolkit}/lib64 cann_runtime aclCreate* aclDestroy*)
-cann_library(cann_hccl hccl ${toolkit}/lib64 cann_runtime Hccl*)
-cann_library(cann_opapi opapi ${toolkit}/lib64 cann_stock aclnn*)
+cann_library(acl_rt cann_runtime aclrt* aclmdlRI* aclsys* aclInit aclGetRecentErrMsg)
+cann_library(nnopbase cann_runtime aclCreate* aclDestroy*)
+cann_library(hccl cann_runtime Hccl*)
+cann_library(opapi_transformer cann_stock aclnnMoe* aclnnFused* aclnnGrouped* aclnn*DeltaRule*)
+cann_library(opapi cann_stock aclnn*)
 
-# vllm-ascend's package as it is built for A2 and A5, and as it is built for A3.
-set(api _cann_ops_custom/vendors/custom_transformer/op_api)
-set(plain ${SLUICE_CANN_ROOT}/vllm_ascend/${api})
-set(fused ${SLUICE_CANN_ROOT}/vllm_ascend_a3/${api})
-cann_library(cann_plain_package cust_opapi ${plain}/lib cann_vendor aclnnCausal* aclnnRecurrent*)
-cann_library(cann_fused_package cust_opapi ${fused}/lib cann_vendor aclnn*)
-foreach(header ${plain}/include/aclnnop/aclnn_sequence.h ${fused}/include/aclnnop/aclnn_sequence.h
-    ${fused}/include/aclnnop/aclnn_fused_moe.h)
-  cmake_path(GET header FILENAME name)
-  configure_file(vendor/include/${name} ${header} COPYONLY)
-endforeach()
+# sluice's own kernels on PTO's simulator, whose assertions must stay on.
+set(SLUICE_PTO_HEADERS "" CACHE PATH "PTO's headers, as `make pto` downloads them")
+if(SLUICE_PTO_HEADERS)
+  add_library(cann_simulator OBJECT simulator/library.cc)
+  target_include_directories(cann_simulator PRIVATE simulator ../../../src)
+  target_include_directories(cann_simulator SYSTEM PRIVATE ${SLUICE_PTO_HEADERS})
+  cann_compile(cann_simulator -O2 -march=native -fno-strict-aliasing -UNDEBUG -D__CPU_SIM)
+  cann_library(sluice_ascend_a2 cann_simulator sluice_ascend_kernels)
+  cann_library(sluice_ascend_a5 cann_simulator sluice_ascend_kernels)
+
+  # PTO's cost-model build applies the chip's rules for types and layouts.
+  set(here ${CMAKE_CURRENT_SOURCE_DIR})
+  set(cost_model ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -D__COSTMODEL -D__NPU_ARCH__=2201
+    -DPTO_COMM_NOT_SUPPORTED -I${here}/cost_model -I${here} -I${here}/../../../src
+    -isystem ${SLUICE_PTO_HEADERS} ${here}/cost_model/kernels.cc)
+  add_test(NAME CostModel.TakesTheKernels COMMAND ${cost_model})
+  add_test(NAME CostModel.RefusesAnIllegalType COMMAND ${cost_model} -DWITH_AN_ILLEGAL_INSTRUCTION)
+  set_tests_properties(CostModel.RefusesAnIllegalType PROPERTIES
+    PASS_REGULAR_EXPRESSION "static assertion failed[^\n]*TADD")
+endif()
 
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)

@@ -44,8 +44,9 @@ std::vector<float> logprobs_with(const RankSetting& setting, const StartWorker& 
   const auto transport =
       plan.ranks > 1 ? join_shared_memory(group, 0, plan.ranks, kRankDeadline) : nullptr;
   std::optional<EngineCore> core(
-      std::in_place, plan, std::make_unique<Executor>(scenario_checkpoint(Size::kTiny), plan,
-                                       cuda::make_backend(plan, transport.get()), transport.get()));
+      std::in_place, plan,
+      std::make_unique<Executor>(scenario_checkpoint(Size::kTiny), plan,
+                                 cuda::make_backend(plan, transport.get()), transport.get()));
 
   std::vector<std::unique_ptr<Sequence>> sequences;
   for (const int tokens : {2, 5}) {

@@ -11,6 +11,8 @@ namespace sluice::acl {
 using Error = int;
 using Context = void*;
 using Stream = void*;
+using Graph = void*;  // a "model running instance"
+using TaskGroup = void*;
 
 inline constexpr Error kSuccess = 0;
 inline constexpr Error kAlreadyInitialized = 100002;
@@ -30,12 +32,17 @@ enum class CopyKind : int { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevic
 enum class MallocPolicy : int { kHugeFirst = 0 };
 enum class MemoryKind : int { kHbm = 1 };
 enum class DeviceAttribute : int { kCubeCores = 102, kVectorCores = 201 };
+enum class CaptureMode : int { kRelaxed = 2 };
 
-// libascendcl.so
+inline constexpr int kVersionBytes = 128;
+inline constexpr int kIpcKeyBytes = 65;
+inline constexpr uint64_t kImportWithPeerAccess = 1;
+
+// libacl_rt.so, or libascendcl.so before it
 struct Runtime {
   Error (*aclInit)(const char* config);
   const char* (*aclGetRecentErrMsg)();
-  Error (*aclrtGetVersion)(int32_t* major, int32_t* minor, int32_t* patch);
+  Error (*aclsysGetVersionStr)(char* package, char* version);
   const char* (*aclrtGetSocName)();
   Error (*aclrtGetDeviceCount)(uint32_t* count);
   Error (*aclrtGetDeviceInfo)(uint32_t device, DeviceAttribute attribute, int64_t* value);
@@ -57,6 +64,22 @@ struct Runtime {
   Error (*aclrtMemcpyAsync)(void* to, size_t room, const void* from, size_t bytes, CopyKind kind,
                             Stream stream);
   Error (*aclrtMemsetAsync)(void* to, size_t room, int32_t value, size_t bytes, Stream stream);
+
+  Error (*aclrtDeviceGetBareTgid)(int32_t* process);
+  Error (*aclrtIpcMemGetExportKey)(void* memory, size_t bytes, char* key, size_t key_bytes,
+                                   uint64_t flags);
+  Error (*aclrtIpcMemSetImportPid)(const char* key, int32_t* processes, size_t count);
+  Error (*aclrtIpcMemImportByKey)(void** memory, const char* key, uint64_t flags);
+  Error (*aclrtIpcMemClose)(const char* key);
+
+  Error (*aclmdlRICaptureBegin)(Stream stream, CaptureMode mode);
+  Error (*aclmdlRICaptureEnd)(Stream stream, Graph* graph);
+  Error (*aclmdlRIExecuteAsync)(Graph graph, Stream stream);
+  Error (*aclmdlRIDestroy)(Graph graph);
+  Error (*aclmdlRICaptureTaskGrpBegin)(Stream stream);
+  Error (*aclmdlRICaptureTaskGrpEnd)(Stream stream, TaskGroup* group);
+  Error (*aclmdlRICaptureTaskUpdateBegin)(Stream stream, TaskGroup group);
+  Error (*aclmdlRICaptureTaskUpdateEnd)(Stream stream);
 };
 
 struct Tensor;

@@ -1,8 +1,8 @@
 #pragma once
 
 // The operators that the back end launches. Each lists the parameters of its
-// aclnn<Name>GetWorkspaceSize, without the closing workspace size and executor. Nothing can check
-// these when building: they follow the sources of CANN 9.1 and of vllm-ascend in August 2026.
+// aclnn<Name>GetWorkspaceSize, without the closing workspace size and executor. No package has
+// their headers; docs/internals/ascend-backend.md says what they were compared with.
 
 #include <array>
 #include <cstdint>
@@ -78,24 +78,25 @@ inline constexpr Operator<T, List, List,             // query, key, value
                           T, T, T,                   // block table, left paddings
                           T, T, T, T,                // quantisation of keys and values
                           T, T, Ints, T, T, T,       // shared prefix, separate RoPE parts
+                          T, T,                      // query scale, sinks
                           Int, double, Int, Int,     // heads, scale, window before and after
                           Text, Int, Int, Int,       // layout, KV heads, sparse mode, precision
                           Int, Int, bool, Int, Int,  // block size, quantisation and LSE modes
-                          T, T>                      // out, LSE
-    kAttention{{"FusedInferAttentionScoreV3"}};
+                          Int, T, T>                 // query quantisation -> out, LSE
+    kAttention{{"FusedInferAttentionScoreV4"}};
 // A5 refuses the versions before this, which only it has.
-inline constexpr Operator<T, List, List, T, T, Ints, Ints, T, T, T, T, T, T, T,  // as V3
-                          T, T, T, T, T, T, T, T, T, Ints, T, T, T,              // as V3
+inline constexpr Operator<T, List, List, T, T, Ints, Ints, T, T, T, T, T, T, T,  // as V4
+                          T, T, T, T, T, T, T, T, T, Ints, T, T, T,              // as V4
                           T, T, Ints, Ints,  // query scale, sinks, starts of queries and keys
                           Int, double, Int, Int, Text, Int, Int, Int, Int, Int, bool, Int,
-                          Int,       // as V3
+                          Int,       // as V4
                           Int, Int,  // query quantisation, position bias type
                           T, T>
     kAttentionV5{{"FusedInferAttentionScoreV5"}};
 
 // q, k, v, beta, states, lengths, a slot per token, g, gk, accepted tokens, scale -> out
-using RecurrentDelta = Operator<T, T, T, T, T, T, T, T, T, T, float, T>;
-inline constexpr RecurrentDelta kRecurrentDelta{{"RecurrentGatedDeltaRule"}};
+inline constexpr Operator<T, T, T, T, T, T, T, T, T, T, float, T> kRecurrentDelta{
+    {"RecurrentGatedDeltaRule"}};
 // q, k, v, beta, first state, lengths, g, scale -> out, last state
 inline constexpr Operator<T, T, T, T, T, T, T, float, T, T> kChunkDelta{{"ChunkGatedDeltaRule"}};
 
@@ -129,25 +130,15 @@ inline constexpr Operator<T, T, T, T, T,                  // rows, experts, two 
                           T>
     kCombine{{"MoeDistributeCombineV2"}};
 
-// Without these nothing runs. Only some chips have the others.
-inline constexpr std::array<const Symbol*, 32> kRequired = {
-    &kCopy,          &kAdd,           &kMul,       &kScale,        &kClamp,       &kNanToNum,
-    &kExp,           &kSigmoid,       &kSilu,      &kSoftplus,     &kGreater,     &kSum,
-    &kMax,           &kArgMax,        &kCumsum,    &kSort,         &kScatter,     &kIndexSelect,
-    &kScatterRows,   &kRmsNorm,       &kSwiGlu,    &kDynamicQuant, &kMatmul,      &kMatmulNz,
-    &kQuantMatmul,   &kQuantMatmulNz, &kAttention, &kGating,       &kInitRouting, &kUnpermute,
-    &kGroupedMatmul, &kRecurrentDelta};
-
-// The rest are from vllm-ascend's package.
-// The stock parameters, but its lengths begin with the first token's row.
-inline constexpr RecurrentDelta kVendorRecurrentDelta{{"RecurrentGatedDeltaRule"}};
-// x, weight, bias, states, starts, slots, has state, accepted tokens, SiLU, padding slot, decodes
-inline constexpr Operator<T, T, T, T, T, T, T, T, Int, Int, Int, T> kVendorConv{{"CausalConv1d"}};
-// x, two weights, experts, two scales, routing weights, mask, group, capacity, clamp -> out, counts
-inline constexpr Operator<T, List, List, T, List, List, T, T, Text, Int, double, T, T> kFusedInt8{
-    {"DispatchFFNCombine"}};
-// The same without mask and clamp.
-inline constexpr Operator<T, List, List, T, List, List, T, Text, Int, T, T> kFusedHalf{
-    {"DispatchFFNCombineBF16"}};
+// Without these nothing runs.
+inline constexpr std::array<const Symbol*, 30> kRequired = {
+    &kCopy,        &kAdd,           &kMul,    &kScale,        &kClamp,     &kNanToNum,
+    &kExp,         &kSigmoid,       &kSilu,   &kSoftplus,     &kGreater,   &kSum,
+    &kMax,         &kArgMax,        &kCumsum, &kSort,         &kScatter,   &kIndexSelect,
+    &kScatterRows, &kRmsNorm,       &kSwiGlu, &kDynamicQuant, &kMatmul,    &kMatmulNz,
+    &kQuantMatmul, &kQuantMatmulNz, &kGating, &kInitRouting,  &kUnpermute, &kGroupedMatmul};
+// Only some chips and releases have these.
+inline constexpr std::array<const Symbol*, 6> kOptional = {
+    &kAttention, &kAttentionV5, &kRecurrentDelta, &kChunkDelta, &kDispatch, &kCombine};
 
 }  // namespace sluice::ascend::aclnn

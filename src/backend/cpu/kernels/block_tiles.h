@@ -208,7 +208,8 @@ __attribute__((noinline)) void multiply_packed(const PanelProduct& product) {
             __attribute__((always_inline)) { return codes.decode(opaque(packed), quad, vector); },
         [&]([[maybe_unused]] int part) __attribute__((always_inline))->const PartScales& {
           reader.read_scales(scales);
-          if constexpr (Format::Products::kIsAsymmetric) sum_codes<Format>(opaque(packed), part, scales);
+          if constexpr (Format::Products::kIsAsymmetric)
+            sum_codes<Format>(opaque(packed), part, scales);
           return scales;
         });
   }
@@ -243,7 +244,8 @@ __attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling&
     const std::byte* packed = reader.next_block();
     for (int part = 0; part < Format::Products::kParts; ++part) {
       reader.read_scales(block.scales[part]);
-      if constexpr (Format::Products::kIsAsymmetric) sum_codes<Format>(packed, part, block.scales[part]);
+      if constexpr (Format::Products::kIsAsymmetric)
+        sum_codes<Format>(packed, part, block.scales[part]);
     }
     SLUICE_UNROLL_IF_TUNED
     for (int v = 0; v < kPanelVectors; ++v) {

@@ -56,7 +56,9 @@ class AsymmetricRounding {
     const bool zero = !finite || reach < kSmallestInt8Peak;
     count_ = zero ? 0 : count;
     multiplier_ = zero ? 0 : kAsymmetricReach / reach;
-    scale_ = !finite ? std::numeric_limits<float>::quiet_NaN() : zero ? 0 : reach / kAsymmetricReach;
+    scale_ = !finite ? std::numeric_limits<float>::quiet_NaN()
+             : zero  ? 0
+                     : reach / kAsymmetricReach;
     shifted_zero_ = zero ? kRoundingShift : (high - low) * multiplier_ + kRoundingShift;
   }
 

@@ -36,7 +36,8 @@ __device__ QueryTile find_tile(const StepView& step, int group, int tile_queries
   int started = 0;
   for (int first = 0; first < step.sequences; first += block_threads()) {
     const int index = first + thread_index();
-    const bool has_started = index < step.sequences && first_tile_of(step.sequence_info[index]) <= tile;
+    const bool has_started =
+        index < step.sequences && first_tile_of(step.sequence_info[index]) <= tile;
     started += __syncthreads_count(has_started ? 1 : 0);
   }
   const SequenceInfo sequence = step.sequence_info[started - 1];
@@ -180,7 +181,8 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   const int first_item = tile.first_item + thread_index() / kWarpgroup * kTileRows;
   const int fetched_row = thread_index() % kWarpgroup / 2;
   const auto* source = reinterpret_cast<const char*>(
-      layer.queries + query_of(sequence.first_row, min(first_item + fetched_row, last_item)) * kDim);
+      layer.queries +
+      query_of(sequence.first_row, min(first_item + fetched_row, last_item)) * kDim);
   for (int byte = thread_index() % 2 * kChunkBytes; byte < 2 * kDim; byte += 2 * kChunkBytes) {
     ptx::copy_async(
         queries + byte / kLineBytes * kTileBytes + offset_in_tile(fetched_row, byte % kLineBytes),

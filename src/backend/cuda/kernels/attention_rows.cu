@@ -175,7 +175,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     float total = 0;
 #pragma unroll 4
     for (int split = 0; split < splits; ++split) {
-      const int64_t query = int64_t{sequence.split_row(split, row - sequence.first_row)} * layer.heads + head;
+      const int64_t query =
+          int64_t{sequence.split_row(split, row - sequence.first_row)} * layer.heads + head;
       Octet average;
       widen(load_as<uint4>(layer.averages + query * layer.padded_dim + dim), average);
       const float log_weight = layer.log_weights[query];

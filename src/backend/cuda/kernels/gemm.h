@@ -45,8 +45,8 @@ struct Gemm {
   const RowGroup* groups = nullptr;
   const int* group_count = nullptr;
   int group_capacity = 0;
-  const int* entries = nullptr;   // each names a row of the result
-  int entries_per_row = 1;        // entry e reads row e / entries_per_row
+  const int* entries = nullptr;  // each names a row of the result
+  int entries_per_row = 1;       // entry e reads row e / entries_per_row
 
   int column_tiles = 0;  // of all parts together, or of the widest group
 

@@ -16,12 +16,17 @@ using Rank = uint64_t;  // higher for a higher logit, and then for a lower token
 __device__ inline Rank rank_of(float logit, int token) {
   return Rank{order_key(logit)} << 32 | ~static_cast<uint32_t>(token);
 }
-__device__ inline float logit_of(Rank rank) { return from_order_key(static_cast<uint32_t>(rank >> 32)); }
-__device__ inline Token token_of(Rank rank) { return static_cast<Token>(~static_cast<uint32_t>(rank)); }
+__device__ inline float logit_of(Rank rank) {
+  return from_order_key(static_cast<uint32_t>(rank >> 32));
+}
+__device__ inline Token token_of(Rank rank) {
+  return static_cast<Token>(~static_cast<uint32_t>(rank));
+}
 
 class RowSampler {
  public:
-  __device__ RowSampler(const Filters& filters, const float* logits, int vocabulary, Rank* candidates)
+  __device__ RowSampler(const Filters& filters, const float* logits, int vocabulary,
+                        Rank* candidates)
       : filters_(filters), logits_(logits), vocabulary_(vocabulary), candidates_(candidates) {}
 
   __device__ Token sample() {
@@ -112,7 +117,8 @@ class RowSampler {
     return __float2ull_rn(share_of_best(logit) * kBestWeight);
   }
   __device__ uint64_t kept_weight(float logit, int token) const {
-    const bool kept = rank_of(logit, token) >= lowest_kept_ && share_of_best(logit) >= filters_.min_p;
+    const bool kept =
+        rank_of(logit, token) >= lowest_kept_ && share_of_best(logit) >= filters_.min_p;
     return kept ? weight(logit) : 0;
   }
 

@@ -64,7 +64,8 @@ __device__ Token sample_row(const Sampling& sampling, const Draw& draw, int row)
     adjust_logits(draw, sampling.last_tokens[row], logits, vocabulary);
   }
   Rank* const candidates = sampling.candidates[blockIdx.x];
-  const Token token = steered(draw, RowSampler(draw.filters, logits, vocabulary, candidates).sample());
+  const Token token =
+      steered(draw, RowSampler(draw.filters, logits, vocabulary, candidates).sample());
   if (token != kNoToken && draw.logprobs != nullptr) {
     RowSampler({.sharpness = 1}, raw, vocabulary, candidates)
         .write_logprobs(token, draw.top_logprobs, draw.logprobs);
@@ -80,7 +81,8 @@ __global__ void __launch_bounds__(kSampleThreads) sample_kernel(Sampling samplin
     // The draws are in the host's memory, so each is read once.
     __syncthreads();
     if (thread_index() < kDrawWords)
-      draw[thread_index()] = reinterpret_cast<const uint64_t*>(sampling.draws + row)[thread_index()];
+      draw[thread_index()] =
+          reinterpret_cast<const uint64_t*>(sampling.draws + row)[thread_index()];
     __syncthreads();
     ptx::await_prior_kernels();
     const Token token = sample_row(sampling, *reinterpret_cast<const Draw*>(draw), row);
@@ -94,7 +96,8 @@ int sampling_blocks(const Gpu& gpu, int rows) { return std::min(rows, gpu.multip
 
 void sample(const Gpu& gpu, const Sampling& sampling) {
   if (sampling.rows == 0) return;
-  const Grid grid = {.blocks = dim3(sampling_blocks(gpu, sampling.rows)), .threads = kSampleThreads};
+  const Grid grid = {.blocks = dim3(sampling_blocks(gpu, sampling.rows)),
+                     .threads = kSampleThreads};
   launch(gpu, sample_kernel, grid, sampling);
 }
 

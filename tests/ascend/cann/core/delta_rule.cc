@@ -44,11 +44,10 @@ void DeltaRule::advance(int64_t token, Floats& memory) const {
   out.select(0, token).store(values);
 }
 
-void DeltaRule::run_in_slots(int64_t first, const Ints& lengths, const Ints& slots,
-                             const Ints& accepted) const {
+void DeltaRule::run_in_slots(const Ints& lengths, const Ints& slots, const Ints& accepted) const {
   // Sequences run on different cores, so what several of them write to one slot is a mixture.
   Ints writers(state[0]);
-  int64_t start = first;
+  int64_t start = 0;
   const auto is_last_use = [&](int64_t token, int64_t end) {
     return std::count(slots.begin() + token, slots.begin() + end, slots[token]) == 1;
   };
@@ -63,7 +62,7 @@ void DeltaRule::run_in_slots(int64_t first, const Ints& lengths, const Ints& slo
   }
 
   out.fill_with_poison();
-  start = first;
+  start = 0;
   for (size_t sequence = 0; sequence < lengths.size(); start += lengths[sequence++]) {
     const int64_t end = start + lengths[sequence];
     if (end == start) continue;

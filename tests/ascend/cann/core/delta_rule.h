@@ -20,10 +20,9 @@ struct DeltaRule {
   // Takes one token into `memory`, a slot's worth of state, and stores the token's output.
   void advance(int64_t token, Floats& memory) const;
 
-  // The recurrent operators. Sequences follow each other from token `first`. Each starts from the
+  // The recurrent operator. Sequences follow each other. Each starts from the
   // slot of its last accepted token, and leaves the state after each token in that token's slot.
-  void run_in_slots(int64_t first, const Ints& lengths, const Ints& slots,
-                    const Ints& accepted) const;
+  void run_in_slots(const Ints& lengths, const Ints& slots, const Ints& accepted) const;
 };
 
 }  // namespace stand_in

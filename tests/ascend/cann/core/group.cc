@@ -91,7 +91,6 @@ void* Group::join(const char* root_info, int ranks, int rank, int64_t window_byt
       fail(kHcclParameter, "ranks %d and %d are both on device %d", rank, peer, device);
     group->window_bytes_ = std::min(group->window_bytes_, std::strtol(rest, nullptr, 10));
   }
-  group->server_ = std::thread(&Group::serve_waiting_peers, group.get());
 
   void* handle = issue(kName, group);
   const std::lock_guard lock(directory.mutex);
@@ -104,7 +103,6 @@ void Group::leave(const void* handle) {
   const auto group = look_up<Group>(handle, kHcclParameter);
   group->leaving_ = true;
   group->board_->seats[group->rank_].left = true;
-  group->server_.join();
   retire(handle);
   const std::lock_guard lock(directory.mutex);
   directory.ends.erase(end_key(group->name_.c_str(), group->device_));
@@ -134,12 +132,10 @@ void Group::reserve_for(const char* family) {
 }
 
 void Group::enqueue(const std::shared_ptr<Stream>& stream, std::string name,
-                    std::function<void()> task) {
+                    std::function<void()> task) const {
   if (device_ != current_device())
     fail(kHcclParameter, "the communicator is on device %d", device_);
-  const std::lock_guard lock(mutex_);
-  stream_ = stream;
-  last_task_ = stream->enqueue(std::move(name), std::move(task));
+  stream->enqueue({std::move(name), std::move(task), true});
 }
 
 std::vector<std::string> Group::gather(const std::string& purpose, const std::string& message) {
@@ -182,20 +178,6 @@ void Group::wait_for_peers(int64_t round, int64_t seconds) {
       if (hopeless) fail(round == 1 ? kHcclTimeout : kKernelTimeout, "rank %d never came", peer);
       usleep(200);
     }
-  }
-}
-
-void Group::serve_waiting_peers() {
-  while (!leaving_) {
-    usleep(10'000);
-    bool awaited = false;
-    for (int peer = 0; peer < ranks_; ++peer)
-      awaited |= board_->seats[peer].round > board_->seats[rank_].round;
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<Stream> stream = stream_.lock();
-    const int64_t last_task = last_task_;
-    lock.unlock();
-    if (awaited && stream && !leaving_) stream->run_first(last_task);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <thread>
 #include <vector>
 
 #include "core/stream.h"
@@ -35,9 +34,9 @@ class Group : public Object {
   // Operators that lay the window out differently cannot share it. Fails if `family` is a second.
   void reserve_for(const char* family);
 
-  // Queues a task that calls `gather`. A real device runs without being asked, so this task also
-  // runs, with all before it, once a peer has been kept waiting.
-  void enqueue(const std::shared_ptr<Stream>& stream, std::string name, std::function<void()> task);
+  // Queues a task that calls `gather`.
+  void enqueue(const std::shared_ptr<Stream>& stream, std::string name,
+               std::function<void()> task) const;
 
   // Every rank's message, by rank. All ranks must give the same `purpose`.
   std::vector<std::string> gather(const std::string& purpose, const std::string& message);
@@ -46,7 +45,6 @@ class Group : public Object {
   struct Board;
 
   void wait_for_peers(int64_t round, int64_t seconds);
-  void serve_waiting_peers();
 
   const int file_;
   const std::string name_;
@@ -58,10 +56,7 @@ class Group : public Object {
 
   std::mutex mutex_;
   std::string family_;
-  std::weak_ptr<Stream> stream_;
-  int64_t last_task_ = 0;
   std::atomic<bool> leaving_ = false;
-  std::thread server_;
 };
 
 }  // namespace stand_in

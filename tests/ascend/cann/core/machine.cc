@@ -34,6 +34,13 @@ Chip chip() {
 
 int64_t device_memory_bytes() { return setting("CANN_STAND_IN_MEMORY_MIB", 16384) * kMebibyte; }
 
+int64_t cube_cores() { return setting("CANN_STAND_IN_CUBE_CORES", 2); }
+
+bool is_release_9_2() {
+  const char* release = std::getenv("CANN_STAND_IN_RELEASE");
+  return release != nullptr && std::string_view(release) == "9.2";
+}
+
 std::vector<int> visible_devices() {
   const int64_t installed = setting("CANN_STAND_IN_DEVICES", 8);
   const char* list = std::getenv("ASCEND_RT_VISIBLE_DEVICES");

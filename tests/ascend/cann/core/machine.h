@@ -24,6 +24,9 @@ const char* soc_name();
 // An unknown name follows the rules of A2.
 Chip chip();
 int64_t device_memory_bytes();
+int64_t cube_cores();
+// Whether it behaves as CANN 9.2 rather than 9.1.
+bool is_release_9_2();
 
 // The physical ids that ASCEND_RT_VISIBLE_DEVICES leaves, by logical id.
 std::vector<int> visible_devices();

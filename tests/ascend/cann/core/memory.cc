@@ -1,6 +1,7 @@
 #include "core/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cinttypes>
@@ -92,6 +93,29 @@ void free_device(const void* pointer) {
 int64_t device_bytes_in_use() {
   const std::lock_guard lock(heap.mutex);
   return bytes_in_use(current_device());
+}
+
+int move_to_file(Address address, int64_t bytes) {
+  char* storage = device_bytes(address, bytes);
+  const std::lock_guard lock(heap.mutex);
+  if (locate(address, bytes).allocation.bytes != bytes)
+    fail(kAclInvalidParameter, "only a whole allocation can be shared");
+  const int file = memfd_create("ipc", MFD_CLOEXEC);
+  if (write(file, storage, bytes) != bytes ||
+      mmap(storage, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED)
+    fail(kRuntimeOutOfMemory, "%s", std::strerror(errno));
+  return file;
+}
+
+void* map_file(int file, int64_t bytes) {
+  void* pointer = allocate_device(bytes);
+  const std::lock_guard lock(heap.mutex);
+  Allocation& allocation = locate(address_of(pointer), bytes).allocation;
+  std::ranges::fill(allocation.chunk_used, true);
+  if (mmap(allocation.storage, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) ==
+      MAP_FAILED)
+    fail(kRuntimeOutOfMemory, "%s", std::strerror(errno));
+  return pointer;
 }
 
 void check_device_range(Address address, int64_t bytes) {

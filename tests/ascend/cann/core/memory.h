@@ -17,6 +17,11 @@ void* allocate_device(int64_t bytes);
 void free_device(const void* pointer);
 int64_t device_bytes_in_use();
 
+// Keeps a whole allocation in a new file from now on, and returns its descriptor.
+int move_to_file(Address address, int64_t bytes);
+// Such a file, as an allocation of the current device.
+void* map_file(int file, int64_t bytes);
+
 // These three fail unless the range lies in one live allocation of the current device.
 void check_device_range(Address address, int64_t bytes);
 char* device_bytes(Address address, int64_t bytes);

@@ -180,7 +180,7 @@ Status launch_operator(const char* name, void* workspace, uint64_t workspace_byt
     if (planned->work.group) {
       planned->work.group->enqueue(Stream::current(stream), name, task);
     } else {
-      Stream::current(stream)->enqueue(name, task);
+      Stream::current(stream)->enqueue({name, task});
     }
   });
 }

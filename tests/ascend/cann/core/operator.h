@@ -144,7 +144,7 @@ struct FirstPhase<kName, kFunction> {
 
 // An indirect function gives the instance of FirstPhase a C name without repeating its parameters.
 #define CANN_OPERATOR(name, function)                                                   \
-  constexpr char name##Label[] = STAND_IN_PACKAGE #name;                                \
+  constexpr char name##Label[] = #name;                                                 \
   extern "C" AnyFunction name##Resolver() {                                             \
     return reinterpret_cast<AnyFunction>(&FirstPhase<name##Label, function>::call);     \
   }                                                                                     \

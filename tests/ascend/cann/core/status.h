@@ -20,6 +20,7 @@ enum Status : int32_t {
   kRuntimeInvalidDevice = 107001,
   kRuntimeNoContext = 107002,
   kRuntimeForeignStream = 107003,
+  kRuntimeCaptured = 107027,
   kOperatorNull = 161001,
   kOperatorInvalid = 161002,
   kRuntimeUnsupported = 207000,

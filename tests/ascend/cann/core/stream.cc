@@ -1,6 +1,7 @@
 #include "core/stream.h"
 
 #include <thread>
+#include <utility>
 
 #include "core/machine.h"
 
@@ -15,11 +16,23 @@ std::shared_ptr<Stream> Stream::current(const void* handle) {
 
 Stream::Stream() : device_(current_device()) {}
 
-int64_t Stream::enqueue(std::string name, std::function<void()> task) {
-  log_event(name);
+void Stream::enqueue(Task task) {
+  if (capture.graph) return capture.graph->tasks.push_back(std::move(task));
+  if (capture.group) return capture.update.push_back(std::move(task));
+  log_event(task.name);
+  log_event("launch");
   const std::lock_guard lock(mutex_);
-  queue_.push_back({std::move(name), std::move(task)});
-  return finished_ + std::ssize(queue_);
+  queue_.push_back(std::move(task));
+  if (queue_.back().involves_peers && std::exchange(due_, finished_ + std::ssize(queue_)) == 0)
+    std::thread([self = shared_from_this()] { self->run_soon(); }).detach();
+}
+
+void Stream::run_soon() {
+  std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  std::unique_lock lock(mutex_);
+  const int64_t count = std::exchange(due_, 0);
+  lock.unlock();
+  run_first(count);
 }
 
 void Stream::run_first(int64_t count) {
@@ -47,6 +60,9 @@ void Stream::run_first(int64_t count) {
 }
 
 void Stream::synchronize(int timeout_ms) {
+  capture.is_spoilt = capture.graph != nullptr;
+  if (capture.graph || capture.group)
+    fail(kRuntimeCaptured, "a captured stream cannot be waited for");
   std::unique_lock lock(mutex_);
   const int64_t count = finished_ + std::ssize(queue_);
   if (count > std::max(finished_, awaited_)) {

@@ -1,5 +1,6 @@
-// libascendcl: devices, memory and streams.
+// Devices, memory and streams.
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <map>
 
@@ -30,13 +31,12 @@ auto& open_devices = *new std::map<int, OpenDevice>;
 
 int64_t device_property(int attribute) {
   const bool a5 = chip() == Chip::kA5;
-  const int64_t cube_cores = a5 ? 36 : 24;
   switch (attribute) {
     case 101:
     case 102:
-      return cube_cores;
+      return cube_cores();
     case 201:
-      return 2 * cube_cores;
+      return 2 * cube_cores();
     case 204:  // local memory of a vector core
       return (a5 ? 248 : 192) * 1024;
     case 301:
@@ -76,10 +76,10 @@ CANN_API Status aclInit(const char*) {
 
 CANN_API const char* aclGetRecentErrMsg() { return take_recent_error(); }
 
-CANN_API Status aclrtGetVersion(int32_t* major, int32_t* minor, int32_t* patch) {
-  return entry(__func__, kRuntimeUnsupported, [&] {
-    EXPECT_ARGUMENT(major != nullptr && minor != nullptr && patch != nullptr);
-    *major = *minor = *patch = 0;  // no release's number, so that a report shows what made it
+CANN_API Status aclsysGetVersionStr(char* package, char* version) {
+  return entry(__func__, kAclInvalidParameter, [&] {
+    EXPECT_ARGUMENT(std::strcmp(package, "runtime") == 0 && version != nullptr);
+    std::snprintf(version, 128, "%s-stand-in", is_release_9_2() ? "9.2" : "9.1");
   });
 }
 
@@ -205,10 +205,14 @@ CANN_API Status aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t
     const void* host = kind == kDeviceToHost ? to : from;
     const bool pinned = is_pinned(host, bytes);
     const auto queue = Stream::current(stream);
-    queue->enqueue("aclrtMemcpyAsync", [=] {
+    const bool is_aligned = (address_of(to) | address_of(from)) % 64 == 0;
+    EXPECT_ARGUMENT(is_aligned);
+    EXPECT_ARGUMENT(!queue->capture.group);  // a group holds only kernels
+    const auto copy = [=] {
       if (pinned && !is_pinned(host, bytes)) fail(kKernelFault, "its pinned memory was freed");
       copy_now(to, from, bytes, kind);
-    });
+    };
+    queue->enqueue({"aclrtMemcpyAsync", copy});
     // With ordinary host memory the call returns only when the copy is done.
     if (kind != kDeviceToDevice && !pinned) queue->synchronize(Stream::kNoTimeout);
   });
@@ -217,9 +221,8 @@ CANN_API Status aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t
 CANN_API Status aclrtMemsetAsync(void* to, size_t room, int32_t value, size_t bytes, void* stream) {
   return entry(__func__, kRuntimeInvalidParameter, [&] {
     EXPECT_ARGUMENT(to != nullptr && bytes <= room);
-    Stream::current(stream)->enqueue("aclrtMemsetAsync", [=] {
-      std::memset(device_bytes(address_of(to), bytes), value, bytes);
-    });
+    const auto set = [=] { std::memset(device_bytes(address_of(to), bytes), value, bytes); };
+    Stream::current(stream)->enqueue({"aclrtMemsetAsync", set});
   });
 }
 

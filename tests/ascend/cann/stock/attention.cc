@@ -148,17 +148,20 @@ void Attention::run(int64_t sequence) const {
   out.select(0, sequence).store(results);
 }
 
-// The nulls are position biases, quantisation, padding, a shared prefix and separate rotary parts.
-Work attention_v3(In query, InList keys, InList values, Null, MaybeIn mask, IntArray query_lengths,
+// The nulls are position biases, quantisation, padding, a shared prefix, separate rotary parts and
+// sinks.
+Work attention_v4(In query, InList keys, InList values, Null, MaybeIn mask, IntArray query_lengths,
                   IntArray key_lengths, Null, Null, Null, Null, Null, Null, Null,
                   MaybeIn block_table, Null, Null, Null, Null, Null, Null, Null, Null, Null, Null,
-                  Null, Null, int64_t heads, double scale, int64_t /*pre_tokens*/,
+                  Null, Null, Null, Null, int64_t heads, double scale, int64_t /*pre_tokens*/,
                   int64_t /*next_tokens*/, const char* layout, int64_t kv_heads,
                   int64_t sparse_mode, int64_t precision, int64_t block_size,
                   int64_t antiquant_mode, bool wants_log_sum, int64_t key_antiquant_mode,
-                  int64_t value_antiquant_mode, Out out, MaybeOut /*log_sum*/) {
+                  int64_t value_antiquant_mode, int64_t query_quant_mode, Out out,
+                  MaybeOut /*log_sum*/) {
   if (chip() == Chip::kA5) fail(kOperatorRuntime, "on Ascend950 only V5 remains");
   MODELLED(antiquant_mode == 0 && key_antiquant_mode == 0 && value_antiquant_mode == 0);
+  REQUIRE_TILING(query_quant_mode == 0);
   return Attention{query,       keys,          values,
                    mask,        query_lengths, key_lengths,
                    block_table, heads,         static_cast<float>(scale),
@@ -191,7 +194,7 @@ Work attention_v5(In query, InList keys, InList values, Null, MaybeIn mask, IntA
 
 }  // namespace
 
-CANN_OPERATOR(aclnnFusedInferAttentionScoreV3, attention_v3);
+CANN_OPERATOR(aclnnFusedInferAttentionScoreV4, attention_v4);
 CANN_OPERATOR(aclnnFusedInferAttentionScoreV5, attention_v5);
 
 }  // namespace stand_in

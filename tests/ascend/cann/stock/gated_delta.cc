@@ -18,12 +18,13 @@ Work recurrent_rule(In query, In key, In value, In beta, Out state, In lengths, 
                     Null, In accepted, float scale, Out out) {
   const DeltaRule rule{query, key, value, beta, g, state, out, scale};
   rule.check(256, 512);
+  REQUIRE(state.type == kBf16 || is_release_9_2());
   const int64_t tokens = query[0];
   REQUIRE(lengths.is(kInt32, {lengths[0]}) && accepted.is(kInt32, lengths.shape));
   REQUIRE(slots.is(kInt32, {tokens}) && lengths[0] > 0);
   REQUIRE_TILING(tokens <= state[0]);
   return [=] {
-    rule.run_in_slots(0, lengths_that_fill(lengths, tokens, 8), slots.ints(), accepted.ints());
+    rule.run_in_slots(lengths_that_fill(lengths, tokens, 8), slots.ints(), accepted.ints());
   };
 }
 
@@ -31,6 +32,8 @@ Work chunked_rule(In query, In key, In value, In beta, In initial_state, In leng
                   float scale, Out out, Out final_state) {
   const DeltaRule rule{query, key, value, beta, g, initial_state, out, scale};
   rule.check(64, 128);
+  if (chip() == Chip::kA5 && !is_release_9_2())
+    fail(kOperatorNoKernel, "Ascend950 has it from 9.2");
   REQUIRE(initial_state.type == kBf16 || chip() == Chip::kA5);
   REQUIRE(lengths.is(kInt32, {initial_state[0]}) && out.contiguous() && final_state.contiguous());
   REQUIRE(final_state.is(initial_state.type, initial_state.shape));

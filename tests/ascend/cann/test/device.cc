@@ -23,12 +23,7 @@ void* find_in(const std::string& library, const std::string& name) {
 }  // namespace
 
 void* find_function(const std::string& name) {
-  if (name.starts_with("vendor.")) {
-    return find_in(
-        "/vllm_ascend_a3/_cann_ops_custom/vendors/custom_transformer/op_api/lib/libcust_opapi.so",
-        name.substr(name.find('.') + 1));
-  }
-  for (const std::string library : {"ascendcl", "nnopbase", "opapi", "hccl"})
+  for (const std::string library : {"acl_rt", "nnopbase", "opapi", "hccl"})
     if (void* function = find_in("/toolkit/lib64/lib" + library + ".so", name)) return function;
   throw std::runtime_error("no library has " + name);
 }

@@ -17,7 +17,6 @@ constexpr int kInvalid = 161002;
 constexpr int kFault = 507015;
 constexpr int kTiling = 561002;
 
-// Looks in the toolkit, or for "vendor.NAME" in the package for A3.
 void* find_function(const std::string& name);
 
 // The arguments must have exactly the function's types.

@@ -243,41 +243,58 @@ TEST_F(StandIn, EachChipHasItsOwnTypes) {
   EXPECT_TRUE(error_says("argument 1: fp8[4, 16]; argument 2: int8[2, 16, 32] NZ"));
 }
 
-TEST_F(StandIn, EqualNamesReadTheirLengthsDifferently) {
-  const auto two_tokens = [](const std::string& name, const Floats& lengths) {
+TEST_F(StandIn, TheRecurrentRuleTakesAnF32StateFromRelease92) {
+  const auto two_tokens = [&](const char* release, const Floats& lengths) {
+    set("CANN_STAND_IN_RELEASE", release);
     Device device;
     Handle ones = device.tensor(kBf16, {2, 1, 1}, {1});
     const int status = device.run(
-        name, ones, ones, ones, device.tensor(kBf16, {2, 1}, {0.5}),
+        "aclnnRecurrentGatedDeltaRule", ones, ones, ones, device.tensor(kBf16, {2, 1}, {0.5}),
         device.tensor(kF32, {2, 1, 1, 1}, {0}),
         device.tensor(kInt32, {std::ssize(lengths)}, lengths), device.tensor(kInt32, {2}, {0, 1}),
         nullptr, nullptr, device.tensor(kInt32, {1}, {1}), 1.0f, device.tensor(kBf16, {2, 1, 1}));
     return status != 0 ? status : device.synchronize();
   };
-  EXPECT_EQ(two_tokens("aclnnRecurrentGatedDeltaRule", {2}), 0);
-  EXPECT_EQ(two_tokens("aclnnRecurrentGatedDeltaRule", {1}), kFault);
-  EXPECT_EQ(two_tokens("aclnnRecurrentGatedDeltaRule", {0, 2}), kInvalid);
-  EXPECT_EQ(two_tokens("vendor.aclnnRecurrentGatedDeltaRule", {0, 2}), 0);
-  EXPECT_EQ(two_tokens("vendor.aclnnRecurrentGatedDeltaRule", {2}), kInvalid);
+  EXPECT_EQ(two_tokens("9.1", {2}), kInvalid);
+  EXPECT_EQ(two_tokens("9.2", {2}), 0);
+  EXPECT_EQ(two_tokens("9.2", {1}), kFault);
+  EXPECT_EQ(two_tokens("9.2", {0, 2}), kInvalid);
 }
 
-TEST_F(StandIn, TheFusedOperatorDropsRowsSilently) {
-  // Both ranks send their one token to rank 0's expert, which has room for one.
-  on_two_ranks([](Rank& rank) {
-    Device& device = rank.device;
-    Handle out = device.tensor(kBf16, {1, 16});
-    Handle no_scales = device.list(device.tensor(kInt64, {0}));
-    EXPECT_EQ(device.run("vendor.aclnnDispatchFFNCombineBF16", device.tensor(kBf16, {1, 16}, {1}),
-                         device.list(device.tensor(kBf16, {1, 16, 32}, {1}, {1, 2, 1, 16, 16})),
-                         device.list(device.tensor(kBf16, {1, 16, 16}, {1}, {1, 1, 1, 16, 16})),
-                         device.tensor(kInt32, {1, 1}, {0}), no_scales, no_scales,
-                         device.tensor(kF32, {1, 1}, {1}), rank.group, kOne, out,
-                         device.tensor(kInt32, {1})),
-              0);
-    EXPECT_EQ(device.synchronize(), 0) << recent_error();
-    EXPECT_EQ(device.read(out)[0], rank.id == 0 ? 16 * 16 * 16 : 0);
-  });
-  EXPECT_EQ(logged("dropped_rows"), 1);
+TEST_F(StandIn, AGraphKeepsItsArgumentsUntilAGroupIsUpdated) {
+  constexpr int kRelaxed = 2;
+  constexpr int kCaptured = 107027;
+  Device device;
+  Handle two = device.tensor(kF32, {1}, {2});
+  Handle three = device.tensor(kF32, {1}, {3});
+  Handle y = device.tensor(kF32, {1}, {0});
+  Handle graph = nullptr;
+  Handle group = nullptr;
+  const auto replayed = [&] {
+    EXPECT_EQ(call("aclmdlRIExecuteAsync", graph, device.stream) + device.synchronize(), 0);
+    return device.read(y)[0];
+  };
+  const auto update = [&](const char* op, auto... operands) {
+    call("aclmdlRICaptureTaskUpdateBegin", device.stream, group);
+    device.run(op, operands..., y);
+    return call("aclmdlRICaptureTaskUpdateEnd", device.stream);
+  };
+  call("aclmdlRICaptureBegin", device.stream, kRelaxed);
+  call("aclmdlRICaptureTaskGrpBegin", device.stream);
+  device.run("aclnnMul", two, two, y);
+  call("aclmdlRICaptureTaskGrpEnd", device.stream, &group);
+  ASSERT_EQ(call("aclmdlRICaptureEnd", device.stream, &graph), 0);
+  device.synchronize();
+  EXPECT_EQ(device.read(y), Floats{0});
+  EXPECT_EQ(replayed(), 4);
+  EXPECT_EQ(update("aclnnExp", two), kCaptured);
+  EXPECT_EQ(update("aclnnMul", two, three), 0);
+  EXPECT_EQ(replayed(), 6);
+  call("aclmdlRIDestroy", graph);
+
+  call("aclmdlRICaptureBegin", device.stream, kRelaxed);
+  EXPECT_EQ(device.synchronize(), kCaptured);
+  EXPECT_EQ(call("aclmdlRICaptureEnd", device.stream, &graph), kCaptured);
 }
 
 TEST_F(StandIn, DispatchChecksTheWindowAndTheChip) {

@@ -42,7 +42,8 @@ struct ThreadCopies {
     for (; landed < count; ++landed) {
       issued[landed].land();
       const size_t offset = static_cast<char*>(issued[landed].to) - dynamic_shared_memory().data();
-      if (offset < dynamic_shared_memory().size()) fences_at_landing[offset / kCopyUnit] = proxy_fences;
+      if (offset < dynamic_shared_memory().size())
+        fences_at_landing[offset / kCopyUnit] = proxy_fences;
     }
   }
 };

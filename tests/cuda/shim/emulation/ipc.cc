@@ -69,7 +69,8 @@ cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsig
   if (other.process != getpid()) {
     // Allocations of one size lie alike in their pages.
     *memory = emulation::allocate(other.bytes, emulation::Space::kDevice);
-    const int file = open(sluice::concat("/proc/", other.process, "/fd/", other.file).c_str(), O_RDWR);
+    const int file =
+        open(sluice::concat("/proc/", other.process, "/fd/", other.file).c_str(), O_RDWR);
     const bool is_mapped = emulation::map_file_over(static_cast<char*>(*memory), other.bytes, file);
     close(file);
     if (!is_mapped) return emulation::fail(cudaErrorInvalidValue, "the handle's memory is gone");

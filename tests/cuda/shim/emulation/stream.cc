@@ -171,7 +171,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t /*event*/) { return emulation::require_no_capture(__func__); }
+cudaError_t cudaEventQuery(cudaEvent_t /*event*/) {
+  return emulation::require_no_capture(__func__);
+}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   if (const cudaError_t error = emulation::require_no_capture(__func__)) return error;
