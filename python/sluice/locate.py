@@ -22,19 +22,19 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 
 def locate_model(model: Model, options: EngineOptions) -> Path:
     """The model's folder or file. A hub model is downloaded, if it can run with these options."""
-    hub_model = _hub_model(model, options.get("revision"))
+    hub_model = _hub_model(model, options)
     return hub_model.download(core_options(options)) if hub_model else _local_path(model)
 
 
-def locate_source(model: Model, revision: str | None = None) -> Path:
+def locate_source(model: Model, options: EngineOptions) -> Path:
     """The folder of a model that is to be converted, and so need not fit in memory."""
-    hub_model = _hub_model(model, revision)
+    hub_model = _hub_model(model, options)
     return hub_model.download_to_convert() if hub_model else _local_path(model)
 
 
 def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
     """The plan, or an estimate if the weights are not here. Downloads only configs and headers."""
-    if hub_model := _hub_model(model, options.get("revision")):
+    if hub_model := _hub_model(model, options):
         path, text = hub_model.path, hub_model.plan_json(core_options(options))
     else:
         path = _local_path(model)
@@ -45,7 +45,7 @@ def plan_model(model: Model, options: EngineOptions) -> dict[str, Any]:
     return plan
 
 
-def _hub_model(model: Model, revision: str | None) -> "HubModel | None":
+def _hub_model(model: Model, options: EngineOptions) -> "HubModel | None":
     match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if not match or os.path.exists(model) or os.path.exists(match[1]):
         return None
@@ -53,7 +53,7 @@ def _hub_model(model: Model, revision: str | None) -> "HubModel | None":
         return None  # a misspelt file
     from sluice.hub import open_model
 
-    return open_model(match[1], match[2], revision)
+    return open_model(match[1], match[2], options.get("revision"), options.get("hub"))
 
 
 def _local_path(model: Model) -> Path:

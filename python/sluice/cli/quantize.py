@@ -7,13 +7,15 @@ from typing import Annotated, Literal
 import typer
 
 from sluice import _core
-from sluice.cli.flags import ModelArgument
+from sluice.cli.flags import HUB_FLAGS, ModelArgument
 from sluice.cli.terminal import printable
 from sluice.locate import locate_source
+from sluice.options import EngineOptions
 from sluice.progress import loading_bar
 from sluice.units import format_bytes
 
 
+@HUB_FLAGS.passed_as("hub_options")
 def quantize(
     model: ModelArgument,
     out: Annotated[Path, typer.Argument(help="The folder to make, or an empty one to fill.")],
@@ -23,12 +25,10 @@ def quantize(
         bool,
         typer.Option(help="Rotate as --quantize does: more accurate, but only for sluice."),
     ] = False,
-    revision: Annotated[
-        str | None, typer.Option(help="The branch, tag or commit of a hub model.")
-    ] = None,
+    hub_options: EngineOptions,
 ) -> None:
     """Write a quantised copy of a model, which other engines read too."""
-    source = locate_source(model, revision)
+    source = locate_source(model, hub_options)
     # As exceptions, these unwind the conversion, which removes its unfinished folder.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
