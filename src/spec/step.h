@@ -109,7 +109,7 @@ struct Step {
 
   LogitsRequest& add_logits_request(const SamplingMetadata& sampling) {
     LogitsRequest& request = logits_requests.emplace_back();
-    request.sampling = sampling;
+    request.sampling = static_cast<const SamplingSettings&>(sampling);
     request.history = Slice::appended(token_lists, sampling.history);
     request.biases = Slice::appended(biases, sampling.biases);
     request.allowed = Slice::appended(masks, sampling.allowed);

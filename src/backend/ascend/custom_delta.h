@@ -13,7 +13,7 @@ class CustomGatedDelta : public AscendGatedDelta {
                    CacheStore& cache);
 
   Owned<Handle> make_tables(const Step& step) const override;
-  void apply(const Handle& tables, const Tensor& projected, const Tensor& out) override;
+  void apply(const Handle& handle, const Tensor& projected, const Tensor& out) override;
 
  private:
   Tensor patterns_;

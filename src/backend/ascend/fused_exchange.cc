@@ -108,6 +108,7 @@ void FusedExchange::disconnect() {
 FusedExchange::~FusedExchange() {
   close_imports();
   if (!exported_) return;
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
   static auto& abandoned = *new std::vector<Tensor>;
   abandoned.push_back(window_);
 }

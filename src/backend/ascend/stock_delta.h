@@ -11,7 +11,7 @@ class StockGatedDelta : public AscendGatedDelta {
                   CacheStore& cache);
 
   Owned<Handle> make_tables(const Step& step) const override;
-  void apply(const Handle& tables, const Tensor& projected, const Tensor& out) override;
+  void apply(const Handle& handle, const Tensor& projected, const Tensor& out) override;
 
  private:
   // A row per token. The operators take BF16 on every chip, and FP32 for `log_decay`.

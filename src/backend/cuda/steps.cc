@@ -56,6 +56,7 @@ void split_attention(const Gpu& gpu, std::span<SequenceInfo> sequences, StepView
   int64_t work = 0;
   for (const SequenceInfo& sequence : sequences)
     work += int64_t{ceil_div(sequence.rows, kAttentionTileRows)} * sequence.pages();
+  work = std::max<int64_t>(work, 1);
   int splits = 0;
   int split_rows = 0;
   for (SequenceInfo& sequence : sequences) {

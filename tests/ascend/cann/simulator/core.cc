@@ -109,7 +109,7 @@ void count(Work work, int64_t amount) { self.launch->work[work] += amount; }
 void refresh(Address address, uint64_t bytes) {
   self.refreshed.emplace_back(address, address + bytes);
   record({.kind = Event::kInstruction, .core = 0, .pipe = kScalar});
-  record({.kind = Event::kRead,
+  record({.kind = Event::kReads,
           .core = 0,
           .pipe = kScalar,
           .bytes = static_cast<uint32_t>(bytes),

@@ -39,8 +39,8 @@ class RaceFinder {
         if (event.pipe == kScalar) ended_[pipe][pipe] = issued_[pipe];
         ++issued_[pipe];
         return;
-      case Event::kRead:
-      case Event::kWrite:
+      case Event::kReads:
+      case Event::kWrites:
         for (uintptr_t row = 0; row < event.rows; ++row)
           touch(event, pipe, event.address + row * event.stride);
         return;
@@ -117,7 +117,7 @@ class RaceFinder {
   }
 
   void touch(const Event& event, int pipe, uintptr_t address) {
-    const bool writes = event.kind == Event::kWrite;
+    const bool writes = event.kind == Event::kWrites;
     const auto require_after = [&](const Instruction& earlier, const char* access) {
       const bool is_itself = earlier.pipe == pipe && earlier.count == issued_[pipe];
       if (is_itself || ended_[pipe][earlier.pipe] >= earlier.count) return;

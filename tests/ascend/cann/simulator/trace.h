@@ -13,8 +13,8 @@ enum Pipe : uint8_t { kScalar, kVector, kMte1, kMte2, kMte3, kCube, kAllPipes, k
 struct Event {
   enum Kind : uint8_t {
     kInstruction,  // its reads and its write follow
-    kRead,
-    kWrite,
+    kReads,
+    kWrites,
     kRaise,  // from `pipe` to `other`
     kAwait,
     kBarrier,

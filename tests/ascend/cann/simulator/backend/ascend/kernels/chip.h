@@ -59,7 +59,7 @@ void record_access(Event::Kind kind, uint8_t pipe, Operand& operand) {
       event.rows = operand.GetShape(outer);
       event.bytes = operand.GetShape(7 - outer) * kSize;
       event.stride = operand.GetStride(outer) * kSize;
-      core::count(kind == Event::kRead ? core::kLoadedBytes : core::kStoredBytes,
+      core::count(kind == Event::kReads ? core::kLoadedBytes : core::kStoredBytes,
                   int64_t{event.rows} * event.bytes);
     }
     core::record(event);
@@ -69,8 +69,8 @@ void record_access(Event::Kind kind, uint8_t pipe, Operand& operand) {
 template <pipe_t kPipe, typename Written, typename... Read>
 void observe(Written& written, Read&... read) {
   core::record({Event::kInstruction, 0, kPipe});
-  (record_access(Event::kRead, kPipe, read), ...);
-  record_access(Event::kWrite, kPipe, written);
+  (record_access(Event::kReads, kPipe, read), ...);
+  record_access(Event::kWrites, kPipe, written);
   if constexpr (kPipe == PIPE_M)
     core::count(core::kProducts, (int64_t{written.GetValidRow()} * ... * read.GetValidCol()));
 }
@@ -103,13 +103,13 @@ inline char* touch_local(Event::Kind kind, uint32_t offset, uint32_t bytes) {
 template <typename T>
 T read_local(uint32_t offset) {
   T value;
-  std::memcpy(&value, touch_local(Event::kRead, offset, sizeof(T)), sizeof(T));
+  std::memcpy(&value, touch_local(Event::kReads, offset, sizeof(T)), sizeof(T));
   return value;
 }
 
 template <typename T>
 void write_local(uint32_t offset, T value) {
-  std::memcpy(touch_local(Event::kWrite, offset, sizeof(T)), &value, sizeof(T));
+  std::memcpy(touch_local(Event::kWrites, offset, sizeof(T)), &value, sizeof(T));
 }
 
 inline void notify(Address signal, int32_t value, pto::comm::NotifyOp op) {
