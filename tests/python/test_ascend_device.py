@@ -152,6 +152,7 @@ class TestTrials:
     def test_every_chip_fuses(self, machine, plan, chip):
         assert plan(f"ascend:{chip}", ep_size=2)["moe"]["path"] == "fused"
         machine.install(chip, kernels=True)
+        machine.set(HCCL_EXEC_TIMEOUT={"a2": 0, "a3": 30.5, "a5": 2**31 - 1}[chip])
         planned = plan(ep_size=2)
         assert planned["moe"]["path"] == "fused"
         assert "; sluice's fused MoE kernel; " in planned["device"]["operators"]
@@ -168,6 +169,14 @@ class TestTrials:
         planned = plan()
         assert planned["moe"]["path"] == "unfused"
         assert "MoE kernel (its results are wrong)" in planned["device"]["operators"]
+
+    @pytest.mark.ascend_check
+    def test_a_kernel_that_hangs_is_an_error_at_the_deadline(self, machine, cli, model):
+        machine.install("a2", kernels=True)
+        machine.set(CANN_STAND_IN_FAIL="sluice_delta:hang", HCCL_EXEC_TIMEOUT=2)
+        result = cli("plan", model, "--device", "ascend")
+        assert result.returncode == 1
+        assert "did not end in 4 s; use --no-custom-kernels" in result.stderr
 
     def test_ranks_that_cannot_reach_each_other_do_not_fuse(self, machine, model):
         machine.install("a2", kernels=True)

@@ -17,6 +17,8 @@ bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(addres
 
 Context::Context(Plan plan, Transport* peers)
     : plan_(std::move(plan)), stream_(plan_.device.index, peers) {
+  const bool is_trial = plan_.vocab_size == 0;
+  if (is_trial) stream_.limit_waits(2 * exec_timeout());
   const char* blocking = std::getenv("ASCEND_LAUNCH_BLOCKING");
   waits_for_each_launch_ = blocking != nullptr && std::string_view(blocking) == "1";
 }

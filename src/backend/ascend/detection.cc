@@ -111,6 +111,8 @@ class FeatureFinder {
     hopeful.features.insert(feature);
     try {
       trial(hopeful);
+    } catch (const StuckError&) {
+      throw;
     } catch (const DeviceError& error) {
       if (is_expected) notes_.push_back(concat("not ", feature, " (", error.what(), ')'));
       return false;

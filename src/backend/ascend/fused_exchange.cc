@@ -5,7 +5,6 @@
 
 #include "backend/ascend/hccl_limits.h"
 #include "backend/ascend/verdict.h"
-#include "base/host.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "moe/rounds.h"
@@ -14,9 +13,7 @@
 namespace sluice::ascend {
 
 FusedExchange::FusedExchange(Context& context, Transport* transport, int64_t hidden, int top_k)
-    : context_(context),
-      transport_(transport),
-      timeout_(number_from_environment("HCCL_EXEC_TIMEOUT", 1, 60)) {
+    : context_(context), transport_(transport), timeout_(exec_timeout()) {
   launch_.rank = transport != nullptr ? transport->rank() : 0;
   launch_.ranks = transport != nullptr ? transport->size() : 1;
   launch_.top_k = top_k;

@@ -1,6 +1,8 @@
 #include "backend/ascend/stream.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 
 #include "backend/ascend/libraries.h"
 #include "base/numbers.h"
@@ -22,6 +24,14 @@ int visible_devices() {
   uint32_t count = 0;
   check(runtime().aclrtGetDeviceCount(&count), "counting the NPUs");
   return static_cast<int>(count);
+}
+
+// The variable is HCCL's, which also takes fractions, and 0 for no limit.
+std::chrono::seconds exec_timeout() {
+  constexpr double kDay = 24 * 3600;
+  const char* text = std::getenv("HCCL_EXEC_TIMEOUT");
+  const double seconds = text != nullptr && *text != 0 ? std::atof(text) : 60;
+  return std::chrono::seconds(std::lround(seconds > 0 ? std::clamp(seconds, 1.0, kDay) : kDay));
 }
 
 NpuStream::NpuStream(int device, Transport* peers) : device_(device), peers_(peers) {
@@ -55,12 +65,17 @@ acl::Stream NpuStream::queue() {
 }
 
 void NpuStream::synchronize(const char* work) {
+  const auto start = std::chrono::steady_clock::now();
   while (busy_) {
     const acl::Error status =
         runtime().aclrtSynchronizeStreamWithTimeout(stream_, kPatienceMilliseconds);
     busy_ = status == acl::kStreamTimedOut;
     if (!busy_) {
       check(status, work);
+    } else if (wait_limit_ && std::chrono::steady_clock::now() - start > *wait_limit_) {
+      stuck_ = true;
+      throw StuckError(concat("a trial on the NPU did not end in ", wait_limit_->count(),
+                              " s; use --no-custom-kernels, and report this"));
     } else if (peers_ != nullptr) {
       stuck_ = true;  // if this throws
       peers_->wait_until([] { return true; });

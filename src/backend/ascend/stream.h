@@ -1,11 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backend/ascend/cann/acl.h"
 #include "comm/transport.h"
+#include "sluice/error.h"
 
 namespace sluice::ascend {
 
@@ -15,6 +18,14 @@ enum class Place { kDevice, kPinnedHost };
 
 // The NPUs that ASCEND_RT_VISIBLE_DEVICES leaves, which CANN numbers from 0. Starts CANN.
 int visible_devices();
+
+// Work has passed its deadline and still holds the NPU, so nothing else can be tried.
+struct StuckError : DeviceError {
+  using DeviceError::DeviceError;
+};
+
+// How long a kernel waits for another rank.
+std::chrono::seconds exec_timeout();
 
 // One NPU, held open, and the one queue of work on it. It must outlive the memory that it gives.
 class NpuStream {
@@ -34,6 +45,7 @@ class NpuStream {
   acl::Stream queue();
   // Returns at once if nothing is queued. Throws DeviceError if the work failed, or a peer did.
   void synchronize(const char* work);
+  void limit_waits(std::chrono::seconds limit) { wait_limit_ = limit; }
   // For destructors. False if the work is stuck, so that what it uses must be left as it is.
   bool finish() noexcept;
 
@@ -44,6 +56,7 @@ class NpuStream {
   Transport* peers_;
   acl::Context context_ = nullptr;
   acl::Stream stream_ = nullptr;
+  std::optional<std::chrono::seconds> wait_limit_;
   int cube_cores_ = 0;
   bool busy_ = false;
   bool stuck_ = false;

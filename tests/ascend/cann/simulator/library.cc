@@ -1,4 +1,6 @@
 // What CANN's compiler would make of src/backend/ascend/kernels/library.cc.
+#include <unistd.h>
+
 #include "backend/ascend/kernels/delta_cube.h"
 #include "backend/ascend/kernels/delta_vector.h"
 #include "backend/ascend/kernels/moe_cube.h"
@@ -26,7 +28,10 @@ void launch_moe(const MoeLaunch& launch, uint32_t blocks, void* stream) {
 }
 
 void launch_delta(const DeltaLaunch& launch, uint32_t blocks, void* stream) {
-  core::launch("sluice_delta", blocks, stream, false, [launch] { run_core(launch); });
+  core::launch("sluice_delta", blocks, stream, false, [launch] {
+    if (stand_in::asked_to_fail("sluice_delta:hang")) pause();
+    run_core(launch);
+  });
 }
 
 }  // namespace
