@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #if defined(__SANITIZE_ADDRESS__)
-#include <sanitizer/common_interface_defs.h>
+#include <sanitizer/asan_interface.h>
 #endif
 
 // Pushes the six registers that the x86-64 calling convention preserves, and pops another stack's.
@@ -36,6 +36,11 @@ thread_local Fiber* arriving = nullptr;
 }  // namespace
 
 void Fiber::start(char* stack, size_t bytes, void (*entry)()) {
+#if defined(__SANITIZE_ADDRESS__)
+  // Frames that a fault abandoned are still marked.
+  if (stack_pointer_ != nullptr)
+    ASAN_UNPOISON_MEMORY_REGION(stack_pointer_, stack + bytes - static_cast<char*>(stack_pointer_));
+#endif
   // The saved registers, the address to resume at, and a null return address that ends backtraces.
   void** frame = reinterpret_cast<void**>(stack + bytes) - (kSavedRegisters + 2);
   std::fill_n(frame, kSavedRegisters + 2, nullptr);
