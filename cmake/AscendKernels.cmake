@@ -22,7 +22,7 @@ foreach(chip architecture IN ZIP_LISTS chips architectures)
       -mllvm -cce-aicore-addr-transform -mllvm -cce-aicore-dcci-insert-for-scalar=false
       -I${PROJECT_SOURCE_DIR}/src -I${SLUICE_PTO_INCLUDE_DIR} ${folder}/library.cc -o ${library}
       -L${cann_home}/lib64 -lruntime
-      || ${CMAKE_COMMAND} -E echo "warning: sluice's kernels for ${chip} could not be built"
+      || ${CMAKE_COMMAND} -E echo "warning: the kernels for Ascend ${chip} could not be built"
     COMMAND ${CMAKE_COMMAND} -E touch ${library}.tried
     COMMENT "Building sluice's kernels for Ascend ${chip}")
   target_sources(sluice_ascend_kernels PRIVATE ${library}.tried)
