@@ -82,7 +82,9 @@ struct EngineStats {
   int64_t slots = 0;
   int64_t used_slots = 0;
   int64_t cached_slots = 0;
-  std::string failure;  // what has stopped the engine for good, if anything
+  int64_t rank_restarts = 0;  // how often a lost rank has been replaced
+  std::string recovering;     // what was lost, while that goes on; requests wait meanwhile
+  std::string failure;        // what has stopped the engine for good, if anything
 };
 
 // A batch of requests in progress. Destroying it cancels those that have not finished.
@@ -129,7 +131,7 @@ class SLUICE_API Engine {
   // quick, and must not call the engine or its streams.
   Stream submit(std::vector<Request> requests, const std::function<void()>& on_output = {});
   // Runs the requests, which cannot be guided, to their end. One that fails on the way has
-  // `kError`; the rest go on. If a rank or the device fails, this and `logits` throw DeviceError.
+  // `kError`; the rest go on. If the engine stops for good, this and `logits` throw DeviceError.
   std::vector<Output> generate(std::vector<Request> requests);
   // The logits after each token: [tokens, vocab_size]. `poll` is called several times a second
   // during the wait, and may throw to give up.

@@ -33,10 +33,11 @@ struct EngineOptions {
   // changes only the speed.
   std::optional<int> num_speculative_tokens;
 
-  // Expert parallelism. The limits and `cache_memory` above are each rank's.
-  std::optional<int> ep_size;                   // the ranks that the experts are spread over
-  std::string moe = "auto";                     // or "fused", "unfused"
-  std::string dispatch_mode = "auto";           // or "normal", "low_latency"
+  // Ranks. `cache_memory` above is each rank's, and the limits are those of each `tp_size` ranks.
+  std::optional<int> ep_size;          // all ranks, over which the experts are spread
+  std::optional<int> tp_size;          // those that share a sequence; alone, it also sets `ep_size`
+  std::string moe = "auto";            // or "fused", "unfused"
+  std::string dispatch_mode = "auto";  // or "normal", "low_latency"
   std::string dispatch_dtype = "auto";          // or "bf16", "int8", "fp8", "mxfp8", "mxfp4"
   std::optional<std::string> expert_placement;  // a file that says which rank holds which experts
 

@@ -27,6 +27,7 @@ class EngineOptions(TypedDict, total=False):
     max_queued_requests: int | None
     num_speculative_tokens: int | None
     ep_size: int | None
+    tp_size: int | None
     moe: str | None
     dispatch_mode: str | None
     dispatch_dtype: str | None

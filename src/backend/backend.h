@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "backend/collectives.h"
 #include "backend/op_times.h"
 #include "backend/ops.h"
 #include "moe/exchange_log.h"
@@ -10,24 +11,33 @@
 
 namespace sluice {
 
+struct MoeInputs {
+  const Buffer& rows;
+  const Routing& routing;
+  const Buffer* shared_results = nullptr;  // a projection, if that expert was not loaded
+};
+
 // The routed and shared experts, and the exchange that takes tokens to them.
 class ExpertBackend {
  public:
   virtual ~ExpertBackend() = default;
 
-  // Reads only the experts that this rank holds.
+  // Reads only the experts that this rank holds. The shared one may be left out of `weights`, and
+  // then each call must be given its results.
   virtual Owned<Experts> load(const MoeSpec& spec, const MoeWeights& weights,
                               const Placement& placement) = 0;
   // The branch is the weighted sum of each token's experts. The input is rounded to BF16; each
   // expert's row is rounded to BF16; rows are weighted and summed in FP32 in the routing's order.
   // Every rank calls it, even with no rows.
   virtual void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts,
-                                    const Buffer& in, const Routing& routing,
-                                    const ResidualAdd& add) = 0;
+                                    const MoeInputs& inputs, const ResidualAdd& add) = 0;
   // Throws DeviceError if work that has finished on the device waited for a rank in vain.
   virtual void check_ranks() const {}
   // Gives up access to the other ranks' memory. All ranks call it together, after their last step.
   virtual void disconnect() {}
+  // After a rank is lost: forgets the exchange that was under way. Unless the device
+  // `outlives_peers`, the other ranks' processes have ended, and only destruction may follow.
+  virtual void abandon_exchange() {}
 };
 
 // Takes from a step's logits what the step asks for.
@@ -58,6 +68,7 @@ struct Backend {
   std::unique_ptr<Ops> ops;
   std::unique_ptr<Sampler> sampler;
   std::unique_ptr<ExpertBackend> experts;
+  std::unique_ptr<Collectives> collectives = {};  // null unless `tp_size` is above 1
 
   // For benchmarks. The rates take a second or two, and the others are null if work is queued.
   std::function<DeviceRates()> measure_rates = {};

@@ -21,6 +21,7 @@ using Owned = std::unique_ptr<T>;
 enum class BufferKind {
   kResidual,     // a row per token, FP32
   kMatrixInput,  // a row per token; feeds `linear`, `route` or `dispatch_ffn_combine`
+  kExpertInput,  // the same in BF16, which only `norm` writes: as the shared expert takes it
   kProjection,   // a row per token; comes out of `linear`
   kHeadInput,    // a row per output; feeds `linear`
   kLogits,       // a row per output, FP32

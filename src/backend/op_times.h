@@ -8,11 +8,23 @@
 namespace sluice {
 
 // The ops of a back end, as a profile groups them.
-enum class Op { kLinear, kExperts, kHead, kAttention, kGatedDelta, kRoute, kSample, kRows };
+enum class Op {
+  kLinear,
+  kExperts,
+  kHead,
+  kAttention,
+  kGatedDelta,
+  kRoute,
+  kSample,
+  kRows,
+  kGather
+};
 
-inline constexpr std::array<std::string_view, 8> kOpNames = {
-    "linear", "dispatch_ffn_combine", "head", "attention", "gated_delta", "route", "sample",
-    "rows"};
+inline constexpr std::array<std::string_view, 9> kOpNames = {"linear",      "dispatch_ffn_combine",
+                                                             "head",        "attention",
+                                                             "gated_delta", "route",
+                                                             "sample",      "rows",
+                                                             "all_gather"};
 
 template <typename T>
 struct ByOp : std::array<T, kOpNames.size()> {

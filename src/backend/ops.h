@@ -4,6 +4,7 @@
 #include "backend/handles.h"
 #include "base/function_ref.h"
 #include "checkpoint/model_weights.h"
+#include "spec/partition.h"
 
 namespace sluice {
 
@@ -35,8 +36,9 @@ class Ops {
     forward({step});
   }
 
-  // residual = scale * the row of each token in `table`, a Linear of one part.
-  virtual void embed(const ForwardBatch& batch, const Linear& table, float scale,
+  // residual = scale * the row of each token in `table`, a Linear of one part that holds the rows
+  // of `tokens`. Any other token gets zeros.
+  virtual void embed(const ForwardBatch& batch, const Linear& table, Range tokens, float scale,
                      Buffer& residual) = 0;
   // Takes only the output rows if `out` has a row per output.
   virtual void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,

@@ -16,16 +16,6 @@ namespace {
 using CpuMask = std::array<cpu_set_t, 8>;
 constexpr int kMaskBits = 8 * sizeof(CpuMask);
 
-std::vector<int> allowed_cpus() {
-  CpuMask mask = {};
-  sched_getaffinity(0, sizeof(mask), mask.data());
-  std::vector<int> cpus;
-  for (int cpu = 0; cpu < kMaskBits; ++cpu) {
-    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(cpu);
-  }
-  return cpus;
-}
-
 void allow_only(const std::vector<int>& cpus) {
   if (cpus.empty()) return;
   CpuMask mask = {};
@@ -56,6 +46,16 @@ int count_cores(const std::vector<int>& cpus, const std::filesystem::path& root)
 }
 
 }  // namespace
+
+std::vector<int> allowed_cpus() {
+  CpuMask mask = {};
+  sched_getaffinity(0, sizeof(mask), mask.data());
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < kMaskBits; ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.push_back(cpu);
+  }
+  return cpus;
+}
 
 int allowed_cores(const std::filesystem::path& root) { return count_cores(allowed_cpus(), root); }
 

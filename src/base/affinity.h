@@ -7,6 +7,9 @@ namespace sluice {
 
 using NumaNodes = std::vector<std::vector<int>>;
 
+// Those that the calling thread may run on.
+std::vector<int> allowed_cpus();
+
 // In these functions, `root` stands for "/".
 
 // The CPUs of each node that the calling thread may run on, if there are any.

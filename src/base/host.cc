@@ -67,6 +67,14 @@ int usable_cpus(const fs::path& root) {
   return static_cast<int>(std::max<int64_t>(cpus, 1));
 }
 
+int even_numa_nodes(const std::filesystem::path& root) {
+  const NumaNodes nodes = numa_nodes(root);
+  const auto count = static_cast<int>(nodes.size());
+  const bool are_even = std::ranges::all_of(
+      nodes, [&](const std::vector<int>& cpus) { return cpus.size() == nodes.front().size(); });
+  return count > 0 && are_even && usable_cpus(root) >= 2 * count ? count : 1;
+}
+
 int64_t available_memory(const fs::path& root) {
   struct Files {
     const char* limit;

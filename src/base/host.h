@@ -11,6 +11,9 @@ namespace sluice {
 // The physical cores in the affinity mask, capped by the cgroup's quota.
 int usable_cpus(const std::filesystem::path& root = "/");
 
+// The NUMA nodes, if each has equally many of those cores and at least two. Otherwise 1.
+int even_numa_nodes(const std::filesystem::path& root = "/");
+
 // Memory that this process can take without swapping or passing its cgroup's limit.
 int64_t available_memory(const std::filesystem::path& root = "/");
 

@@ -153,6 +153,7 @@ void bind_options(nb::module_& module) {
       .def_rw("max_queued_requests", &EngineOptions::max_queued_requests)
       .def_rw("num_speculative_tokens", &EngineOptions::num_speculative_tokens)
       .def_rw("ep_size", &EngineOptions::ep_size)
+      .def_rw("tp_size", &EngineOptions::tp_size)
       .def_rw("moe", &EngineOptions::moe)
       .def_rw("dispatch_mode", &EngineOptions::dispatch_mode)
       .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
@@ -257,6 +258,8 @@ void bind_stats(nb::module_& module) {
       .def_ro("slots", &EngineStats::slots)
       .def_ro("used_slots", &EngineStats::used_slots)
       .def_ro("cached_slots", &EngineStats::cached_slots)
+      .def_ro("rank_restarts", &EngineStats::rank_restarts)
+      .def_prop_ro("recovering", [](const EngineStats& stats) { return decode(stats.recovering); })
       .def_prop_ro("failure", [](const EngineStats& stats) { return decode(stats.failure); });
 }
 

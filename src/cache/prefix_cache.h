@@ -22,6 +22,13 @@ struct SequenceCache {
     tokens.resize(length() + count);
     drafted = count;
   }
+  // For when the cache itself is gone.
+  void forget_caches() {
+    truncate_drafts(0);
+    computed = 0;
+    pages.clear();
+    slot = read_slot = kNoSlot;
+  }
 
   std::vector<Token> tokens;
   uint64_t cache_salt = 0;

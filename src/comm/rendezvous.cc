@@ -99,7 +99,9 @@ void offer_file(const Rendezvous& rendezvous, const FileDescriptor& file) {
   std::vector<int> missing;
   for (int rank = 1; rank < rendezvous.size; ++rank) missing.push_back(rank);
   while (!missing.empty()) {
-    if (!readable_by(listener, deadline)) give_up(rendezvous, join(missing));
+    if (MeetingClock::now() > deadline) give_up(rendezvous, join(missing));
+    if (rendezvous.poll) rendezvous.poll(missing);
+    if (!readable_by(listener, MeetingClock::now() + std::chrono::milliseconds(1))) continue;
     FileDescriptor connection(accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC));
     Handshake peer_hello = {};
     if (!is_same_user(connection) || !readable_by(connection, deadline) ||

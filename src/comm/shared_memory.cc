@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include "base/numbers.h"
-#include "comm/rendezvous.h"
 #include "comm/status_board.h"
 
 namespace sluice {
@@ -50,10 +49,25 @@ class GroupMemory {
   void* start_;
 };
 
-class SharedMemoryTransport : public Transport {
+FileDescriptor make_group_file(int size) {
+  FileDescriptor file(checked_call(memfd_create("sluice", MFD_CLOEXEC), "make shared memory"));
+  checked_call(ftruncate(file.number(), static_cast<off_t>(GroupMemory::bytes_for(size))),
+               "size the shared memory");
+  GroupMemory(file, size).board().initialise(size);
+  return file;
+}
+
+std::shared_ptr<GroupMemory> meet(const Rendezvous& rendezvous, int rank) {
+  const int size = rendezvous.size;
+  const FileDescriptor file = rank == 0 ? make_group_file(size) : fetch_file(rendezvous, rank);
+  if (rank == 0) offer_file(rendezvous, file);
+  return std::make_shared<GroupMemory>(file, size);
+}
+
+class SharedMemoryTransport : public HostTransport {
  public:
   SharedMemoryTransport(std::shared_ptr<GroupMemory> memory, int rank)
-      : memory_(std::move(memory)), rank_(rank), watchdog_(memory_->board(), rank) {}
+      : memory_(std::move(memory)), rank_(rank), watchdog_(std::in_place, memory_->board(), rank) {}
 
   int rank() const override { return rank_; }
   int size() const override { return memory_->ranks(); }
@@ -91,19 +105,20 @@ class SharedMemoryTransport : public Transport {
     memory_->board().fail(rank_, concat("failed: ", reason));
   }
 
+  std::optional<int> lost_rank() const override { return memory_->board().lost_rank(); }
+
+  void rejoin(const Rendezvous& rendezvous) override {
+    std::shared_ptr<GroupMemory> memory = meet(rendezvous, rank_);
+    watchdog_.reset();
+    memory_ = std::move(memory);
+    watchdog_.emplace(memory_->board(), rank_);
+  }
+
  private:
   std::shared_ptr<GroupMemory> memory_;
   int rank_;
-  Watchdog watchdog_;
+  std::optional<Watchdog> watchdog_;
 };
-
-FileDescriptor make_group_file(int size) {
-  FileDescriptor file(checked_call(memfd_create("sluice", MFD_CLOEXEC), "make shared memory"));
-  checked_call(ftruncate(file.number(), static_cast<off_t>(GroupMemory::bytes_for(size))),
-               "size the shared memory");
-  GroupMemory(file, size).board().initialise(size);
-  return file;
-}
 
 void check_place(int rank, int size) {
   if (size < 1 || size > kMaxHostRanks)
@@ -114,13 +129,10 @@ void check_place(int rank, int size) {
 
 }  // namespace
 
-std::unique_ptr<Transport> join_shared_memory(const std::string& name, int rank, int size,
-                                              std::chrono::milliseconds timeout) {
+std::unique_ptr<HostTransport> join_shared_memory(const std::string& name, int rank, int size,
+                                                  std::chrono::milliseconds timeout) {
   check_place(rank, size);
-  const Rendezvous rendezvous = {name, size, timeout};
-  const FileDescriptor file = rank == 0 ? make_group_file(size) : fetch_file(rendezvous, rank);
-  if (rank == 0) offer_file(rendezvous, file);
-  return std::make_unique<SharedMemoryTransport>(std::make_shared<GroupMemory>(file, size), rank);
+  return std::make_unique<SharedMemoryTransport>(meet({name, size, timeout}, rank), rank);
 }
 
 std::vector<std::unique_ptr<Transport>> make_thread_group(int size) {

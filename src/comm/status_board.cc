@@ -18,7 +18,8 @@ namespace {
 constexpr auto kBeat = std::chrono::milliseconds(200);
 // Counted in the watcher's own beats, so that stopping and resuming all ranks is harmless.
 constexpr int kMaxMissedBeats = kRankDeadline / kBeat * 3 / 4;
-constexpr auto kRankSpinTime = std::chrono::milliseconds(1);
+// Longer than ranks usually wait for each other within a step, since waking from sleep is slow.
+constexpr auto kRankSpinTime = std::chrono::milliseconds(4);
 
 // std::atomic's own waiting is private to a process. A wait ends after a second at the latest.
 void futex(std::atomic<uint32_t>& word, int operation, uint32_t value) {
@@ -69,6 +70,7 @@ void StatusBoard::fail(int rank, std::string_view what_it_did) noexcept {
   if (failure_claimed_.exchange(true)) return;
   std::snprintf(failure_.data(), failure_.size(), "rank %d %.*s", rank,
                 static_cast<int>(what_it_did.size()), what_it_did.data());
+  lost_rank_ = rank;
   failed_ = true;
   for (int peer = 0; peer < ranks_; ++peer) ring(peer);
 }

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <thread>
 
@@ -26,6 +27,10 @@ class StatusBoard {
   void wait_until(int rank, FunctionRef<bool()> done);
   // The first reason stands.
   void fail(int rank, std::string_view what_it_did) noexcept;
+  // The rank that this reason is about.
+  std::optional<int> lost_rank() const {
+    return failed_ ? std::optional(lost_rank_) : std::nullopt;
+  }
 
  private:
   friend class Watchdog;
@@ -42,6 +47,7 @@ class StatusBoard {
   std::array<RankStatus, kMaxHostRanks> statuses_;
   std::atomic<bool> failure_claimed_;
   std::atomic<bool> failed_;
+  int lost_rank_;
   std::array<char, 2048> failure_;
 };
 

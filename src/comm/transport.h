@@ -41,6 +41,10 @@ class Transport {
   // and then sleeps. Throws DeviceError, naming the rank, if one has died, stopped or failed.
   // Waiting notes progress at least once a second: only the rank that is waited for can be stuck.
   virtual void wait_until(FunctionRef<bool()> done) = 0;
+  // Throws as that does, without waiting.
+  void check() {
+    wait_until([] { return true; });
+  }
 
   // Makes the other ranks' waits throw, with this reason. The group is of no use afterwards.
   // Any thread may call it at any time.

@@ -206,8 +206,10 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
                            " tokens at once; raise max_model_len, max_num_seqs, "
                            "max_num_batched_tokens or cache_memory, or leave them unset"));
   }
-  if (benchmarks.front().profile && (!device.profile.uses_host_memory || plan.ranks > 1))
-    throw PlanError("profile times each op of one rank on the CPU; use --device cpu --ep-size 1");
+  if (benchmarks.front().profile && (!device.profile.uses_host_memory || plan.groups() > 1))
+    throw PlanError(
+        "profile times the ops of the CPU rank that has the sequences; use --device cpu, and no "
+        "--ep-size");
   return plan;
 }
 
@@ -229,7 +231,7 @@ Phases measure(Workload& workload, const BenchmarkOptions& benchmark,
 // The probe has the threads of all ranks.
 DeviceRates probe(Plan plan) {
   plan.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
-  plan.ranks = 1;
+  plan.ranks = plan.tp_size = 1;
   return make_backend(plan).measure_rates();
 }
 
@@ -259,6 +261,7 @@ class Reporter {
     Json report = {{"device", plan_.device.profile.name},
                    {"isa", plan_.device.isa},
                    {"ep_size", plan_.ranks},
+                   {"tp_size", plan_.tp_size},
                    {"threads", plan_.threads},
                    {"expert_format", plan_.moe ? Json(plan_.moe->expert_format) : Json()},
                    {"layers", plan_.layers},
@@ -322,8 +325,10 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
   origin.hf_overrides = options.hf_overrides;
   Checkpoint checkpoint = reopen_checkpoint(origin);
   const ModelSpec spec = checkpoint.spec;
-  auto ranks = std::make_unique<RankGroup>(checkpoint, options);
-  EngineOptions planned = ranks->options();
+  EngineOptions planned = options;
+  if (first.profile && !options.tp_size) planned.ep_size = options.ep_size.value_or(1);
+  auto ranks = std::make_unique<RankGroup>(checkpoint, planned);
+  planned = ranks->options();
   const Plan plan = plan_for(benchmarks, checkpoint, ranks->device(), planned);
 
   std::vector<Phases> results;

@@ -23,8 +23,8 @@ struct BenchmarkOptions {
 
 // Times the production step loop, then probes the device's limits. The model is loaded once, as
 // the first of `benchmarks` describes it. Returns a JSON object for each:
-//   device, isa, ep_size, threads, expert_format, layers, experts, prefill, decode, depth, batch,
-//   load_s, weight_bytes, peak_rss_bytes, bandwidth_gb_s, int8_gop_s, float_gflop_s,
+//   device, isa, ep_size, tp_size, threads, expert_format, layers, experts, prefill, decode, depth,
+//   batch, load_s, weight_bytes, peak_rss_bytes, bandwidth_gb_s, int8_gop_s, float_gflop_s,
 // and for each PHASE of prefill and decode (null if skipped):
 //   PHASE_tok_s, PHASE_limit_tok_s, PHASE_share_of_limit (0 to 1),
 //   PHASE_experts_hit (the mean per MoE layer and step; null for a dense model),

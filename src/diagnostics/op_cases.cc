@@ -133,8 +133,9 @@ OpResult embed_case(Backend& backend, MatrixKind format, int cols) {
   rows.role = Role::kEmbedding;
   const auto table = backend.ops->load_linear(std::array{rows});
   const auto residual = backend.ops->make_buffer(BufferKind::kResidual, cols);
-  run_rows(backend, 101,
-           [&](const ForwardBatch& batch) { backend.ops->embed(batch, *table, 1.5F, *residual); });
+  run_rows(backend, 101, [&](const ForwardBatch& batch) {
+    backend.ops->embed(batch, *table, {0, 101}, 1.5F, *residual);
+  });
   return rows_of(*residual, 101, cols);
 }
 
@@ -312,7 +313,7 @@ OpResult moe_case(Backend& backend, const MoeSpec& spec, int hidden,
         filled(backend, BufferKind::kResidual, hidden, random_rows("y", rows, hidden, 0.01F));
     run_rows(backend, rows, [&](const ForwardBatch& batch) {
       backend.ops->route(batch, *router, *in, *routing);
-      backend.experts->dispatch_ffn_combine(batch, *experts, *in, *routing, {*residual, 0.5F});
+      backend.experts->dispatch_ffn_combine(batch, *experts, {*in, *routing}, {*residual, 0.5F});
     });
     append_rows(*residual, rows, result);
   }

@@ -26,13 +26,14 @@ struct Engine::Impl {
         watch(ranks.watch_self(step_deadlines(plan.device))) {
     const ScopedAffinity pinned = ranks.pin_to_own_node();
     std::optional<int64_t> max_requests = options.max_queued_requests;
-    if (max_requests) *max_requests += int64_t{plan.ranks} * plan.limits.max_sequences;
-    thread = std::make_unique<EngineThread>(core, max_requests);
+    if (max_requests) *max_requests += int64_t{plan.groups()} * plan.limits.max_sequences;
+    thread = std::make_unique<EngineThread>(core, max_requests, &recovery);
   }
 
   RankGroup ranks;
   Plan plan;
   EngineCore core;
+  Recovery recovery{ranks, plan};
   std::unique_ptr<StallWatchdog> watch;
   std::unique_ptr<EngineThread> thread;
 };

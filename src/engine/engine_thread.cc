@@ -51,6 +51,8 @@ EngineStats EngineThread::stats() const {
   EngineStats stats = shared_->stats;
   stats.waiting += static_cast<int>(shared_->arrivals.size());
   stats.failure = shared_->failure;
+  stats.recovering = shared_->recovering;
+  stats.rank_restarts = shared_->rank_restarts;
   if (const auto since = shared_->busy_since) stats.step_seconds = seconds_since(*since);
   return stats;
 }
@@ -58,13 +60,42 @@ EngineStats EngineThread::stats() const {
 void EngineThread::serve() {
   std::string failure;
   try {
-    for (bool stepped = false; process_requests(/*is_stuck=*/!stepped);) stepped = core_.iterate();
+    for (bool stepped = false;;) {
+      try {
+        if (!process_requests(/*is_stuck=*/!stepped)) break;
+        core_.executor->check_ranks();
+        stepped = core_.iterate();
+      } catch (const DeviceError& error) {
+        if (recovery_ == nullptr) throw;
+        recover(error.what());
+        stepped = true;
+      }
+    }
   } catch (const std::exception& error) {
     failure = std::string("the engine has stopped: ") + error.what();
   }
   const std::lock_guard lock(shared_->mutex);
-  shared_->failure = failure;
+  if (!shared_->closing) shared_->failure = failure;
+  shared_->recovering.clear();
   end_all();
+}
+
+void EngineThread::recover(const std::string& cause) {
+  const auto report = [&](const std::string& lost) {
+    const std::lock_guard lock(shared_->mutex);
+    shared_->recovering = lost;
+    ++shared_->rank_restarts;
+    shared_->busy_since.reset();
+    publish();
+  };
+  // The scheduler is between steps, so requests can still come and be cancelled.
+  recovery_->run(core_, cause, report, [&] {
+    const std::lock_guard lock(shared_->mutex);
+    if (shared_->closing) throw Error("it was closed");
+    if (std::exchange(shared_->has_work, false)) take_arrivals();
+  });
+  const std::lock_guard lock(shared_->mutex);
+  shared_->recovering.clear();
 }
 
 void EngineThread::end_all() {
@@ -89,11 +120,19 @@ bool EngineThread::process_requests(bool is_stuck) {
   const auto last_step = now - std::exchange(shared_->busy_since, std::nullopt).value_or(now);
   note_progress();
   while (is_stuck && !shared_->has_work) {
-    shared_->work_arrived.wait_for(lock, std::chrono::seconds(1));
+    shared_->work_arrived.wait_for(lock, std::chrono::milliseconds(250));
     note_progress();  // having nothing to do is no stall
+    core_.executor->check_ranks();
   }
   shared_->has_work = false;
+  take_arrivals();
+  await_masks(lock, last_step);
+  shared_->busy_since = Clock::now();
+  if (shared_->wants_load) report_expert_load(lock);
+  return !shared_->closing;
+}
 
+void EngineThread::take_arrivals() {
   for (const auto& state : shared_->arrivals) {
     active_.push_back(state);
     core_.scheduler.add(*state->sequence);
@@ -101,10 +140,6 @@ bool EngineThread::process_requests(bool is_stuck) {
   shared_->arrivals.clear();
   core_.scheduler.free_finished();
   publish();
-  await_masks(lock, last_step);
-  shared_->busy_since = Clock::now();
-  if (shared_->wants_load) report_expert_load(lock);
-  return !shared_->closing;
 }
 
 void EngineThread::publish() {

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "engine/engine_core.h"
+#include "engine/recovery.h"
 
 namespace sluice {
 
@@ -54,6 +54,8 @@ struct SharedState {
   std::vector<std::vector<int64_t>> expert_load;  // the answer to that
   bool closing = false;
   std::string failure;  // what stopped the device for good, if anything has
+  std::string recovering;
+  int64_t rank_restarts = 0;
   EngineStats stats;
   std::optional<Clock::time_point> busy_since;
 };
@@ -61,9 +63,9 @@ struct SharedState {
 // The thread that drives an EngineCore. It sleeps while there is nothing to do.
 class EngineThread {
  public:
-  // `max_requests` bounds those that run and wait.
-  EngineThread(EngineCore& core, std::optional<int64_t> max_requests)
-      : core_(core), max_requests_(max_requests) {
+  // `max_requests` bounds those that run and wait. Without `recovery`, a lost rank ends it.
+  EngineThread(EngineCore& core, std::optional<int64_t> max_requests, Recovery* recovery = nullptr)
+      : core_(core), max_requests_(max_requests), recovery_(recovery) {
     shared_->stats = core.scheduler.stats();
     thread_ = std::thread([this] { serve(); });
   }
@@ -81,9 +83,11 @@ class EngineThread {
   using Lock = std::unique_lock<std::mutex>;
 
   void serve();
+  void recover(const std::string& cause);
   // Publishes progress and takes new work. If nothing can run, it waits for some. False when
   // closing.
   bool process_requests(bool is_stuck);
+  void take_arrivals();
   void publish();
   void await_masks(Lock& lock, Clock::duration last_step);
   void report_expert_load(Lock& lock);
@@ -91,6 +95,7 @@ class EngineThread {
 
   EngineCore& core_;
   std::optional<int64_t> max_requests_;
+  Recovery* recovery_;
   std::shared_ptr<SharedState> shared_ = std::make_shared<SharedState>();
   std::vector<std::shared_ptr<RequestState>> active_;  // guarded by the shared mutex
   std::vector<const RequestState*> asked_for_masks_;   // by the latest `publish`

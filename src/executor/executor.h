@@ -18,21 +18,29 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
-  // Takes a step for each rank. With `async_scheduling`, a second may wait behind the first.
+  // Takes a step for each group. With `async_scheduling`, a second may wait behind the first.
   void submit(std::span<const Step> steps);
-  // The samples of each rank for the oldest step, which last until the next call of any method.
+  // The samples of each group for the oldest step, which last until the next call of any method.
   std::span<const Samples> collect();
 
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
   std::vector<std::vector<int64_t>> expert_load();
-  const Backend& backend() const { return runner_.backend(); }
+  const Backend& backend() const { return runner_->backend(); }
+
+  // Throws DeviceError if a rank is known to be lost.
+  void check_ranks() const;
+  // After that, forgets the steps that were running. Without its weights, it must `load` again.
+  void abandon_steps(bool keeps_weights);
+  void load(Checkpoint checkpoint, const Plan& plan, Backend backend, const LoadProgress& progress);
 
  private:
-  ModelRunner runner_;
+  std::unique_ptr<ModelRunner> runner_;
   Transport* transport_;
+  int tp_size_;
   int uncollected_steps_ = 0;
-  std::vector<Message> messages_;  // by rank
-  std::vector<Samples> samples_;
+  std::vector<Message> messages_;                                   // by rank
+  std::vector<Samples> samples_;                                    // by group
+  std::vector<std::vector<int64_t>> counted_load_, reported_load_;  // at the latest `expert_load`
 };
 
 // A worker's side of the Executor, until rank 0 calls `stop_workers`.

@@ -16,6 +16,13 @@ class ModelRunner {
       : backend_(std::move(backend)), decoder_(backend_, checkpoint, plan, progress) {
     backend_.sampler->reserve(plan.vocab_size, plan.limits.max_outputs);
   }
+  ModelRunner(const ModelRunner&) = delete;
+  ModelRunner& operator=(const ModelRunner&) = delete;
+  // Freeing the weights waits for the device, which may be waiting for a lost rank until these go.
+  ~ModelRunner() {
+    backend_.collectives.reset();
+    backend_.experts.reset();
+  }
 
   // These two are as the Sampler's.
   void submit(const Step& step) { backend_.sampler->submit(decoder_.forward(step), step); }

@@ -4,9 +4,11 @@
 #include <optional>
 
 #include "base/affinity.h"
+#include "comm/shared_memory.h"
 #include "executor/executor.h"
+#include "executor/handshake.h"
 #include "executor/stall_watchdog.h"
-#include "executor/workers.h"
+#include "executor/worker_processes.h"
 
 namespace sluice {
 
@@ -38,6 +40,14 @@ class RankGroup {
   std::unique_ptr<Executor> load(Checkpoint checkpoint, const EngineOptions& options,
                                  const Plan& plan, const LoadProgress& progress);
 
+  // Call when the executor has thrown. Throws DeviceError unless a new worker would mend that.
+  void require_replaceable(const std::string& cause);
+  // After that: whether SIGKILL ended it, rather than a crash, an error or a deadline.
+  bool lost_rank_was_killed();
+  // One attempt to make the executor whole again, with empty caches. It throws DeviceError if a
+  // rank is lost meanwhile. `poll` is called many times a second, and may throw to give up.
+  void replace_lost_ranks(Executor& executor, const Plan& plan, FunctionRef<void()> poll);
+
   // For the calling thread and those that it starts, while the result lives.
   ScopedAffinity pin_to_own_node() const;
   // A stuck rank 0 cannot report itself, but under mpirun the others can end the job. Elsewhere
@@ -47,18 +57,22 @@ class RankGroup {
  private:
   void join_mpi(const Checkpoint& checkpoint);
   void try_device(const Checkpoint& checkpoint);
-  // Starts them first, unless mpirun has. A second call does nothing.
-  void greet_workers(int ranks, bool has_rank_trial);
+  // Unless mpirun or an earlier call has.
+  void start_workers();
+  // If the ranks have a trial, `device` gets its verdict.
+  void greet_workers(Device& device);
+  void await_workers(FunctionRef<void()> poll);
+  void form_again(FunctionRef<void()> poll);
 
   PlanInputs inputs_;
   bool is_under_mpirun_;
+  int ranks_ = 1;
+  std::optional<Device> untried_device_;  // set if the ranks have a trial
+  WorkerConfig config_;
   std::unique_ptr<Transport> transport_;
+  HostTransport* host_transport_ = nullptr;  // the same, if this process starts the workers
   std::optional<WorkerProcesses> workers_;
-  bool has_greeted_ = false;
   bool workers_are_ready_ = false;
 };
-
-// A worker's whole life. With no checkpoint of its own, it opens rank 0's.
-void serve_rank(Transport& transport, std::optional<Checkpoint> checkpoint);
 
 }  // namespace sluice

@@ -1,5 +1,9 @@
 #include "model/decoder.h"
 
+#include <utility>
+
+#include "checkpoint/partitioning.h"
+
 namespace sluice {
 
 Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
@@ -7,9 +11,11 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
     : ops_(*backend.ops),
       cache_(*backend.cache),
       experts_(*backend.experts),
-      spec_(checkpoint.spec) {
+      spec_(checkpoint.spec),
+      parallel_(backend, spec_, plan.tp_size) {
   ModelWeights& weights = checkpoint.weights;
   assign_formats(plan.tensors, weights);
+  keep_partition(spec_, parallel_.partition(), weights);
   int64_t total = 0;
   weights.for_each([&](const Weight& weight) { total += weight.bytes(weight.stored); });
   int64_t done = 0;
@@ -38,34 +44,41 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
 
 Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& weights,
                                    std::span<const Placement>& placements) {
+  const Partition& partition = parallel_.partition();
+  const AttentionWeights& attention = weights.attention;
+  const DeltaWeights& delta = weights.delta;
+  const bool attends = kind.mixer == Mixer::kAttention;
   Layer layer;
   layer.mixer_norm = load_norm(weights.mixer_norm);
-  if (kind.mixer == Mixer::kAttention) {
-    const AttentionWeights& attention = weights.attention;
+  if (attention.q.present()) {
     layer.mixer_in = load_linear({attention.q, attention.k, attention.v});
-    layer.attention = ops_.load_attention(spec_.attention, attention, cache_);
-    layer.mixer_out = load_linear({attention.out});
-  } else {
-    const DeltaWeights& delta = weights.delta;
+    layer.attention = ops_.load_attention(partition.attention, attention, cache_);
+  } else if (delta.q.present()) {
     layer.mixer_in = load_linear({delta.q, delta.k, delta.v, delta.z, delta.b, delta.a});
-    layer.delta = ops_.load_gated_delta(spec_.delta, delta, cache_);
-    layer.mixer_out = load_linear({delta.out});
+    layer.delta = ops_.load_gated_delta(partition.delta, delta, cache_);
   }
+  layer.mixer_columns = attends ? &Partition::attention_out : &Partition::delta_out;
+  layer.mixer_out = load_linear({attends ? attention.out : delta.out});
 
   layer.feed_forward_norm = load_norm(weights.feed_forward_norm);
+  FfnWeights ffn = weights.dense;
   if (kind.feed_forward == FeedForward::kMoe) {
-    layer.router = ops_.load_router(spec_.moe, weights.moe);
-    layer.experts = experts_.load(spec_.moe, weights.moe, placements.front());
+    MoeWeights moe = weights.moe;
+    if (parallel_.is_divided()) ffn = std::exchange(moe.shared, {});
+    layer.router = ops_.load_router(spec_.moe, moe);
+    layer.experts = experts_.load(spec_.moe, moe, placements.front());
     placements = placements.subspan(1);
-  } else {
-    layer.gate_up = load_linear({weights.dense.gate, weights.dense.up});
-    layer.down = load_linear({weights.dense.down});
+  }
+  if (ffn.gate.present()) {
+    layer.gate_up = load_linear({ffn.gate, ffn.up});
+    layer.down = load_linear({ffn.down});
   }
   return layer;
 }
 
 void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
   assign_formats(plan.speculation.tensors, weights);
+  keep_partition(spec_, parallel_.partition(), weights);
   std::span<const Placement> placements(&plan.speculation.placement, 1);
   draft_ = std::make_unique<DraftHead>(
       DraftHead{.token_norm = load_norm(weights.token_norm),
@@ -85,7 +98,10 @@ void Decoder::make_buffers() {
   mixed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.widest_branch());
   head_input_ = ops_.make_buffer(BufferKind::kHeadInput, spec_.hidden_size);
   logits_ = ops_.make_buffer(BufferKind::kLogits, spec_.vocab_size);
-  if (spec_.count(FeedForward::kMoe) > 0) routing_ = ops_.make_routing(spec_.moe);
+  if (spec_.count(FeedForward::kMoe) == 0) return;
+  routing_ = ops_.make_routing(spec_.moe);
+  if (parallel_.is_divided())
+    shared_input_ = ops_.make_buffer(BufferKind::kExpertInput, spec_.hidden_size);
 }
 
 Buffer& Decoder::forward(const Step& step) {
@@ -97,7 +113,7 @@ Buffer& Decoder::forward(const Step& step) {
 }
 
 void Decoder::run_model(ForwardBatch batch) {
-  ops_.embed(batch, *embedding_, spec_.embedding_scale, *residual_);
+  parallel_.embed(batch, *embedding_, spec_.embedding_scale, *residual_);
   ops_.norm(batch, *layers_.front().mixer_norm, *residual_, *normed_);
   for (size_t next = 1; next < layers_.size(); ++next) {
     mix(batch, layers_[next - 1], /*only_outputs=*/false);
@@ -120,13 +136,13 @@ void Decoder::run_draft_head(const ForwardBatch& batch) {
   } else {
     ops_.gather_norm(batch, *final_norm_, *residual_, *head.hidden);
   }
-  ops_.embed(batch, *embedding_, spec_.embedding_scale, residual);
+  parallel_.embed(batch, *embedding_, spec_.embedding_scale, residual);
   ops_.norm(batch, *head.token_norm, residual, *normed_);
-  ops_.embed(batch, *embedding_, /*scale=*/0, residual);  // clears it
-  ops_.add_linear(batch, *head.token_in, *normed_, {residual});
+  ops_.embed(batch, *embedding_, /*tokens=*/{}, 1, residual);  // clears it
+  parallel_.add_linear(batch, *head.token_in, *normed_, {residual});
   ops_.norm(batch, *head.hidden_norm, *head.hidden, *normed_);
-  ops_.add_linear(batch, *head.hidden_in, *normed_,
-                  {residual, 1, head.layer.mixer_norm.get(), normed_.get()});
+  parallel_.add_linear(batch, *head.hidden_in, *normed_,
+                       {residual, 1, head.layer.mixer_norm.get(), normed_.get()});
 
   const bool only_keys = batch.step.pass == Pass::kDraftKeys;
   mix(batch, head.layer, /*only_outputs=*/only_keys);
@@ -136,6 +152,7 @@ void Decoder::run_draft_head(const ForwardBatch& batch) {
 }
 
 void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
+  if (!layer.mixer_in) return;
   ops_.linear(batch, *layer.mixer_in, *normed_, 1, *projected_);
   if (layer.attention) {
     ops_.attention(batch, *layer.attention, *projected_, only_outputs, *mixed_);
@@ -147,21 +164,44 @@ void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
 void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
                            const Norm& next_norm, Buffer& next_input) {
   const float scale = spec_.residual_scale;
-  ops_.add_linear(batch, *layer.mixer_out, *mixed_,
-                  {residual, scale, layer.feed_forward_norm.get(), normed_.get()});
+  const bool divides_shared = layer.experts && layer.gate_up;
+  Buffer& input = divides_shared ? *shared_input_ : *normed_;
+  parallel_.add_linear(batch, *layer.mixer_out,
+                       parallel_.gather(batch, layer.mixer_columns, *mixed_),
+                       {residual, scale, layer.feed_forward_norm.get(), &input});
   const ResidualAdd add = {residual, scale, &next_norm, &next_input};
-  if (layer.experts) {
-    ops_.route(batch, *layer.router, *normed_, *routing_);
-    experts_.dispatch_ffn_combine(batch, *layer.experts, *normed_, *routing_, add);
+  if (!layer.experts) {
+    parallel_.add_linear(batch, *layer.down, swiglu(batch, layer, input, &Partition::dense), add);
+  } else if (!parallel_.is_divided()) {
+    run_experts(batch, layer, nullptr, add);
   } else {
-    ops_.linear(batch, *layer.gate_up, *normed_, 1, *projected_);
-    ops_.swiglu(batch, *projected_, *mixed_);
-    ops_.add_linear(batch, *layer.down, *mixed_, add);
+    const Buffer* shared = nullptr;
+    if (divides_shared) {
+      const Buffer& hidden = swiglu(batch, layer, input, &Partition::shared);
+      shared = &parallel_.shared_results(batch, *layer.down, hidden, *projected_);
+    }
+    parallel_.on_own_tokens(batch, add, [&](const ForwardBatch& own, const ResidualAdd& own_add) {
+      ops_.norm(own, *layer.feed_forward_norm, own_add.residual, *normed_);
+      run_experts(own, layer, shared, own_add);
+    });
   }
 }
 
+const Buffer& Decoder::swiglu(const ForwardBatch& batch, const Layer& layer, const Buffer& in,
+                              Range Partition::*columns) {
+  ops_.linear(batch, *layer.gate_up, in, 1, *projected_);
+  ops_.swiglu(batch, *projected_, *mixed_);
+  return parallel_.gather(batch, columns, *mixed_);
+}
+
+void Decoder::run_experts(const ForwardBatch& batch, Layer& layer, const Buffer* shared_results,
+                          const ResidualAdd& add) {
+  ops_.route(batch, *layer.router, *normed_, *routing_);
+  experts_.dispatch_ffn_combine(batch, *layer.experts, {*normed_, *routing_, shared_results}, add);
+}
+
 void Decoder::compute_logits(const ForwardBatch& batch) {
-  ops_.linear(batch, head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
+  parallel_.logits(batch, head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
 }
 
 std::vector<std::vector<int64_t>> Decoder::expert_load() const {

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "model/tensor_parallel.h"
 #include "plan/plan.h"
 #include "sluice/engine.h"
 #include "spec/model_spec.h"
@@ -30,15 +31,16 @@ class Decoder {
  private:
   struct Layer {
     Owned<Norm> mixer_norm;
-    Owned<Linear> mixer_in;
+    Owned<Linear> mixer_in;      // null if this rank has none of the heads
     Owned<Attention> attention;  // this or `delta`
     Owned<GatedDelta> delta;
+    Range Partition::*mixer_columns = nullptr;
     Owned<Linear> mixer_out;
 
     Owned<Norm> feed_forward_norm;
-    Owned<Router> router;  // these two, or the dense pair
+    Owned<Router> router;
     Owned<Experts> experts;
-    Owned<Linear> gate_up;
+    Owned<Linear> gate_up;  // of a dense layer, or of a shared expert that ranks divide
     Owned<Linear> down;
   };
 
@@ -69,12 +71,18 @@ class Decoder {
   // The rest of the layer, which ends in the norm of whatever comes next.
   void feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
                     const Norm& next_norm, Buffer& next_input);
+  // Returns the input of `down`.
+  const Buffer& swiglu(const ForwardBatch& batch, const Layer& layer, const Buffer& in,
+                       Range Partition::*columns);
+  void run_experts(const ForwardBatch& batch, Layer& layer, const Buffer* shared_results,
+                   const ResidualAdd& add);
   void compute_logits(const ForwardBatch& batch);
 
   Ops& ops_;
   CacheStore& cache_;
   ExpertBackend& experts_;
   ModelSpec spec_;
+  TensorParallel parallel_;
   Owned<Linear> embedding_;
   std::vector<Layer> layers_;
   Owned<Norm> final_norm_;
@@ -84,6 +92,7 @@ class Decoder {
 
   Owned<Buffer> residual_;
   Owned<Buffer> normed_;
+  Owned<Buffer> shared_input_;
   Owned<Buffer> projected_;
   Owned<Buffer> mixed_;
   Owned<Buffer> head_input_;

@@ -25,6 +25,13 @@ void Exchange::run(const ExchangeCall& call) {
   });
 }
 
+void Exchange::reset() {
+  queues_ = ExpertQueues(shape_.moe.experts + 1, shape_.max_pairs(), rank());
+  dispatcher_.reset();
+  batches_.clear();
+  rows_.clear();
+}
+
 // Messages move between short waves of batches. A rank on its own needs only one wave.
 void Exchange::run_fused_round(const ExchangeCall& call) {
   const size_t wave = shape_.ranks == 1 ? SIZE_MAX : call.worker.batches_at_once();

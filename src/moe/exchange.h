@@ -16,6 +16,8 @@ class Exchange {
 
   // Fills `call.results`. Those of skipped pairs are zero.
   void run(const ExchangeCall& call);
+  // After a call that threw: forgets the rows that were on their way.
+  void reset();
 
  private:
   void run_fused_round(const ExchangeCall& call);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "base/numbers.h"
@@ -71,9 +72,16 @@ TokenDispatcher::TokenDispatcher(const ExchangeShape& shape, Transport* transpor
     peer.results.reserve(size_t{1} * shape.round_tokens() * shape.moe.top_k);
   }
   // Room for the worst skew. The latest place to be freed is used first, so few are ever touched.
-  const int places = shape.max_remote_tokens() * shape.moe.top_k;
-  send_buffer_ = std::make_unique_for_overwrite<uint16_t[]>(size_t{1} * places * shape.hidden_size);
-  for (int place = places - 1; place >= 0; --place) free_places_.push_back(place);
+  send_buffer_ = std::make_unique_for_overwrite<uint16_t[]>(size_t{1} * shape.max_remote_tokens() *
+                                                            shape.moe.top_k * shape.hidden_size);
+  reset();
+}
+
+void TokenDispatcher::reset() {
+  free_places_.resize(size_t{1} * shape_.max_remote_tokens() * shape_.moe.top_k);
+  std::iota(free_places_.rbegin(), free_places_.rend(), 0);
+  std::ranges::fill(awaited_, 0);
+  awaited_results_ = 0;
 }
 
 void TokenDispatcher::begin_round(const ExchangeCall& call, int first_token, int end_token) {
@@ -94,7 +102,7 @@ void TokenDispatcher::begin_round(const ExchangeCall& call, int first_token, int
   for (int pair = first_token * active_experts; pair < end_token * active_experts; ++pair) {
     const int token = pair / active_experts;
     const int32_t expert = call.experts[pair];
-    if (expert < 0) {
+    if (expert < 0 || (expert == shape_.moe.experts && !call.has_shared_expert)) {
       std::memset(call.results + size_t{1} * pair * shape_.hidden_size, 0, result_bytes_);
     } else if (expert == shape_.moe.experts || call.owners[expert] == own_rank_) {
       queues_.push(expert, {token, own_rank_, pair});

@@ -34,10 +34,11 @@ struct ExchangeCall {
   std::span<const int> owners;  // of each expert; the shared one is always this rank's
   DispatchMode mode;
   int tokens;
-  int max_rank_tokens;     // the same on every rank
-  const int32_t* experts;  // [tokens, active_experts]; -1 is skipped
-  const std::byte* rows;   // [tokens] in the wire format
-  uint16_t* results;       // [tokens, active_experts, hidden size]
+  int max_rank_tokens;            // the same on every rank
+  const int32_t* experts;         // [tokens, active_experts]; -1 is skipped
+  const std::byte* rows;          // [tokens] in the wire format
+  uint16_t* results;              // [tokens, active_experts, hidden size]
+  bool has_shared_expert = true;  // if not, its pairs are skipped
 };
 
 // The messages of a round: tokens out and in, and results back. No method blocks.
@@ -47,6 +48,7 @@ class TokenDispatcher {
   TokenDispatcher(const ExchangeShape& shape, Transport* transport, ExpertQueues& queues,
                   ExchangeLog& log);
 
+  void reset();
   void begin_round(const ExchangeCall& call, int first_token, int end_token);
   // Each moves what the queues have room for. Rows that arrive join the experts' queues.
   void move_rows();

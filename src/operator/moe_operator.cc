@@ -216,7 +216,7 @@ void MoeOperator::run_round(const Experts& layer, const MoeTokens& tokens, const
 
   Step step;
   step.max_rank_rows = round.max_rank_rows;
-  backend_.experts->dispatch_ffn_combine({step, round.rows}, layer, *in_, routing, {*sums_});
+  backend_.experts->dispatch_ffn_combine({step, round.rows}, layer, {*in_, routing}, {*sums_});
   sums_->read(0, out);
 }
 

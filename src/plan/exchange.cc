@@ -212,25 +212,11 @@ class ExchangePlanner {
 
 }  // namespace
 
-void check_ranks(const Device& device, int ranks) {
-  const int limit = device.profile.exchange.max_ranks;
-  if (ranks < 1 || ranks > limit) {
-    throw PlanError(concat("ep_size is ", ranks, "; on ", device.profile.label,
-                           " it must be from 1 to ", limit));
-  }
-  if (device.sharing_ranks == 0 && ranks > device.visible) {
-    throw PlanError(concat("ep_size is ", ranks, ", but each rank needs a device and ",
-                           device.profile.name, " sees ", device.visible, "; see ",
-                           device.profile.visibility_hint, ", or use mpirun for more hosts"));
-  }
-}
-
 void check_dense_options(const EngineOptions& options) {
   const auto refuse = [](const char* option) {
     throw PlanError(concat("the model has no routed experts; leave ", option, " unset"));
   };
   if (ExchangeRequest(options).fused == true) refuse("moe");
-  if (options.ep_size > 1) refuse("ep_size");
   if (options.expert_placement) refuse("expert_placement");
 }
 

@@ -6,9 +6,6 @@
 
 namespace sluice {
 
-// Throws PlanError unless the device can join this many ranks.
-void check_ranks(const Device& device, int ranks);
-
 // Throws PlanError if the options are misspelt, or need experts.
 void check_dense_options(const EngineOptions& options);
 

@@ -10,6 +10,7 @@
 #include "plan/execution.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
+#include "plan/ranks.h"
 #include "plan/sizing.h"
 #include "plan/speculation.h"
 #include "plan/support.h"
@@ -104,9 +105,8 @@ void report_settings(const Checkpoint& checkpoint, Plan& plan) {
   plan.warnings.insert(plan.warnings.end(), checkpoint.warnings.begin(), checkpoint.warnings.end());
 }
 
-}  // namespace
-
-Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
+Plan plan_device(const Device& device, const EngineOptions& options, const RankLayout& layout,
+                 const Limits& limits) {
   constexpr int kMaxThreads = 1024;
   if (options.threads && (*options.threads < 1 || *options.threads > kMaxThreads)) {
     throw PlanError(
@@ -121,9 +121,10 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
                                    device.profile.name, " device can do is used"));
   }
   plan.warnings.insert(plan.warnings.end(), device.warnings.begin(), device.warnings.end());
-  plan.ranks = options.ep_size.value_or(1);
-  check_ranks(device, plan.ranks);
-  plan.reasons["device.ep_size"] = options.ep_size ? "as requested" : "one rank unless asked";
+  plan.ranks = layout.ranks;
+  plan.tp_size = layout.tp_size;
+  plan.reasons["device.ep_size"] = layout.ranks_reason;
+  plan.reasons["device.tp_size"] = layout.tp_reason;
   const int neighbours = device.sharing_ranks > 0 ? device.sharing_ranks : plan.ranks;
   plan.threads = options.threads.value_or(std::max(1, device.host_cpus / neighbours));
   plan.reasons["device.threads"] =
@@ -147,9 +148,15 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   return plan;
 }
 
+}  // namespace
+
+Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
+  return plan_device(device, options, requested_ranks(device, options), limits);
+}
+
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
   const Quantize quantize = parse_quantize(options.quantize);
-  Plan plan = plan_without_model(device, options, {});
+  Plan plan = plan_device(device, options, plan_ranks(checkpoint.spec, device, options), {});
   plan.model_type = checkpoint.spec.type;
   plan.layers = static_cast<int>(checkpoint.spec.layers.size());
   plan.vocab_size = checkpoint.spec.vocab_size;
@@ -206,8 +213,11 @@ std::string Plan::json() const {
   json["model"] = {{"type", model_type}, {"layers", layers}, {"parameters", parameters}};
   json["estimate"] = estimate;
   json["fits"] = fits;
-  json["device"] = {
-      {"name", device.profile.name}, {"isa", device.isa}, {"ep_size", ranks}, {"threads", threads}};
+  json["device"] = {{"name", device.profile.name},
+                    {"isa", device.isa},
+                    {"ep_size", ranks},
+                    {"tp_size", tp_size},
+                    {"threads", threads}};
   if (!device.operators.empty()) json["device"]["operators"] = device.operators;
   json["modules"] = module_list;
   json["moe"] = moe ? moe_json(*moe) : dense_json();

@@ -51,7 +51,6 @@ struct SpeculationPlan {
   bool uses_head = false;  // if not, prompt lookup. The rest describes the MTP head.
   std::vector<TensorPlan> tensors;
   Placement placement;
-  int64_t weight_bytes = 0;  // on the rank with the most
 };
 
 // What keeps a device from waiting for the host.
@@ -67,7 +66,7 @@ struct StatePlan {
   DType recurrent_dtype = DType::kF32;
 };
 
-// The most that a rank's steps and caches hold. Back ends size all their memory from this.
+// The most that a group's steps and caches hold. Back ends size all their memory from this.
 struct Limits {
   int max_model_len = 0;
   int max_sequences = 0;
@@ -106,6 +105,7 @@ struct Plan {
   bool fits = true;  // only an estimate can be of a model that does not; a warning then says why
   Device device;
   int ranks = 1;
+  int tp_size = 1;                  // consecutive ranks that form a group, which owns sequences
   int threads = 1;                  // per rank
   std::vector<TensorPlan> tensors;  // of the whole model
   std::vector<ModulePlan> modules;
@@ -119,6 +119,7 @@ struct Plan {
   Reasons reasons;
   std::vector<std::string> warnings;
 
+  int groups() const { return ranks / tp_size; }
   // One for each MoE layer.
   std::span<const Placement> placements() const {
     return moe ? std::span(moe->placements) : std::span<const Placement>();

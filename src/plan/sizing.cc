@@ -59,9 +59,15 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
 }
 
 int64_t exchange_bytes(const ModelSpec& spec, const Plan& plan) {
-  if (plan.ranks == 1 || !plan.moe) return 0;
-  return plan.device.profile.exchange.buffer_bytes(spec, *plan.moe, plan.ranks,
-                                                   plan.limits.max_batched_tokens);
+  const int rows = plan.limits.max_batched_tokens;
+  int64_t bytes = 0;
+  if (plan.ranks > 1 && plan.moe)
+    bytes += plan.device.profile.exchange.buffer_bytes(spec, *plan.moe, plan.ranks, rows);
+  if (plan.tp_size == 1) return bytes;
+  // The buffers of model/tensor_parallel.h.
+  const int64_t row_values = int64_t{5} * spec.hidden_size + spec.widest_branch();
+  return bytes + 4 * (rows * row_values +
+                      int64_t{plan.limits.max_outputs} * spec.vocab_size / plan.tp_size);
 }
 
 int ranks_sharing_memory(const Plan& plan) {
@@ -83,15 +89,17 @@ class Sizer {
   void run() {
     read_options();
     plan_.memory.sharing_ranks = ranks_sharing_memory(plan_);
-    plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_.weights, plan_.tensors, plan_);
+    plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_, plan_);
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
     fill(cache_budget());
     plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
     plan_.memory.state_bytes = state_bytes(limits_.state_slots);
     if (plan_.ranks > 1) {
-      plan_.reasons["memory.weight_bytes"] = "a rank holds its own experts and every other weight";
-      plan_.reasons["memory.total_bytes"] = "for each rank, like the limits";
+      plan_.reasons["memory.weight_bytes"] =
+          plan_.tp_size > 1 ? "a rank holds its own experts and its share of the other weights"
+                            : "a rank holds its own experts and every other weight";
+      plan_.reasons["memory.total_bytes"] = "for each rank; the limits are for each tp_size ranks";
     }
   }
 
@@ -226,9 +234,9 @@ class Sizer {
     const int64_t shortfall = (caches - room) * sharing;
     const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + state_bytes(1);
     const auto bytes_with = [&](Quantize quantize) {
-      const ModelWeights& weights = checkpoint_.weights;
-      return stored_weight_bytes(weights, plan_tensors(weights, plan_.device.profile, quantize),
-                                 plan_);
+      Plan other = plan_;
+      other.tensors = plan_tensors(checkpoint_.weights, plan_.device.profile, quantize);
+      return stored_weight_bytes(checkpoint_, other);
     };
     const int64_t int8_bytes = bytes_with(Quantize::kW8a8);
     const int64_t int4_bytes =

@@ -50,14 +50,6 @@ void plan_speculation(const Checkpoint& checkpoint, const EngineOptions& options
   speculation.uses_head = true;
   speculation.tensors = plan_tensors(*checkpoint.draft, plan.device.profile, quantize);
   speculation.placement = Placement::contiguous(checkpoint.spec.moe.experts, plan.ranks);
-  int64_t expert_bytes = 0;
-  auto tensor = speculation.tensors.begin();
-  checkpoint.draft->for_each([&](const Weight& weight) {
-    (weight.role == Role::kExperts ? expert_bytes : speculation.weight_bytes) +=
-        weight.bytes(tensor++->format);
-  });
-  if (const int experts = checkpoint.spec.moe.experts; experts > 0)
-    speculation.weight_bytes += expert_bytes / experts * speculation.placement.max_local_experts();
 }
 
 }  // namespace sluice

@@ -1,8 +1,10 @@
 #include "plan/stored_sizes.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/numbers.h"
+#include "checkpoint/partitioning.h"
 #include "spec/step.h"
 
 namespace sluice {
@@ -36,33 +38,60 @@ int64_t layer_state_bytes(const DeltaSpec& delta, const Plan& plan) {
          matrices * dtype_bytes(plan.state.recurrent_dtype);
 }
 
-}  // namespace
+int64_t padded_bytes(const Plan& plan, Weight weight) {
+  pad_weight(plan, weight);
+  return weight.bytes(weight.format);
+}
 
-int64_t stored_weight_bytes(ModelWeights weights, const std::vector<TensorPlan>& tensors,
-                            const Plan& plan) {
-  assign_formats(tensors, weights);
-  const auto bytes = [](const Weight& weight) { return weight.bytes(weight.format); };
-  int64_t on_every_rank = plan.speculation.weight_bytes;
-  weights.update_each([&](Weight& weight) {
-    pad_weight(plan, weight);
-    if (weight.role != Role::kExperts) on_every_rank += bytes(weight);
-  });
+// Of all but the routed experts.
+template <typename Weights>
+int64_t partition_bytes(const ModelSpec& spec, const Plan& plan, const Partition& partition,
+                        Weights weights) {
+  keep_partition(spec, partition, weights);
+  int64_t bytes = 0;
+  weights.for_each([&](const Weight& weight) { bytes += padded_bytes(plan, weight); });
+  return bytes;
+}
 
-  std::vector<int64_t> expert_bytes(plan.ranks);
-  auto placement = plan.placements().begin();
-  for (const LayerWeights& layer : weights.layers) {
-    if (layer.moe.experts.empty()) continue;
-    std::vector<std::vector<int>> held = placement++->experts_of_rank;
-    if (plan.device.profile.stacks_experts_alike)
-      held.front() = std::ranges::max(held, {}, [](const auto& experts) { return experts.size(); });
-    for (int rank = 0; rank < plan.ranks; ++rank) {
-      for (const int id : held[rank]) {
-        const FfnWeights& expert = layer.moe.experts[id];
-        expert_bytes[rank] += bytes(expert.gate) + bytes(expert.up) + bytes(expert.down);
-      }
+// Takes the layer's routed experts out, and adds their sizes to the ranks that hold them.
+void count_experts(const Plan& plan, const Placement& placement, LayerWeights& layer,
+                   std::vector<int64_t>& bytes_of_rank) {
+  const std::vector<FfnWeights> experts = std::exchange(layer.moe.experts, {});
+  std::vector<std::vector<int>> held = placement.experts_of_rank;
+  if (plan.device.profile.stacks_experts_alike)
+    std::ranges::fill(held, std::ranges::max(held, {}, [](const auto& ids) { return ids.size(); }));
+  for (int rank = 0; rank < plan.ranks; ++rank) {
+    for (const int id : held[rank]) {
+      for (const Weight* weight : {&experts[id].gate, &experts[id].up, &experts[id].down})
+        bytes_of_rank[rank] += padded_bytes(plan, *weight);
     }
   }
-  return on_every_rank + std::ranges::max(expert_bytes);
+}
+
+}  // namespace
+
+int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan) {
+  ModelWeights weights = checkpoint.weights;
+  assign_formats(plan.tensors, weights);
+  DraftWeights draft = plan.speculation.uses_head ? checkpoint.draft.value() : DraftWeights();
+  assign_formats(plan.speculation.tensors, draft);
+
+  std::vector<int64_t> bytes(plan.ranks);
+  auto placement = plan.placements().begin();
+  for (LayerWeights& layer : weights.layers) {
+    if (!layer.moe.experts.empty()) count_experts(plan, *placement++, layer, bytes);
+  }
+  if (!draft.layer.moe.experts.empty())
+    count_experts(plan, plan.speculation.placement, draft.layer, bytes);
+
+  const ModelSpec& spec = checkpoint.spec;
+  int first_rank = 0;
+  for (const Partition& partition : partition_model(spec, plan.tp_size)) {
+    const int64_t own = partition_bytes(spec, plan, partition, weights) +
+                        partition_bytes(spec, plan, partition, draft);
+    for (int rank = first_rank++; rank < plan.ranks; rank += plan.tp_size) bytes[rank] += own;
+  }
+  return std::ranges::max(bytes);
 }
 
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {
@@ -70,13 +99,21 @@ int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {
   const int64_t layers = spec.count(Mixer::kAttention) + (plan.speculation.uses_head ? 1 : 0);
   const int key_dim = device.stored_head_dim(spec.attention.head_dim);
   const int value_dim = round_up(key_dim, device.value_dim_granule);
-  return layers * device.page_tokens * spec.attention.kv_heads * (key_dim + value_dim) *
+  int kv_heads = 0;
+  for (const Partition& partition : partition_model(spec, plan.tp_size))
+    kv_heads = std::max(kv_heads, partition.kv_heads.size);
+  return layers * device.page_tokens * kv_heads * (key_dim + value_dim) *
          dtype_bytes(plan.state.kv_dtype);
 }
 
 int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan) {
   const int layers = spec.count(Mixer::kGatedDelta);
-  return layers == 0 ? 0 : layers * layer_state_bytes(spec.delta, plan);
+  int64_t bytes = 0;
+  for (const Partition& partition : partition_model(spec, plan.tp_size)) {
+    if (partition.value_heads.size > 0)
+      bytes = std::max(bytes, layer_state_bytes(partition.delta, plan));
+  }
+  return layers * bytes;
 }
 
 }  // namespace sluice

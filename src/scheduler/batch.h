@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/numbers.h"
 #include "scheduler/sequence.h"
 
 namespace sluice {
@@ -32,23 +33,23 @@ struct TokenBudget {
   int outputs = 0;
 };
 
-// A step for each rank, with room for all but the longest histories, biases and masks.
+// A step for each group, with room for all but the longest histories, biases and masks.
 inline std::vector<Step> make_steps(const Plan& plan) {
   const Limits& limits = plan.limits;
   const size_t tokens = std::min(size_t{1} * limits.max_outputs * limits.max_model_len, 1UL << 22);
-  std::vector<Step> steps(plan.ranks);
+  std::vector<Step> steps(plan.groups());
   for (Step& step : steps) {
     Step::for_each_array(step, [&](auto& array) { array.reserve(limits.max_batched_tokens); });
-    step.page_tables.reserve(tokens / kPageTokens + limits.max_sequences);
+    step.page_tables.reserve(tokens / limits.page_tokens + limits.max_sequences);
     step.token_lists.reserve(tokens);
   }
   return steps;
 }
 
-// Tells each rank's step the size of the largest. Returns none if no rank has rows.
-inline std::span<const Step> finish_steps(std::vector<Step>& steps) {
+// Tells each step how many tokens a rank may send to experts. Returns none if no step has rows.
+inline std::span<const Step> finish_steps(std::vector<Step>& steps, int tp_size) {
   const int max_rows = std::ranges::max_element(steps, {}, &Step::rows)->rows();
-  for (Step& step : steps) step.max_rank_rows = max_rows;
+  for (Step& step : steps) step.max_rank_rows = ceil_div(max_rows, tp_size);
   return std::span(steps).first(max_rows > 0 ? steps.size() : 0);
 }
 

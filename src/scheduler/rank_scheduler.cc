@@ -1,6 +1,7 @@
 #include "scheduler/rank_scheduler.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "scheduler/branch_points.h"
@@ -239,6 +240,7 @@ void RankScheduler::complete() {
     const int rows = failed ? 0 : scheduled.kept_rows();
     totals_.computed_tokens += scheduled.rows;
     if (!failed) cache_.advance(sequence, rows);
+    sequence.lost_steps.note_computed(sequence.computed);
     drafter_.roll_back(scheduled, rows);
     for (; snapshot != new_snapshots_.end() && snapshot->sequence == &sequence; ++snapshot) {
       failed ? cache_.release(snapshot->slot)
@@ -259,19 +261,30 @@ void RankScheduler::complete() {
 }
 
 void RankScheduler::free_finished() {
-  const auto has_ended = [&](Sequence* sequence) {
-    if (sequence->is_in_flight) return false;
-    if (sequence->cancelled && !sequence->finished())
-      sequence->finish_reason = FinishReason::kCancelled;
-    return sequence->finished();
-  };
   running_.remove_if([&](Sequence* sequence) {
-    if (!has_ended(sequence)) return false;
+    if (!sequence->settle()) return false;
     if (sequence->is_allocated()) cache_.free(*sequence);
     --*sequence->running_siblings;
     return true;
   });
-  waiting_.remove_if(has_ended);
+  waiting_.remove_if(std::mem_fn(&Sequence::settle));
+}
+
+void RankScheduler::drop_caches() {
+  for (Sequence* sequence : running_) {
+    sequence->forget_caches();
+    sequence->is_in_flight = false;
+    --*sequence->running_siblings;
+  }
+  waiting_.splice(waiting_.begin(), running_);
+  batch_.clear();
+  new_snapshots_.clear();
+  cache_ = PrefixCache(limits_);
+}
+
+RankScheduler::Queue RankScheduler::take_sequences() {
+  while (!running_.empty()) preempt(std::prev(running_.end()), waiting_.begin());
+  return std::exchange(waiting_, {});
 }
 
 void RankScheduler::add_stats_to(EngineStats& stats) const {

@@ -8,11 +8,14 @@
 
 namespace sluice {
 
-// Decides what each of one rank's steps computes. Sequences are admitted in order of arrival. Those
-// that decode go first, and then the prompts with the least left to do. When pages run out, the
-// latest to be admitted is preempted, and is later recomputed to the same bits.
+// Decides what each of one group's steps computes. Sequences are admitted in order of arrival.
+// Those that decode go first, and then the prompts with the least left to do. When pages run out,
+// the latest to be admitted is preempted, and is later recomputed to the same bits.
 class RankScheduler {
  public:
+  // A list, so that sequences move between two with no allocation.
+  using Queue = std::list<Sequence*>;
+
   explicit RankScheduler(const Limits& limits);
   RankScheduler(const RankScheduler&) = delete;
   RankScheduler& operator=(const RankScheduler&) = delete;
@@ -30,6 +33,10 @@ class RankScheduler {
   // Call once the step has run, and its tokens and errors are in the sequences.
   void complete();
   void free_finished();
+  // For when the caches' contents are lost, at any point of a step. Every sequence waits again.
+  void drop_caches();
+  // Between steps. Preempts them all and gives them up, in their order.
+  Queue take_sequences();
 
   bool idle() const { return running_.empty() && waiting_.empty(); }
   // Whether someone waits for each token of a sequence that decodes.
@@ -41,9 +48,6 @@ class RankScheduler {
   void add_stats_to(EngineStats& stats) const;
 
  private:
-  // A list, so that sequences move between two with no allocation.
-  using Queue = std::list<Sequence*>;
-
   // One that the step writes.
   struct NewSnapshot {
     const Sequence* sequence;

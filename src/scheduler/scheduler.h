@@ -20,8 +20,11 @@ class Scheduler {
   // unless that one is much busier, and must stay alive until it has finished and been freed.
   void add(Sequence& sequence);
   void free_finished();
+  // After a rank is lost, at any point: every sequence is to be computed again, as if preempted.
+  // Returns whether one has failed for causing the loss; see LostSteps.
+  bool recover(bool was_killed);
 
-  // A step of the model for each rank, or none if no sequence can go on.
+  // A step of the model for each group of ranks, or none if no sequence can go on.
   std::span<const Step> schedule();
   // Before `update`, with `async_scheduling`: the step after that one, if the same sequences will
   // only decode. It takes the place of the next iteration's `schedule`.
@@ -35,7 +38,11 @@ class Scheduler {
   EngineStats stats() const;
 
  private:
+  // Hands all the sequences out anew, or only the first suspect if there is one.
+  void reassign();
+
   int vocab_size_;
+  int tp_size_;
   std::deque<RankScheduler> ranks_;
   Pacer pacer_;
   Speculator speculator_;
@@ -43,10 +50,13 @@ class Scheduler {
   std::vector<Step> steps_ahead_;  // empty without `async_scheduling`
   bool is_ahead_ = false;
   EngineStats totals_;
+  Sequence* suspect_ = nullptr;  // it runs alone, and the others are held back
+  RankScheduler::Queue held_back_;
 
   // Of the present iteration.
   Clock::time_point start_;
   int max_prompt_rows_ = 0;
+  bool is_in_step_ = false;
   bool is_drafting_ = false;
 };
 

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "cache/prefix_cache.h"
 #include "scheduler/draft_budget.h"
+#include "scheduler/lost_steps.h"
 #include "sluice/engine.h"
 #include "spec/step.h"
 
@@ -28,6 +29,12 @@ struct LogprobTable {
 // One request, from its arrival to its end. All its memory is reserved when it is made.
 struct Sequence : SequenceCache {
   bool finished() const { return finish_reason != FinishReason::kNone; }
+  // Between steps. Finishes it if it has been cancelled, and returns whether it can be freed.
+  bool settle() {
+    if (is_in_flight) return false;
+    if (cancelled && !finished()) finish_reason = FinishReason::kCancelled;
+    return finished();
+  }
   int pending() const { return length() - computed; }
   // The first position whose logits are still wanted.
   int first_output() const { return scored < rows_to_score ? scored : length() - 1; }
@@ -59,6 +66,7 @@ struct Sequence : SequenceCache {
   std::vector<BranchPoint> branch_points;  // in order of length
   std::optional<Thinking> thinking;        // `open` and `budget` as they stand
   Acceptance acceptance;
+  LostSteps lost_steps;
   int scored = 0;
   LogprobTable prompt_logprobs;
   LogprobTable output_logprobs;

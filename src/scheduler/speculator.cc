@@ -7,8 +7,9 @@ namespace sluice {
 Speculator::Speculator(const Plan& plan, std::deque<RankScheduler>& ranks)
     : max_drafts_(plan.speculation.tokens),
       adapts_(plan.speculation.adapts),
+      tp_size_(plan.tp_size),
       ranks_(ranks),
-      budget_(max_drafts_, plan.ranks * plan.limits.max_sequences) {
+      budget_(max_drafts_, plan.groups() * plan.limits.max_sequences) {
   if (plan.speculation.uses_head) steps_ = make_steps(plan);
 }
 
@@ -40,7 +41,7 @@ std::span<const Step> Speculator::prepare(Pass pass) {
   for (size_t rank = 0; rank < ranks_.size(); ++rank)
     ranks_[rank].drafter().prepare(pass, steps_[rank]);
   if (only_decodes_) drafting_seconds_ = seconds_since(start_);
-  const std::span<const Step> steps = finish_steps(steps_);
+  const std::span<const Step> steps = finish_steps(steps_, tp_size_);
   return steps.empty() && pass == Pass::kDraftKeys ? prepare(Pass::kFirstDraft) : steps;
 }
 

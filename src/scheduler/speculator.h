@@ -26,6 +26,7 @@ class Speculator {
 
   int max_drafts_;
   bool adapts_;
+  int tp_size_;
   std::deque<RankScheduler>& ranks_;
   DraftBudget budget_;
   std::vector<Step> steps_;  // empty without an MTP head

@@ -105,6 +105,8 @@ struct DeviceProfile {
       mixer_workspace_bytes = {};
 
   ExchangeProfile exchange;
+  // Whether a rank can go on with a new process in another's place. If not, all load again.
+  bool outlives_peers = false;
 
   bool takes(DType format) const;
   // BF16 if its kernels take that, or else F16.
@@ -125,6 +127,7 @@ struct Device {
   // The ranks that share `host_cpus` and, on the CPU, the memory. 0: all of them. Each rank has an
   // accelerator to itself.
   int sharing_ranks = 0;
+  int numa_nodes = 1;         // over which `host_cpus` lie evenly, if the host is the device
   bool query_failed = false;  // so `profile` is the least that its kind has
   int index = 0;              // among the accelerators that the process sees
   int visible = kAnySize;     // how many it sees

@@ -13,11 +13,12 @@ int ModelSpec::count(FeedForward feed_forward) const {
 }
 
 int ModelSpec::widest_projection() const {
-  return std::max({attention.projected_width(), delta.projected_width(), 2 * dense_width});
+  return std::max({attention.projected_width(), delta.projected_width(), 2 * dense_width,
+                   2 * moe.shared_width, hidden_size});
 }
 
 int ModelSpec::widest_branch() const {
-  return std::max({attention.output_width(), delta.output_width(), dense_width});
+  return std::max({attention.output_width(), delta.output_width(), dense_width, moe.shared_width});
 }
 
 }  // namespace sluice

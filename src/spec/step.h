@@ -75,8 +75,8 @@ enum class Pass {
   kLaterDraft,  // from those of the draft pass before it
 };
 
-// One rank's forward pass: a flat, ragged batch, in which prefill and decode differ only in length.
-// It refers to nothing outside itself, so it can be copied, queued or sent.
+// One group's forward pass: a flat, ragged batch, in which prefill and decode differ only in
+// length. It refers to nothing outside itself, so it can be copied, queued or sent.
 struct Step {
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
@@ -129,7 +129,8 @@ struct Step {
   }
 
   Pass pass = Pass::kModel;
-  int max_rank_rows = 0;  // the most of any rank; all take the step, even with no rows
+  // The most tokens that any rank sends to experts. All ranks take the step, even with no rows.
+  int max_rank_rows = 0;
 
   // For each row.
   std::vector<Token> tokens;

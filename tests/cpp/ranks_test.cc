@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <sched.h>
 
+#include "backend/cpu/cpu_backend.h"
 #include "base/host.h"
 #include "base/text.h"
 #include "executor/rank_group.h"
@@ -80,6 +81,53 @@ TEST_P(OverRanks, EveryPathModeAndLosslessWireGivesTheBitsOfOneRank) {
 INSTANTIATE_TEST_SUITE_P(
     , OverRanks, testing::Combine(testing::Values(1, 2, 3, 4, 8), testing::Values("none", "w8a8")),
     [](const auto& test) { return concat(std::get<1>(test.param), '_', std::get<0>(test.param)); });
+
+TEST(OverRanksWith, TensorParallelGroupsOfAnySizeGiveTheBitsOfOneRank) {
+  for (const char* quantize : {"none", "w4a8"}) {
+    const Outcome expected = outcome_of(options_for(1, quantize));
+    for (const auto& [ranks, tp_size] : {std::pair(2, 2), {4, 2}, {3, 3}, {6, 3}, {5, 5}}) {
+      EngineOptions options = options_for(ranks, quantize);
+      options.tp_size = tp_size;
+      options.moe = ranks % 2 == 0 ? "fused" : "unfused";
+      EXPECT_TRUE(outcome_of(options) == expected) << quantize << ' ' << ranks << ' ' << tp_size;
+    }
+  }
+}
+
+TEST(Partitions, HoldEveryHeadOnceWithTheKvHeadThatItReads) {
+  ModelSpec spec;
+  for (const auto& [heads, kv_heads] : {std::pair(16, 2), {9, 3}, {32, 16}, {1, 1}}) {
+    spec.attention.heads = heads;
+    spec.attention.kv_heads = kv_heads;
+    for (int tp_size = 1; tp_size <= 64; ++tp_size) {
+      int next = 0;
+      for (const Partition& part : partition_model(spec, tp_size)) {
+        for (int head = 0; head < part.attention.heads; ++head, ++next) {
+          EXPECT_EQ(part.query_heads.first + head, next);
+          EXPECT_EQ(part.kv_heads.first + head / (part.attention.heads / part.attention.kv_heads),
+                    next / (heads / kv_heads));
+        }
+      }
+      EXPECT_EQ(next, heads);
+    }
+  }
+}
+
+TEST(NumaNodes, EachGetARankUnlessTheUserHasOtherRanksInMind) {
+  const Checkpoint checkpoint = random_checkpoint(test::tiny_config());
+  Device device = cpu::find_device();
+  device.numa_nodes = 4;
+  device.host_cpus = 64;
+  const Plan plan = make_plan(checkpoint, device, {});
+  EXPECT_EQ(std::tuple(plan.ranks, plan.tp_size, plan.threads), std::tuple(4, 4, 16));
+  EXPECT_THAT(plan.reasons.at("device.ep_size"), testing::HasSubstr("4 NUMA nodes"));
+  for (const auto option :
+       {&EngineOptions::threads, &EngineOptions::ep_size, &EngineOptions::tp_size}) {
+    EngineOptions options;
+    options.*option = 1;
+    EXPECT_EQ(make_plan(checkpoint, device, options).ranks, 1);
+  }
+}
 
 TEST(OverRanksWith, ALossyWireChangesResultsButNotByTheNumberOfRanks) {
   const Outcome lossless = outcome_of(options_for(1, "none"));

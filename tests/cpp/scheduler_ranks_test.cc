@@ -129,6 +129,56 @@ TEST(Scheduling, OnAnyRanksWithDraftsAndPreemptionGivesTheModelsOwnTokens) {
   }
 }
 
+// A rank dies in every step that has the poison, and at random in others, also while drafting.
+TEST(Scheduling, AfterLostRanksOnlyTheRequestsThatKillThemFail) {
+  constexpr Token kPoison = kToyVocabulary;
+  Plan plan = toy_plan(2, /*uses_head=*/true);
+  plan.vocab_size = kPoison + 1;
+  Scheduler scheduler(plan);
+  std::vector models(plan.ranks, ToyModel(plan.limits));
+  std::minstd_rand random(1);
+  int quiet_steps = 0;
+  int poisonings = 0;
+  const auto iterate = [&] {
+    for (std::span<const Step> steps = scheduler.schedule(); !steps.empty();) {
+      const bool is_poisoned = std::ranges::any_of(steps, [&](const Step& step) {
+        return step.pass == Pass::kModel && std::ranges::count(step.tokens, kPoison) > 0;
+      });
+      poisonings += is_poisoned ? 1 : 0;
+      if (is_poisoned || (++quiet_steps > 60 && random() % 20 == 0)) {
+        quiet_steps = 0;
+        models.assign(plan.ranks, ToyModel(plan.limits));
+        scheduler.recover(/*was_killed=*/!is_poisoned);
+        break;
+      }
+      std::vector<Samples> samples;
+      for (const Step& step : steps) samples.push_back(models.at(samples.size()).run(step));
+      steps = scheduler.update(samples);
+    }
+    scheduler.free_finished();
+  };
+  std::vector<std::unique_ptr<Sequence>> sequences;
+  for (int index = 0; index < 60; ++index) {
+    Request request;
+    for (int left = 1 + random() % 90; left > 0; --left)
+      request.prompt.push_back(random() % kToyVocabulary);
+    if (index % 10 == 5) request.prompt[random() % request.prompt.size()] = kPoison;
+    request.params.max_tokens = 1 + random() % 60;
+    scheduler.add(*sequences.emplace_back(SequenceFactory(plan).for_generation(request)));
+    iterate();
+  }
+  while (!scheduler.idle()) iterate();
+
+  for (size_t index = 0; index < sequences.size(); ++index) {
+    EXPECT_EQ(sequences[index]->finish_reason,
+              index % 10 == 5 ? FinishReason::kError : FinishReason::kLength)
+        << index;
+    expect_own_tokens(*sequences[index]);
+  }
+  EXPECT_LE(poisonings, 3 * 6);
+  EXPECT_EQ(scheduler.stats().used_pages + scheduler.stats().used_slots, 0);
+}
+
 // Sequences end by length, by cancellation, and by a stop token or an error that shows only after
 // the next step has begun. Later ones resume from what those left in the cache.
 TEST(Scheduling, AheadOfTheSamplesGivesTheModelsOwnTokens) {

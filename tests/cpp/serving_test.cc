@@ -297,19 +297,18 @@ void kill_child_processes() {
   }
 }
 
-TEST(ServingOnTwoRanks, ALostRankIsNoRequestsFault) {
+TEST(ServingOnTwoRanks, ALostRankCostsOnlyTime) {
   const test::ScratchFolder folder;
   test::write_checkpoint(folder, test::tiny_config());
   EngineOptions options;
-  options.ep_size = 2;
-  const auto expect_device_error = [&](const auto& use) {
-    Engine engine(folder.path(), options);
-    kill_child_processes();
-    EXPECT_THAT([&] { use(engine); }, test::refuses<DeviceError>("rank 1 has died"));
-    EXPECT_THAT(engine.stats().failure, testing::HasSubstr("rank 1 has died"));
-  };
-  expect_device_error([](Engine& engine) { engine.generate({sampled_request({1, 2}, 9)}); });
-  expect_device_error([](Engine& engine) { engine.logits({1, 2}); });
+  options.tp_size = 2;
+  Engine engine(folder.path(), options);
+  const Request request = sampled_request({1, 2}, 40);
+  const std::vector<Token> expected = engine.generate({request})[0].tokens;
+  kill_child_processes();
+  EXPECT_EQ(engine.generate({request})[0].tokens, expected);
+  EXPECT_EQ(engine.stats().rank_restarts, 1);
+  EXPECT_EQ(engine.stats().failure, "");
 }
 
 TEST_P(Serving, EachConversationReturnsToTheRankThatHoldsIt) {

@@ -37,8 +37,9 @@ std::vector<Token> run_client(EngineThread& thread, const SequenceFactory& facto
   return tokens;
 }
 
-std::vector<std::vector<Token>> serve_clients(int ranks) {
+std::vector<std::vector<Token>> serve_clients(int ranks, int tp_size = 1) {
   EngineOptions options = test::TinyModel::options();
+  options.tp_size = tp_size;
   options.ep_size = ranks;
   options.threads = 2;
   options.max_num_seqs = 2;
@@ -78,6 +79,7 @@ TEST(Threads, ClientsOfThreeRanksGetWhatOneRankGives) {
   const auto replies = serve_clients(3);
   EXPECT_EQ(replies.front().size(), 12);
   EXPECT_EQ(replies, serve_clients(1));
+  EXPECT_EQ(replies, serve_clients(2, 2));
 }
 
 }  // namespace

@@ -73,20 +73,23 @@ TEST_P(EmulatedCuda, RanksGiveTheBitsOfOneRank) {
 
 class EmulatedRanks : public testing::TestWithParam<RankSetting> {};
 
-TEST_P(EmulatedRanks, GiveTheBitsOfOneRankAndFreeTheirWindows) {
+TEST_P(EmulatedRanks, GiveWhatOneRankDoesAndFreeTheirWindows) {
   std::vector<std::jthread> workers;
   check_engine_ranks(
       GetParam(), [&](const std::function<void()>& worker) { workers.emplace_back(worker); },
-      [](const Finding& finding) { EXPECT_TRUE(finding.passed); });
+      [](const Finding& finding) { EXPECT_TRUE(finding.passed) << finding.detail; });
   workers.clear();
   EXPECT_EQ(emulation::allocated_device_bytes(), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, EmulatedRanks,
-                         testing::Values(RankSetting{2, "fused", "w8a8"},
-                                         RankSetting{2, "unfused", "none"},
-                                         RankSetting{3, "unfused", "w8a8"}),
-                         [](const auto& test) { return concat(test.param.moe, test.param.ranks); });
+INSTANTIATE_TEST_SUITE_P(
+    , EmulatedRanks,
+    testing::Values(RankSetting{2, "fused", "w8a8"}, RankSetting{2, "unfused", "none"},
+                    RankSetting{3, "unfused", "w8a8"}, RankSetting{2, "fused", "w8a8", 2},
+                    RankSetting{3, "unfused", "none", 3}),
+    [](const auto& test) {
+      return concat(test.param.moe, test.param.ranks, "_tp", test.param.tp_size);
+    });
 
 TEST(GraphCache, DropsTheGraphThatWasUsedLongestAgo) {
   const cuda::Context context(plan_without_model(cuda::find_device(), {}, {}));

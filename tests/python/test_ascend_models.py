@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, random_tokens
-from sluice import LLM, DeviceError, SamplingParams, write_placement
+from sluice import LLM, SamplingParams, write_placement
 from stand_in import SOC_NAMES, Machine
 from synthetic.configs import MODEL_TYPES, tiny_config
 from synthetic.storage import MODELSLIM, Layout, dequantized, write_hollow_model
@@ -140,6 +140,12 @@ def test_each_path(machine, wide, chip, weights, ranks, path):
     assert ("aclnnChunkGatedDeltaRule" in machine.events()) == (chip == "a5")
 
 
+@pytest.mark.parametrize(("weights", "ranks", "tp_size"), [("w8a8", 4, 2), ("bf16", 3, 3)])
+def test_tensor_parallel_ranks(machine, wide, weights, ranks, tp_size):
+    with machine.load(wide(weights).folder, ep_size=ranks, tp_size=tp_size) as llm:
+        wide(weights).check(llm)
+
+
 @pytest.mark.parametrize(
     ("chip", "weights", "ranks", "path"), settings({("a3", "w8a8", 2, "dispatch")})
 )
@@ -242,15 +248,16 @@ def test_decoding_waits_once_a_step_and_allocates_nothing(machine, wide, ranks, 
 
 @pytest.mark.ascend_check
 @pytest.mark.parametrize("kernels", [False, True])
-def test_a_lost_rank_is_an_error_that_names_it(machine, wide, kernels):
+def test_a_lost_rank_is_replaced(machine, wide, kernels):
     machine.install("a3", kernels=kernels)
     machine.set(HCCL_EXEC_TIMEOUT=10)
-    with LLM(wide("bf16").folder, device="ascend", ep_size=2, max_num_seqs=2) as llm:
-        stream = llm.stream([1, 2, 3], SamplingParams(ignore_eos=True))
-        next(stream)
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    with LLM(wide("bf16").folder, device="ascend", tp_size=2, max_num_seqs=2) as llm:
+        expected = llm.generate([1, 2, 3], params)
         os.kill(worker_of_rank(1), signal.SIGKILL)
-        with pytest.raises(DeviceError, match="rank 1 has died"):
-            list(stream)
+        assert llm.generate([1, 2, 3], params) == expected
+        assert llm._engine.stats().rank_restarts == 1
+    machine.assert_nothing_leaked()
 
 
 @pytest.mark.ascend_check

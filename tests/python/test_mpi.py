@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from synthetic.configs import tiny_config
+from synthetic.weights import draft_head_tensors, random_tensors
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
 needs_mpi4py = pytest.mark.skipif(not find_spec("mpi4py"), reason="needs mpi4py")
@@ -27,6 +28,19 @@ import numpy as np
 import sluice
 with sluice.LLM(sys.argv[1], quantize="w8a8", threads=1, moe=sys.argv[3]) as llm:
     np.save(sys.argv[2], llm.logits(list(range(150))))
+"""
+
+TWO_TURNS = """
+import sys
+from sluice import LLM, SamplingParams
+model, out, tp_size, drafts = sys.argv[1:]
+params = SamplingParams(temperature=2.0, seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
+with LLM(model, threads=1, tp_size=int(tp_size), num_speculative_tokens=int(drafts)) as llm:
+    [first] = llm.generate(list(range(90)), params)
+    [second] = llm.generate([*range(90), *first.outputs[0].token_ids, 7], params)
+    assert second.num_cached_tokens >= 90
+    with open(out, "w") as file:
+        print(first.outputs, second.outputs, llm.logits([1, 2, 3]).tobytes(), file=file)
 """
 
 OPERATOR = """
@@ -174,7 +188,12 @@ def two_hosts():
             launch("ip", "netns", "delete", name)
 
 
-def test_text_across_two_hosts(model, text_of_one_rank, two_hosts, tmp_path):
+@pytest.mark.parametrize("tp_size", [1, 2, 3, 5])
+def test_bits_across_two_hosts(two_hosts, tmp_path, make_model, tp_size):
+    model = make_model(tensors=random_tensors(tiny_config()) | draft_head_tensors(tiny_config()))
+    one, many = tmp_path / "one", tmp_path / "many"
+    launch(sys.executable, "-c", TWO_TURNS, model, one, 1, 0)
+    ranks = {1: 2, 2: 4}.get(tp_size, tp_size)
     first, second = two_hosts.values()
     # Stands in for ssh, which mpirun calls with a host and a command line.
     agent = tmp_path / "agent"
@@ -184,11 +203,12 @@ def test_text_across_two_hosts(model, text_of_one_rank, two_hosts, tmp_path):
     )
     agent.chmod(0o755)
     result = launch(
-        *["ip", "netns", "exec", first, *MPIRUN, "--host", ",".join(two_hosts), "-n", 2],
-        *["--mca", "plm_rsh_agent", agent, "--mca", "btl", "self,tcp"],
-        *[sys.executable, "-m", "sluice", "run", model, *GREEDY],
+        *["ip", "netns", "exec", first, *MPIRUN, "--host", ",".join(two_hosts), "-n", ranks],
+        *["--mca", "plm_rsh_agent", agent, "--mca", "btl", "self,tcp", "--map-by", "node"],
+        *[sys.executable, "-c", TWO_TURNS, model, many, tp_size, 2],
     )
-    assert (result.returncode, result.stdout) == (0, text_of_one_rank), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert many.read_text() == one.read_text()
 
     [wire] = json.loads(launch("ip", "-n", second, "-s", "-j", "link", "show", "wire").stdout)
     assert wire["stats64"]["rx"]["packets"] > 100  # a message for each layer of each step

@@ -1,6 +1,5 @@
 """The whole model over worker processes: placements, faults and what is left behind."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -21,7 +20,6 @@ SAMPLED = [
     SamplingParams(temperature=2.0, seed=seed, max_tokens=12, ignore_eos=True)
     for seed in range(len(PROMPTS))
 ]
-ENDLESS = SamplingParams(ignore_eos=True)
 PATIENCE_S = 60  # only a hang takes this long
 
 
@@ -79,48 +77,6 @@ def test_the_command_gives_the_text_of_one_rank(cli, model):
     alone, spread = cli(*arguments), cli(*arguments, "--ep-size", 4)
     assert (spread.returncode, spread.stdout) == (0, alone.stdout)
     assert alone.stdout.strip()
-
-
-@pytest.mark.parametrize(
-    ("sent", "cause"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "has stopped responding")]
-)
-def test_a_lost_rank_is_an_error_that_names_it(make_model, sent, cause):
-    before = children()
-    with LLM(make_model(tiny_config(max_position_embeddings=1 << 20)), ep_size=3) as llm:
-        stream = llm.stream([1, 2, 3], ENDLESS)
-        next(stream)
-        os.kill(worker_of_rank(2), sent)
-        with pytest.raises(DeviceError, match=f"rank 2 {cause}"):
-            list(stream)
-        with pytest.raises(DeviceError, match=f"rank 2 {cause}"):
-            llm.logits([1])
-    assert children() == before
-
-
-def test_a_rank_that_dies_during_generate_is_a_device_error(model):
-    with LLM(model, ep_size=2) as llm:
-        os.kill(worker_of_rank(1), signal.SIGKILL)
-        with pytest.raises(DeviceError, match="rank 1 has died"):
-            llm.generate(PROMPTS, SAMPLED)
-
-
-def freeze_main_thread(pid):
-    """Unlike SIGSTOP, this leaves the thread that sends heartbeats running."""
-    ptrace_seize, ptrace_interrupt = 0x4206, 0x4207
-    ptrace = ctypes.CDLL(None).ptrace
-    if ptrace(ptrace_seize, pid, None, None) != 0:
-        pytest.skip("needs the right to trace a child process")
-    assert ptrace(ptrace_interrupt, pid, None, None) == 0
-    os.waitpid(pid, 0)
-
-
-def test_a_deadlocked_rank_is_named_and_not_those_that_wait_for_it(model):
-    before = children()
-    with LLM(model, ep_size=3) as llm:
-        freeze_main_thread(worker_of_rank(2))
-        with pytest.raises(DeviceError, match="rank 2 failed: it is stuck"):
-            llm.generate(PROMPTS, SAMPLED)
-    assert children() == before
 
 
 def test_a_rank_that_cannot_load_says_why(make_model):

@@ -63,7 +63,14 @@ def draft_logits(folder, device, tokens):
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("mtp", {}), ("mtp", {"ep_size": 2, "quantize": "w8a8"}), ("lookup", {"ep_size": 2})],
+    [
+        ("mtp", {}),
+        ("mtp", {"ep_size": 2, "quantize": "w8a8"}),
+        ("mtp", {"ep_size": 4, "tp_size": 2}),
+        ("mtp", {"tp_size": 5, "quantize": "w4a8"}),
+        ("lookup", {"ep_size": 2}),
+        ("lookup", {"tp_size": 3}),
+    ],
 )
 def test_the_output_is_that_of_plain_decoding(with_head, without_head, method, options):
     folder = with_head if method == "mtp" else without_head

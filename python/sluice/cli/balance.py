@@ -21,7 +21,11 @@ PROMPT_TOKENS = 1024
 # Routing is the same on any number of ranks, so counting needs no more of them.
 _FLAGS = FlagGroup(
     ENGINE_FLAGS.title,
-    {k: v for k, v in ENGINE_FLAGS.flags.items() if k not in ("ep_size", "expert_placement")},
+    {
+        name: flag
+        for name, flag in ENGINE_FLAGS.flags.items()
+        if name not in ("ep_size", "tp_size", "expert_placement")
+    },
 )
 
 

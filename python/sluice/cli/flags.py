@@ -18,6 +18,7 @@ JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON
 
 # SGLang's and vLLM's names for the same choices.
 ALIASES = {
+    "tp_size": ("--tp-size", "--tensor-parallel-size", "-tp"),
     "dispatch_mode": ("--dispatch-mode", "--deepep-mode"),
     "dispatch_dtype": ("--dispatch-dtype", "--deepep-dispatcher-output-dtype"),
     "gpu_memory_utilization": ("--gpu-memory-utilization", "--device-memory-utilization"),
@@ -122,7 +123,8 @@ ENGINE_FLAGS = FlagGroup(
             int,
             "Draft up to this many tokens ahead. The output is the same.",
         ),
-        "ep_size": (int, "Ranks to spread the experts over. The limits above are each rank's."),
+        "ep_size": (int, "Ranks in all, over which the experts are spread."),
+        "tp_size": (int, "Ranks that share each sequence. Alone, it sets --ep-size too."),
         "moe": (str, "auto, fused or unfused. fused fails if the device cannot fuse."),
         "dispatch_mode": (str, "normal, low_latency, or auto, which chooses for each step."),
         "dispatch_dtype": (str, "auto, which is never lossy, bf16, int8, fp8, mxfp8 or mxfp4."),

@@ -193,7 +193,6 @@ _REFUSED = {
     """,
 }
 
-_SPREAD = "use --ep-size {}, which spreads the experts and the sequences over the ranks"
 _STORED_FORMATS = """
     compressed-tensors ascend modelopt modelopt_fp4 modelopt_mixed modelopt_mxfp8 gptq gptq_marlin
     auto_gptq awq awq_marlin auto_awq moe_wna16 auto-round gguf quark None
@@ -201,8 +200,10 @@ _STORED_FORMATS = """
 
 # The values that mean what sluice does anyway, and the reason to refuse any other.
 _ONLY = {
-    "tensor-parallel-size": ("1", f"tensors are not split; {_SPREAD}"),
-    "pipeline-parallel-size": ("1", f"layers are not split; {_SPREAD}"),
+    "pipeline-parallel-size": (
+        "1",
+        "layers are not split; use --tp-size {}, which splits each one",
+    ),
     "decode-context-parallel-size": ("1", "a sequence is not split over ranks"),
     "prefill-context-parallel-size": ("1", "a sequence is not split over ranks"),
     "nnodes": ("1", _USE_MPIRUN),
@@ -263,7 +264,6 @@ _SHORT = {
     "-q": "--quantization",
     "-r": "--node-rank",
     "-sc": "--speculative-config",
-    "-tp": "--tensor-parallel-size",
 }
 
 

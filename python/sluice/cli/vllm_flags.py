@@ -107,7 +107,8 @@ def _translate_ranks(values: dict[str, str], result: Translation) -> None:
             "--data-parallel-size-local is not supported unless it is all of the ranks: "
             + RESTRICTED["--nnodes"].reason
         )
-    if ranks not in (None, 1):
+    if ranks is not None and ranks != 1:
+        ranks *= result.engine.get("tp_size") or 1
         _agree(result.engine.setdefault("ep_size", ranks), ranks, "--ep-size")
 
 

@@ -27,11 +27,13 @@ class HealthMonitor:
 
     async def problem(self) -> str | None:
         stats = self._engine.stats()
-        if not stats.failure and not stats.step_seconds:  # only a step would notice a lost rank
+        if not (stats.failure or stats.recovering or stats.step_seconds):  # a rank may be stuck
             await self.probe()
             stats = self._engine.stats()
         if stats.failure:
             return stats.failure
+        if stats.recovering:
+            return f"{stats.recovering}; requests wait while a new worker loads"
         if stats.step_seconds > self._stall_seconds:
             return f"one step has run for {stats.step_seconds:.1f} seconds"
         if (

@@ -36,6 +36,7 @@ _COUNTERS = {
     "drafted_tokens": "Tokens that speculation guessed.",
     "accepted_tokens": "Guesses that were right.",
     "preemptions": "Times that a sequence gave up its memory to wait.",
+    "rank_restarts": "Times that a worker was started in a lost one's place.",
 }
 
 
@@ -120,6 +121,9 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"sluice_{name}", description, getattr(stats, field))
         for field, description in _COUNTERS.items():
             yield CounterMetricFamily(f"sluice_{field}", description, getattr(stats, field))
+        yield GaugeMetricFamily(
+            "sluice_recovering", "1 while a lost rank is replaced.", int(bool(stats.recovering))
+        )
         load = CounterMetricFamily(
             "sluice_expert_tokens", "Tokens routed to each expert.", labels=["layer", "expert"]
         )

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "backend/ascend/attention.h"
 #include "backend/ascend/custom_delta.h"
@@ -12,6 +13,7 @@
 #include "backend/ascend/sampler.h"
 #include "backend/ascend/stock_delta.h"
 #include "backend/host_sampler.h"
+#include "comm/subgroup.h"
 
 namespace sluice::ascend {
 namespace {
@@ -159,12 +161,12 @@ class AscendOps : public Ops {
     graphs_.run(key_of(step, graph_key), [&] { forward({step, step.rows(), &metadata}); });
   }
 
-  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+  void embed(const ForwardBatch& batch, const Linear& table, Range tokens, float scale,
              Buffer& residual) override {
     write_rows(
         batch, residual, own(table).inputs(),
-        [&](const Tensor& out) { own(table).embed(context_.table(batch.step.tokens), scale, out); },
-        /*reads_step=*/true);
+        [&](const Tensor& out) { own(table).embed(batch.step.tokens, tokens, scale, out); },
+        /*reads_step=*/tokens.size > 0);
   }
 
   void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
@@ -242,7 +244,8 @@ class AscendOps : public Ops {
     constexpr int kMaxRecordedRows = 256;
     const int table_width = decode_table_width(context_, step);
     if (graph_key == nullptr || has_stock_delta_ || table_width == 0 ||
-        step.outputs() != step.rows() || step.max_rank_rows > kMaxRecordedRows)
+        step.outputs() != step.rows() ||
+        std::max(step.rows(), step.max_rank_rows) > kMaxRecordedRows)
       return {};
     return {reinterpret_cast<intptr_t>(graph_key), step.rows(), step.max_rank_rows, table_width};
   }
@@ -269,17 +272,25 @@ class AscendExpertBackend : public ExpertBackend {
     return layer;
   }
 
-  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
-                            const Routing& routing, const ResidualAdd& add) override {
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts,
+                            const MoeInputs& inputs, const ResidualAdd& add) override {
     if (!context_.is_replaying()) {
       const auto& layer = static_cast<const AscendExperts&>(experts);
-      const auto& choices = static_cast<const AscendRouting&>(routing);
-      const Tensor x = rows_of(batch, in);
+      const auto& choices = static_cast<const AscendRouting&>(inputs.routing);
+      const Tensor x = rows_of(batch, inputs.rows);
       const Tensor residual = rows_of(batch, add.residual);
       const int max_rows = std::max(batch.rows, batch.step.max_rank_rows);
       fused_ ? fused_->run(layer, x, choices, max_rows, add.scale, residual)
              : unfused_.run(layer, x, choices, max_rows, add.scale, residual);
-      if (batch.rows > 0) layer.add_shared(x, choices.shared_weights, add.scale, residual);
+      if (batch.rows > 0 && choices.shared_weights.present()) {
+        const Context::Scope scope(context_);
+        const Tensor shared =
+            inputs.shared_results != nullptr
+                ? converted(context_, rows_of(batch, *inputs.shared_results), Type::kF32)
+                : layer.apply_shared(x);
+        multiply(context_, shared, choices.shared_weights.rows(0, batch.rows));
+        accumulate(context_, shared, add.scale, residual);
+      }
     }
     if (add.norm != nullptr) apply_norm(batch, *add.norm, add.residual, *add.normed);
   }
@@ -292,12 +303,70 @@ class AscendExpertBackend : public ExpertBackend {
     if (fused_) fused_->disconnect();
   }
 
+  void abandon_exchange() override {
+    if (fused_) fused_->forget_ranks();
+  }
+
  private:
   PackingContext& context_;
   Transport* transport_;  // null for one rank
   bool fuses_;
   Exchange unfused_;
   std::optional<FusedExchange> fused_;
+};
+
+class AscendCollectives : public Collectives {
+ public:
+  AscendCollectives(PackingContext& context, Transport& transport)
+      : context_(context),
+        members_(transport, context.plan().tp_size),
+        group_(context.current(), members_) {}
+
+  int rank() const override { return members_.rank(); }
+
+  // HCCL takes equal pieces, so each is padded to the largest.
+  void all_gather(const Gather& gather, const Buffer& part, Buffer& whole) override {
+    static_cast<AscendBuffer&>(whole).cols = gather.cols;
+    if (context_.is_replaying() || gather.rows == 0) return;
+    const Context::Scope scope(context_);
+    const int64_t room = std::ranges::max(gather.pieces, {}, &Piece::size).size();
+    const Tensor out = own(whole).rows(gather.rows);
+    const Tensor own_values = own(part).memory.flat().rows(0, gather.pieces[rank()].size());
+    Tensor sent = own_values;
+    if (sent.size() < room) {
+      sent = context_.scratch(out.type, {room});
+      context_.clear(sent);
+      if (own_values.size() > 0) context_.copy_bytes(own_values, sent);
+    }
+    const Tensor all = group_.all_gather(sent);
+    if (gather.only_to_first && rank() > 0) return;
+    for (int64_t first = 0; const Piece& piece : gather.pieces) {
+      const Tensor values = all.rows(std::exchange(first, first + room), piece.size());
+      if (piece.size() == 0) continue;
+      context_.launch(
+          aclnn::kCopy,
+          out.rows(piece.rows.first, piece.rows.size).cols(piece.cols.first, piece.cols.size),
+          values.split(0, piece.rows.size));
+    }
+  }
+
+  void copy_rows(const Buffer& from, Range rows, Buffer& to) override {
+    static_cast<AscendBuffer&>(to).cols = own(from).cols;
+    if (context_.is_replaying() || rows.size == 0) return;
+    context_.copy_bytes(own(from).rows(rows.end()).rows(rows.first, rows.size),
+                        own(to).rows(rows.size));
+  }
+
+  void add(const ForwardBatch& batch, const Buffer& branch, const ResidualAdd& add) override {
+    write_rows(batch, add.residual, own(branch).cols,
+               [&](const Tensor& sum) { accumulate(context_, rows_of(batch, branch), 1, sum); });
+    if (add.norm != nullptr) apply_norm(batch, *add.norm, add.residual, *add.normed);
+  }
+
+ private:
+  PackingContext& context_;
+  Subgroup members_;
+  Communicator group_;
 };
 
 struct AscendSampler : HostSampler {
@@ -347,6 +416,9 @@ Backend make_backend(const Plan& plan, Transport* transport) {
           .ops = std::make_unique<AscendOps>(*context),
           .sampler = std::make_unique<AscendSampler>(*context),
           .experts = std::make_unique<AscendExpertBackend>(*context, transport),
+          .collectives = plan.tp_size > 1
+                             ? std::make_unique<AscendCollectives>(*context, *transport)
+                             : nullptr,
           .measure_rates = [&shared = *context] { return measure_rates(shared.current()); }};
 }
 

@@ -167,7 +167,7 @@ void run_rank_trial(Device& device, Transport& transport) {
     try_experts(device, &transport);
     device.operators += concat("; the fused kernel between ", transport.size(), " ranks");
   } catch (const DeviceError& error) {
-    transport.wait_until([] { return true; });  // a rank that has died is no verdict
+    transport.check();  // a rank that has died is no verdict
     device.shares_memory = false;
     device.operators += concat("; not the fused kernel between ranks (", error.what(), ')');
   }

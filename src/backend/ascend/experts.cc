@@ -39,7 +39,7 @@ AscendExperts::AscendExperts(Context& context, Packer& packer, const MoeSpec& sp
   }
   physical_ids_ = context.constant(Type::kInt32, {spec.experts}, ids.data());
 
-  if (spec.shared_width > 0) {
+  if (weights.shared.gate.present()) {
     shared_gate_up_.emplace(context, packer, std::array{weights.shared.gate, weights.shared.up});
     shared_down_.emplace(context, packer, std::array{weights.shared.down});
   }
@@ -80,14 +80,9 @@ Tensor AscendExperts::apply(const Rows& rows, const Tensor& counts) const {
   return grouped_product(down_, {hidden, {}}, counts);
 }
 
-void AscendExperts::add_shared(const Tensor& x, const Tensor& weights, float scale,
-                               const Tensor& residual) const {
-  if (!shared_gate_up_ || !shared_down_) return;
-  const Context::Scope scope(context_);
-  const Tensor hidden = swiglu_rows(context_, shared_gate_up_->product(x, context_.half()));
-  const Tensor result = shared_down_->product(hidden, Type::kF32);
-  multiply(context_, result, weights.rows(0, x.dims[0]));
-  accumulate(context_, result, scale, residual);
+Tensor AscendExperts::apply_shared(const Tensor& x) const {
+  const Tensor hidden = swiglu_rows(context_, shared_gate_up_.value().product(x, context_.half()));
+  return shared_down_.value().product(hidden, Type::kF32);
 }
 
 }  // namespace sluice::ascend

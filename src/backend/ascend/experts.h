@@ -38,9 +38,8 @@ class AscendExperts : public Experts {
   // The FFN of rows that are sorted by physical expert, with `counts` for each. Any further rows
   // give junk.
   Tensor apply(const Rows& rows, const Tensor& counts) const;
-  // residual += scale * weights * the shared expert, if there is one.
-  void add_shared(const Tensor& x, const Tensor& weights, float scale,
-                  const Tensor& residual) const;
+  // In FP32.
+  Tensor apply_shared(const Tensor& x) const;
 
  private:
   Stack load_stack(Packer& packer, const Dims& dims, std::span<const Packer::Part> parts) const;

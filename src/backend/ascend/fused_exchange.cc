@@ -98,6 +98,10 @@ void FusedExchange::disconnect() {
   if (transport_ == nullptr) return;
   close_imports();
   gather_from_all(*transport_, launch_.rank);
+  forget_ranks();
+}
+
+void FusedExchange::forget_ranks() {
   if (exported_) runtime().aclrtIpcMemClose(exported_->data());
   exported_.reset();
 }

@@ -25,6 +25,8 @@ class FusedExchange {
   void check_ranks() const;
   // All ranks call it together.
   void disconnect();
+  // For when no other rank has the window open, so that it can be freed.
+  void forget_ranks();
 
  private:
   using Key = std::array<char, acl::kIpcKeyBytes>;

@@ -82,11 +82,22 @@ Tensor AscendLinear::product(const Tensor& x, Type type) const {
   return out;
 }
 
-void AscendLinear::embed(const Tensor& tokens, float scale, const Tensor& out) const {
+void AscendLinear::embed(const std::vector<Token>& ids, Range held, float scale,
+                         const Tensor& out) const {
+  if (held.size == 0) return context_.clear(out);
+  std::vector<int32_t> rows;
+  std::vector<float> kept;
+  for (const Token id : ids) {
+    rows.push_back(held.contains(id) ? id - held.first : 0);
+    kept.push_back(held.contains(id) ? 1 : 0);
+  }
+  const Tensor tokens = context_.table(rows);
   const Matrix& table = matrices_.front();
   context_.launch(aclnn::kCopy, out, select_rows(context_, table.values, tokens));
   if (table.is_int8())
     multiply(context_, out, select_rows(context_, table.scales, tokens).split(0, tokens.size()));
+  if (context_.plan().tp_size > 1)
+    multiply(context_, out, context_.table(kept).split(0, tokens.size()));
   if (scale != 1) context_.launch(aclnn::kScale, out, {scale}, out);
 }
 

@@ -21,7 +21,7 @@ class AscendLinear : public Linear {
   // The widest type that its matrices give without a conversion.
   Type widest_type() const;
   // out = scale * the given rows of an embedding table, in FP32.
-  void embed(const Tensor& tokens, float scale, const Tensor& out) const;
+  void embed(const std::vector<Token>& ids, Range held, float scale, const Tensor& out) const;
 
  private:
   struct Matrix {

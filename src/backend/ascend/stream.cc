@@ -78,7 +78,7 @@ void NpuStream::synchronize(const char* work) {
                               " s; use --no-custom-kernels, and report this"));
     } else if (peers_ != nullptr) {
       stuck_ = true;  // if this throws
-      peers_->wait_until([] { return true; });
+      peers_->check();
       stuck_ = false;
     }
   }

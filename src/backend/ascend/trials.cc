@@ -111,7 +111,7 @@ class TrialExperts {
     backend_.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
       backend_.ops->route(batch, *router_, *in, *routing);
       for (int launch = 0; launch < 3; ++launch)
-        backend_.experts->dispatch_ffn_combine(batch, *experts_, *in, *routing, {*residual});
+        backend_.experts->dispatch_ffn_combine(batch, *experts_, {*in, *routing}, {*residual});
     });
     backend_.experts->check_ranks();
     Values results;

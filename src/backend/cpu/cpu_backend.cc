@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/cpu/all_gather.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/gated_delta.h"
@@ -35,6 +36,8 @@ void norm_rows(Context& context, const Norm& norm, const CpuBuffer& in, int rows
   context.for_each_row(rows, [&](int row, int) {
     context.kernels.rms_norm(in.row(picks != nullptr ? picks[row] : row), layer.weight.data(),
                              in.cols, layer.eps, out.row(row));
+    if (out.kind == BufferKind::kExpertInput)
+      context.kernels.round_to_bf16(out.row(row), out.cols, out.row(row));
   });
 }
 
@@ -103,7 +106,7 @@ class CpuOps : public Ops {
     return std::make_unique<CpuRouter>(context_, spec, weights, router_scores_);
   }
 
-  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+  void embed(const ForwardBatch& batch, const Linear& table, Range tokens, float scale,
              Buffer& residual) override {
     const Stopwatch timing = context_.time(Op::kRows);
     const auto* by_rows = dynamic_cast<const RowTable*>(&table);
@@ -111,8 +114,13 @@ class CpuOps : public Ops {
     context_.for_each_row(batch.rows, [&](int row, int) {
       const Token token = batch.step.tokens[row];
       float* out = own(residual).row(row);
-      if (by_rows != nullptr) return by_rows->read(token, scale, out);
-      unpack_row(context_.kernels, own(table).first_part(), token, scale, out);
+      if (!tokens.contains(token)) {
+        std::fill_n(out, own(residual).cols, 0);
+      } else if (by_rows != nullptr) {
+        by_rows->read(token - tokens.first, scale, out);
+      } else {
+        unpack_row(context_.kernels, own(table).first_part(), token - tokens.first, scale, out);
+      }
     });
   }
 
@@ -193,16 +201,53 @@ struct CpuExpertBackend : ExpertBackend {
     return std::make_unique<CpuExperts>(context, spec, weights, placement, workspace);
   }
 
-  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
-                            const Routing& routing, const ResidualAdd& add) override {
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts,
+                            const MoeInputs& inputs, const ResidualAdd& add) override {
     add_branch(context, batch, add, Op::kExperts, [&](CpuBuffer& residual) {
-      static_cast<const CpuExperts&>(experts).dispatch_ffn_combine(
-          own(in), batch, static_cast<const CpuRouting&>(routing), add.scale, residual);
+      static_cast<const CpuExperts&>(experts).dispatch_ffn_combine(batch, inputs, add.scale,
+                                                                   residual);
     });
+  }
+
+  void abandon_exchange() override {
+    for (Exchange& exchange : workspace.exchanges) exchange.reset();
   }
 
   Context& context;
   MoeWorkspace workspace;
+};
+
+struct CpuCollectives : Collectives {
+  CpuCollectives(Context& shared, Transport& transport, int tp_size)
+      : context(shared), gatherer(transport, tp_size) {}
+
+  int rank() const override { return gatherer.rank(); }
+
+  void all_gather(const Gather& gather, const Buffer& part, Buffer& whole) override {
+    const Stopwatch timing = context.time(Op::kGather);
+    gatherer.run(gather, own(part), own(whole));
+  }
+
+  void copy_rows(const Buffer& from, Range rows, Buffer& to) override {
+    const Stopwatch timing = context.time(Op::kRows);
+    own(to).cols = own(from).cols;
+    context.for_each_row(rows.size, [&](int row, int) {
+      std::copy_n(own(from).row(rows.first + row), own(to).cols, own(to).row(row));
+    });
+  }
+
+  void add(const ForwardBatch& batch, const Buffer& branch, const ResidualAdd& add) override {
+    add_branch(context, batch, add, Op::kRows, [&](CpuBuffer& residual) {
+      context.for_each_row(batch.rows, [&](int row, int) {
+        const float* values = own(branch).row(row);
+        float* sums = residual.row(row);
+        for (int col = 0; col < residual.cols; ++col) sums[col] += values[col];
+      });
+    });
+  }
+
+  Context& context;
+  AllGather gatherer;
 };
 
 struct CpuSampler : HostSampler {
@@ -241,6 +286,9 @@ Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transp
           .ops = std::make_unique<CpuOps>(*context),
           .sampler = std::make_unique<CpuSampler>(*context),
           .experts = std::move(experts),
+          .collectives = plan.tp_size > 1
+                             ? std::make_unique<CpuCollectives>(*context, *transport, plan.tp_size)
+                             : nullptr,
           .measure_rates = [&shared = *context] { return measure_rates(shared); },
           .op_seconds = &context->op_seconds,
           .exchange_log = log};

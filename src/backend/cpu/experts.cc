@@ -32,6 +32,7 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
                  workspace.plan.mode_for(context.limits.max_batched_tokens))},
       exchange_(workspace.exchange_for(shape_)),
       first_matrix_(spec.experts + 1),
+      holds_shared_(weights.shared.gate.present()),
       widest_(round_up(std::max(spec.width, spec.shared_width), 16)),
       rotation_(weights.experts.front().gate.rotation),
       routed_inputs_(context.kernels, shape_.hidden_size, shape_.max_inputs(), rotation_),
@@ -45,7 +46,7 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
     held.insert(held.end(), {ffn.gate, ffn.up, ffn.down});
   };
   for (const int expert : placement.experts_of_rank[rank]) hold(expert, weights.experts[expert]);
-  if (spec.shared_width > 0) hold(spec.experts, weights.shared);
+  if (holds_shared_) hold(spec.experts, weights.shared);
   if (!held.empty()) {
     matrices_ = pack(context, held);
     batch_rows_ = gemm_block_rows(context.kernels, matrices_.front());
@@ -56,7 +57,7 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
     if (index % 3 == kDown || context.kernels.needs_even_rows)
       encoded_row =
           std::max(encoded_row, context.kernels.encoded_bytes(reader.format, reader.cols));
-    const bool is_shared = spec.shared_width > 0 && index + 3 >= matrices_.size();
+    const bool is_shared = holds_shared_ && index + 3 >= matrices_.size();
     if (index % 3 != kDown) (is_shared ? shared_inputs_ : routed_inputs_).add_reader(reader);
   }
 
@@ -71,9 +72,11 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
                             shape_.hidden_size);
 }
 
-void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& batch,
-                                      const CpuRouting& routing, float scale,
-                                      CpuBuffer& residual) const {
+void CpuExperts::dispatch_ffn_combine(const ForwardBatch& batch, const MoeInputs& inputs,
+                                      float scale, CpuBuffer& residual) const {
+  const auto& in = static_cast<const CpuBuffer&>(inputs.rows);
+  const auto& routing = static_cast<const CpuRouting&>(inputs.routing);
+  const auto* shared_results = static_cast<const CpuBuffer*>(inputs.shared_results);
   const Kernels& kernels = context_.kernels;
   const int cols = shape_.hidden_size;
   // Rows that stay here pass through the wire format too, so no result depends on the placement.
@@ -83,7 +86,7 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& b
     if (rotation_ > 0) rotate_blocks(in.row(row), cols, rotation_, floats);
     kernels.to_wire(shape_.wire, rotation_ > 0 ? floats : in.row(row), cols, wire);
     accept_row(wire, row, thread);
-    if (shape_.moe.shared_width == 0) return;
+    if (!holds_shared_) return;
     kernels.round_to_bf16(in.row(row), cols, floats);
     shared_inputs_.encode(floats, floats + cols, context_.encoded_inputs.data(), row);
   });
@@ -96,11 +99,16 @@ void CpuExperts::dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& b
                  .max_rank_tokens = batch.step.max_rank_rows,
                  .experts = routing.experts.data(),
                  .rows = workspace_.wire.data(),
-                 .results = results});
+                 .results = results,
+                 .has_shared_expert = holds_shared_});
 
   const int active_experts = shape_.moe.active_experts();
   context_.for_each_row(batch.rows, [&](int row, int) {
     const size_t pair = static_cast<size_t>(row) * active_experts;
+    if (shared_results != nullptr) {
+      std::ranges::transform(std::span(shared_results->row(row), cols),
+                             results + (pair + shape_.moe.top_k) * cols, float_to_bf16);
+    }
     kernels.combine(results + pair * cols, &routing.weights[pair], active_experts, cols, scale,
                     residual.row(row));
   });

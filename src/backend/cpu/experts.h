@@ -32,8 +32,8 @@ class CpuExperts final : public Experts, private ExpertWorker {
   CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& weights,
              const Placement& placement, MoeWorkspace& workspace);
 
-  void dispatch_ffn_combine(const CpuBuffer& in, const ForwardBatch& batch,
-                            const CpuRouting& routing, float scale, CpuBuffer& residual) const;
+  void dispatch_ffn_combine(const ForwardBatch& batch, const MoeInputs& inputs, float scale,
+                            CpuBuffer& residual) const;
 
  private:
   int max_batch_rows() const override { return batch_rows_; }
@@ -64,6 +64,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
   std::vector<int> owners_;
   std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert held
   std::vector<int> first_matrix_;       // of each expert, if held
+  bool holds_shared_;
   int widest_;
   int rotation_;  // of every routed gate and up, so a token is rotated before it is sent
   int batch_rows_ = kMaxGemmRows;

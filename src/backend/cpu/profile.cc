@@ -45,7 +45,8 @@ DeviceProfile device_profile(const Kernels& kernels) {
                        .max_normal_int8_ranks = kAnySize,
                        .max_low_latency_int8_ranks = kAnySize,
                        .low_latency_rows = 32,
-                       .buffer_bytes = exchange_buffer_bytes}};
+                       .buffer_bytes = exchange_buffer_bytes},
+          .outlives_peers = true};
 }
 
 }  // namespace
@@ -60,7 +61,8 @@ Device find_device() {
           .reason = is_forced ? "SLUICE_CPU_ISA asks for it" : "the best set that this CPU can run",
           .host_cpus = usable_cpus(),
           .available_bytes = available_memory(),
-          .total_bytes = total_memory()};
+          .total_bytes = total_memory(),
+          .numa_nodes = even_numa_nodes()};
 }
 
 }  // namespace sluice::cpu

@@ -1,5 +1,6 @@
 # libsluice_cuda.so. The lists of sources are set without nvcc too, for the tests' host build.
 set(host_sources
+  all_gather.cc
   buffer.cc
   context.cc
   cuda_backend.cc
@@ -8,6 +9,7 @@ set(host_sources
   linear.cc
   mixers.cc
   nccl_exchange.cc
+  nccl_group.cc
   packing.cc
   rates.cc
   router.cc
@@ -24,6 +26,7 @@ set(kernel_sources
   kernels/delta_norm.cu
   kernels/delta_tokens.cu
   kernels/exchange.cu
+  kernels/pieces.cu
   kernels/probes.cu
   kernels/routing.cu
   kernels/rows.cu

@@ -14,11 +14,14 @@ class CudaBuffer : public Buffer {
   CudaBuffer(const Context& context, BufferKind kind, int max_cols);
 
   BufferKind kind() const { return kind_; }
+  int max_rows() const { return max_rows_; }
   bool holds_floats() const {
     return kind_ == BufferKind::kResidual || kind_ == BufferKind::kLogits;
   }
+  bool is_encoded() const { return !holds_floats() && kind_ != BufferKind::kProjection; }
   void set_cols(int cols) { cols_ = cols; }
 
+  void* data() const { return memory_.data(); }
   Rows<float> floats() const { return {memory_.data<float>(), cols_}; }
   Rows<Bf16> bf16() const { return {memory_.data<Bf16>(), cols_}; }
   EncodedRows encoded() const;
@@ -27,8 +30,6 @@ class CudaBuffer : public Buffer {
   void write(int cols, std::span<const float> values) override;
 
  private:
-  bool is_encoded() const { return !holds_floats() && kind_ != BufferKind::kProjection; }
-
   const Context& context_;
   BufferKind kind_;
   int max_rows_;

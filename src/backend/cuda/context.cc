@@ -47,7 +47,7 @@ void Context::copy(void* target, const void* source, size_t bytes) const {
 
 void Context::watch_peers_while(FunctionRef<cudaError_t()> query) const {
   while (peers_ != nullptr && query() == cudaErrorNotReady) {
-    peers_->wait_until([] { return true; });
+    peers_->check();
     std::this_thread::yield();
   }
 }

@@ -2,8 +2,10 @@
 
 #include <optional>
 
+#include "backend/cuda/all_gather.h"
 #include "backend/cuda/exchange.h"
 #include "backend/cuda/experts.h"
+#include "backend/cuda/kernels/pieces.h"
 #include "backend/cuda/kernels/probes.h"
 #include "backend/cuda/mixers.h"
 #include "backend/cuda/nccl_exchange.h"
@@ -57,16 +59,32 @@ void add_to_residual(const Gpu& gpu, const ForwardBatch& batch, const Branch& br
     apply_norm(gpu, batch, fuses ? branch : Branch(), *add.norm, add.residual, *add.normed);
 }
 
+struct PackingContext : Context {
+  PackingContext(const Plan& plan, Transport* peers)
+      : Context(plan, peers), packer(*this, plan.threads) {}
+
+  Packer packer;
+  GraphCache graphs{*this};
+};
+
 // A rank with no rows only serves the others' tokens, so most ops return at once there.
 class CudaOps : public Ops {
  public:
-  CudaOps(Context& context, Packer& packer, bool records_graphs)
-      : context_(context), packer_(packer), records_graphs_(records_graphs) {}
+  CudaOps(PackingContext& context, const Plan& plan)
+      : context_(context),
+        packer_(context.packer),
+        graphs_(context.graphs),
+        records_graphs_(plan.execution.graphs),
+        tp_size_(plan.tp_size) {}
 
   Owned<Buffer> make_buffer(BufferKind kind, int max_cols) override {
     if (kind == BufferKind::kResidual)
       context_.reserve_scratch(branch_scratch_bytes(context_, max_cols));
-    return std::make_unique<CudaBuffer>(context_, kind, max_cols);
+    auto buffer = std::make_unique<CudaBuffer>(context_, kind, max_cols);
+    // The widest projections are never gathered.
+    if (tp_size_ > 1 && kind != BufferKind::kProjection)
+      context_.reserve_scratch(AllGather::scratch_bytes(buffer->max_rows(), max_cols, tp_size_));
+    return buffer;
   }
 
   Owned<Routing> make_routing(const MoeSpec& spec) override {
@@ -106,11 +124,12 @@ class CudaOps : public Ops {
     });
   }
 
-  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+  void embed(const ForwardBatch& batch, const Linear& table, Range tokens, float scale,
              Buffer& residual) override {
     own(residual).set_cols(own(table).inputs());
     if (batch.rows == 0) return;
-    cuda::embed(gpu(), view_of(batch), own(table).first_part(), scale, own(residual).floats());
+    cuda::embed(gpu(), view_of(batch), own(table).first_part(), tokens, scale,
+                own(residual).floats());
   }
 
   void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
@@ -170,9 +189,10 @@ class CudaOps : public Ops {
 
   Context& context_;
   Packer& packer_;
+  GraphCache& graphs_;
   bool records_graphs_;
+  int tp_size_;
   StepUploader uploader_{context_};
-  GraphCache graphs_{context_};
 };
 
 class CudaExpertBackend : public ExpertBackend {
@@ -187,11 +207,11 @@ class CudaExpertBackend : public ExpertBackend {
                                          transport_ != nullptr ? transport_->rank() : 0);
   }
 
-  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
-                            const Routing& routing, const ResidualAdd& add) override {
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts,
+                            const MoeInputs& inputs, const ResidualAdd& add) override {
     const auto& layer = static_cast<const CudaExperts&>(experts);
-    const EncodedRows rows = own(in).encoded();
-    const Choices choices = static_cast<const CudaRouting&>(routing).choices();
+    const EncodedRows rows = own(inputs.rows).encoded();
+    const Choices choices = static_cast<const CudaRouting&>(inputs.routing).choices();
     const int max_rows = batch.step.max_rank_rows;
     Branch branch;
     if (windows_) {
@@ -201,6 +221,8 @@ class CudaExpertBackend : public ExpertBackend {
     } else {
       branch = layer.dispatch_ffn(rows, batch.rows, choices, add.scale);
     }
+    if (inputs.shared_results != nullptr)
+      place_shared(batch.rows, own(*inputs.shared_results), branch);
     add_to_residual(context_.gpu(), batch, branch, add);
   }
 
@@ -212,7 +234,20 @@ class CudaExpertBackend : public ExpertBackend {
     if (windows_) windows_->disconnect(*transport_);
   }
 
+  void abandon_exchange() override {
+    if (windows_) windows_->forget_ranks();
+  }
+
  private:
+  // A token's results stand side by side, and the shared expert's is the last.
+  void place_shared(int rows, const CudaBuffer& shared, const Branch& branch) const {
+    const int stride = branch.expert_rows.stride();
+    const int cols = branch.choices.active_experts * stride;
+    place_pieces(context_.gpu(),
+                 {1, {{shared.data(), 0, rows, cols - stride, branch.expert_rows.cols}}}, rows,
+                 Rows<Bf16>{branch.expert_rows.data, cols});
+  }
+
   void join_ranks(const MoeSpec& spec, int hidden_size) {
     // The host notices a dead rank sooner. This is for a GPU that hangs under a live process.
     constexpr std::chrono::minutes kTimeout(1);
@@ -233,6 +268,32 @@ class CudaExpertBackend : public ExpertBackend {
   std::optional<NcclExchange> nccl_;
 };
 
+struct CudaCollectives : Collectives {
+  CudaCollectives(PackingContext& context, Transport& transport, int tp_size)
+      : gpu(context.gpu()), graphs(context.graphs), gatherer(context, transport, tp_size) {}
+  CudaCollectives(const CudaCollectives&) = delete;
+  CudaCollectives& operator=(const CudaCollectives&) = delete;
+  ~CudaCollectives() override { graphs.clear(); }  // NCCL waits for those that hold its kernels
+
+  int rank() const override { return gatherer.rank(); }
+
+  void all_gather(const Gather& gather, const Buffer& part, Buffer& whole) override {
+    gatherer.run(gather, own(part), own(whole));
+  }
+
+  void copy_rows(const Buffer& from, Range rows, Buffer& to) override {
+    cuda::copy_rows(gpu, own(from), rows, own(to));
+  }
+
+  void add(const ForwardBatch& batch, const Buffer& branch, const ResidualAdd& add) override {
+    add_to_residual(gpu, batch, {.shares = own(branch).floats(), .splits = 1}, add);
+  }
+
+  const Gpu& gpu;
+  GraphCache& graphs;
+  AllGather gatherer;
+};
+
 struct CudaCacheStore : CacheStore {
   explicit CudaCacheStore(const Context& shared) : context(shared) {}
 
@@ -249,13 +310,6 @@ struct CudaCacheStore : CacheStore {
   }
 
   const Context& context;
-};
-
-struct PackingContext : Context {
-  PackingContext(const Plan& plan, Transport* peers)
-      : Context(plan, peers), packer(*this, plan.threads) {}
-
-  Packer packer;
 };
 
 bool all_reach_each_other(int gpus) {
@@ -310,10 +364,13 @@ Backend make_backend(const Plan& plan, Transport* transport) {
   const auto context = std::make_shared<PackingContext>(plan, transport);
   return {.context = context,
           .cache = std::make_unique<CudaCacheStore>(*context),
-          .ops = std::make_unique<CudaOps>(*context, context->packer, plan.execution.graphs),
+          .ops = std::make_unique<CudaOps>(*context, plan),
           .sampler = std::make_unique<CudaSampler>(*context),
           .experts =
               std::make_unique<CudaExpertBackend>(*context, context->packer, transport, uses_nccl),
+          .collectives = plan.tp_size > 1
+                             ? std::make_unique<CudaCollectives>(*context, *transport, plan.tp_size)
+                             : nullptr,
           .measure_rates = [&shared = *context] { return measure_rates(shared); }};
 }
 

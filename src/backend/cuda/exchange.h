@@ -25,6 +25,8 @@ class WindowExchange {
   void connect(Transport& transport);
   // Returns once no rank has another's window open.
   void disconnect(Transport& transport);
+  // For when the other ranks' processes have ended, so that the window can be freed.
+  void forget_ranks() { is_exported_ = false; }
 
   // `CudaExperts::dispatch_ffn` over all ranks, with the same bits. Each rank calls it, even with
   // no rows, and gives the same `max_rank_rows`: the most that any of them has.

@@ -17,12 +17,15 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
     owners_by_rank_.back().resize(expert_count_, viewer);
   }
   const std::vector<int>& owners = owners_by_rank_[rank];
+  const auto is_held = [&](int index) {
+    return index < spec.experts ? owners[index] == rank : weights.shared.gate.present();
+  };
   std::vector<MatrixSource> sources;
   for (int index = 0; index < expert_count_; ++index) {
     const FfnWeights& expert = index < spec.experts ? weights.experts[index] : weights.shared;
     if (index < spec.experts)
       (expert.gate.format == DType::kInt8 ? takes_codes_ : takes_values_) = true;
-    if (owners[index] != rank) continue;
+    if (!is_held(index)) continue;
     // SwiGLU then fills whole lines of BF16, with zeros past the expert's width.
     sources.push_back({{&expert.gate, &expert.up}, /*interleaved=*/true, kLineBytes});
     sources.push_back({{&expert.down}});
@@ -32,7 +35,7 @@ CudaExperts::CudaExperts(Context& context, Packer& packer, const MoeSpec& spec,
   std::vector<ExpertView> views(expert_count_);
   auto matrix = matrices_.views.begin();
   for (int index = 0; index < expert_count_; ++index) {
-    if (owners[index] != rank) continue;
+    if (!is_held(index)) continue;
     ExpertView& view = views[index];
     view.gate_up = *matrix++;
     view.down = *matrix++;

@@ -16,7 +16,7 @@ Nccl open_nccl() {
     void* symbol = library != nullptr ? dlsym(library, name) : nullptr;
     if (symbol == nullptr) {
       throw DeviceError(
-          concat("the unfused path between GPUs needs NCCL 2.7 or later on the "
+          concat("tp_size and the unfused path between GPUs need NCCL 2.9 or later on the "
                  "library path: ",
                  dlerror()));
     }

@@ -3,43 +3,9 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/exchange.h"
-#include "base/text.h"
-#include "comm/messages.h"
 #include "moe/rounds.h"
-#include "sluice/error.h"
 
 namespace sluice::cuda {
-namespace {
-
-void check_nccl(Nccl::Result result, const char* doing) {
-  if (result == 0) return;
-  throw DeviceError(concat("NCCL failed while ", doing, ": ", nccl().get_error_string(result),
-                           "; NCCL_DEBUG=WARN tells more"));
-}
-
-// Sends and receives that start together.
-class NcclGroupCall {
- public:
-  NcclGroupCall(Nccl::Group group, cudaStream_t stream) : group_(group), stream_(stream) {
-    check_nccl(nccl().group_start(), "starting an exchange");
-  }
-
-  void send(int peer, const void* from, size_t bytes) const {
-    if (bytes > 0)
-      check_nccl(nccl().send(from, bytes, Nccl::kBytes, peer, group_, stream_), "sending");
-  }
-  void receive(int peer, void* to, size_t bytes) const {
-    if (bytes > 0)
-      check_nccl(nccl().recv(to, bytes, Nccl::kBytes, peer, group_, stream_), "receiving");
-  }
-  static void post() { check_nccl(nccl().group_end(), "exchanging rows"); }
-
- private:
-  Nccl::Group group_;
-  cudaStream_t stream_;
-};
-
-}  // namespace
 
 void NcclExchange::Runs::clear() {
   rows.clear();
@@ -53,21 +19,13 @@ NcclExchange::NcclExchange(const Context& context, Transport& transport, const M
       ranks_(transport.size()),
       active_experts_(spec.active_experts()),
       hidden_size_(hidden_size),
-      rows_per_round_(context.limits().max_batched_tokens / ranks_) {
+      rows_per_round_(context.limits().max_batched_tokens / ranks_),
+      group_(transport, context.gpu().stream) {
   BumpAllocator size;
   lay_out(size);
   memory_ = context.zeroed(size.used());
   BumpAllocator allocator(memory_.data());
   lay_out(allocator);
-
-  // Hearing from every rank first also keeps NCCL from waiting for one that has failed.
-  Nccl::Id id = {};
-  const Nccl& library = nccl();
-  if (rank_ == 0) check_nccl(library.get_unique_id(&id), "opening a group");
-  id = gather_from_all(transport, id).front();
-  Nccl::Group group = nullptr;
-  check_nccl(library.comm_init_rank(&group, ranks_, id, rank_), "joining the group");
-  group_.reset(group);
 }
 
 void NcclExchange::lay_out(BumpAllocator& allocator) {
@@ -92,13 +50,13 @@ void NcclExchange::share_routes(Choices choices, int rows, int max_rank_rows) {
                           cudaMemcpyDeviceToDevice, stream),
           "copying routes");
   }
-  const NcclGroupCall call(group_.get(), stream);
-  for (int peer = 0; peer < ranks_; ++peer) {
-    if (peer == rank_) continue;
-    call.send(peer, own, entries * sizeof(int));
-    call.receive(peer, device_routes_ + peer * entries, entries * sizeof(int));
-  }
-  NcclGroupCall::post();
+  group_.exchange([&] {
+    for (int peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      group_.send(peer, own, entries * sizeof(int));
+      group_.receive(peer, device_routes_ + peer * entries, entries * sizeof(int));
+    }
+  });
   routes_.resize(entries * ranks_);
   context_.copy(routes_.data(), device_routes_, routes_.size() * sizeof(int));
 }
@@ -145,14 +103,14 @@ void NcclExchange::all_to_all(const Runs& sent, const void* from, const Runs& re
                              .from = from,
                              .from_rows = sent.on_device,
                              .to = send_buffer_});
-  const NcclGroupCall call(group_.get(), context_.gpu().stream);
-  for (int peer = 0; peer < ranks_; ++peer) {
-    call.send(peer, send_buffer_ + sent.ends[peer] * row_bytes,
-              (sent.ends[peer + 1] - sent.ends[peer]) * row_bytes);
-    call.receive(peer, static_cast<char*>(to) + received.ends[peer] * row_bytes,
-                 (received.ends[peer + 1] - received.ends[peer]) * row_bytes);
-  }
-  NcclGroupCall::post();
+  group_.exchange([&] {
+    for (int peer = 0; peer < ranks_; ++peer) {
+      group_.send(peer, send_buffer_ + sent.ends[peer] * row_bytes,
+                  (sent.ends[peer + 1] - sent.ends[peer]) * row_bytes);
+      group_.receive(peer, static_cast<char*>(to) + received.ends[peer] * row_bytes,
+                     (received.ends[peer + 1] - received.ends[peer]) * row_bytes);
+    }
+  });
 }
 
 Branch NcclExchange::dispatch_ffn(const CudaExperts& experts, const EncodedRows& in, int rows,

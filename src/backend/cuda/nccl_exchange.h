@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/experts.h"
-#include "backend/cuda/nccl.h"
+#include "backend/cuda/nccl_group.h"
 #include "comm/transport.h"
 
 namespace sluice::cuda {
@@ -39,10 +39,6 @@ class NcclExchange {
   void all_to_all(const Runs& sent, const void* from, const Runs& received, void* to,
                   size_t row_bytes);
 
-  struct AbortGroup {
-    void operator()(Nccl::Group group) const { nccl().comm_abort(group); }
-  };
-
   const Context& context_;
   int rank_;
   int ranks_;
@@ -66,7 +62,7 @@ class NcclExchange {
   Rows<Bf16> remote_results_;  // and then, the results that arrive
   char* send_buffer_ = nullptr;
   // Last, so that it goes first: its kernels may be waiting for a dead rank.
-  std::unique_ptr<ncclComm, AbortGroup> group_;
+  NcclGroup group_;
 };
 
 }  // namespace sluice::cuda

@@ -35,6 +35,7 @@ class GraphCache {
       : context_(context), capacity_(capacity) {}
 
   void run(const void* graph_key, const StepView& step, FunctionRef<void()> launch_all);
+  void clear() { graphs_.clear(); }
 
  private:
   struct Entry {

@@ -122,11 +122,14 @@ class ReferenceOps : public Ops {
     return std::make_unique<ReferenceRouter>(spec, weights);
   }
 
-  void embed(const ForwardBatch& batch, const Linear& table, float scale,
+  void embed(const ForwardBatch& batch, const Linear& table, Range tokens, float scale,
              Buffer& residual) override {
     const Matrix& matrix = static_cast<const ReferenceLinear&>(table).parts.front();
-    fill(batch, residual,
-         [&](int row) { return scaled(matrix.row(batch.step.tokens[row]), scale); });
+    fill(batch, residual, [&](int row) {
+      const Token token = batch.step.tokens[row];
+      return tokens.contains(token) ? scaled(matrix.row(token - tokens.first), scale)
+                                    : Row(matrix.row(0).size());
+    });
   }
 
   void norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual,
@@ -198,11 +201,11 @@ struct ReferenceExpertBackend : ExpertBackend {
     return std::make_unique<ReferenceExperts>(weights);
   }
 
-  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts, const Buffer& in,
-                            const Routing& routing, const ResidualAdd& add) override {
-    const auto& choices = static_cast<const ReferenceRouting&>(routing).choices;
+  void dispatch_ffn_combine(const ForwardBatch& batch, const Experts& experts,
+                            const MoeInputs& inputs, const ResidualAdd& add) override {
+    const auto& choices = static_cast<const ReferenceRouting&>(inputs.routing).choices;
     add_branch(batch, add, [&](int row) {
-      return static_cast<const ReferenceExperts&>(experts).weighted_sum(rows(in)[row],
+      return static_cast<const ReferenceExperts&>(experts).weighted_sum(rows(inputs.rows)[row],
                                                                         choices[row]);
     });
   }

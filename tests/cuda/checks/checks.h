@@ -59,6 +59,7 @@ struct RankSetting {
   int ranks;
   const char* moe;
   const char* quantize;
+  int tp_size = 1;
 };
 
 // Runs a worker in a new thread or process. It is called before the device is first used.

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cmath>
 #include <optional>
 
 #include "backend/cuda/cuda_backend.h"
@@ -15,6 +16,7 @@ namespace {
 Plan plan_for(const RankSetting& setting) {
   EngineOptions options;
   options.ep_size = setting.ranks;
+  options.tp_size = setting.tp_size;
   options.moe = setting.moe;
   options.quantize = setting.quantize;
   options.max_num_seqs = 1;
@@ -76,9 +78,18 @@ std::vector<float> logprobs_with(const RankSetting& setting, const StartWorker& 
 void check_engine_ranks(const RankSetting& setting, const StartWorker& start_worker,
                         const Report& report) {
   const std::vector<float> logprobs = logprobs_with(setting, start_worker);
-  const bool same = logprobs == logprobs_with({1, "auto", setting.quantize}, start_worker);
-  report({concat("the engine on ", setting.ranks, " ranks, ", setting.moe), same,
-          same ? "the bits of one rank" : "other bits than one rank's"});
+  const std::vector<float> expected = logprobs_with({1, "auto", setting.quantize}, start_worker);
+  const std::string name = concat("the engine on ", setting.ranks, " ranks, ", setting.moe);
+  if (setting.tp_size == 1) {
+    const bool same = logprobs == expected;
+    return report({name, same, same ? "the bits of one rank" : "other bits than one rank's"});
+  }
+  // A divided shared expert rounds its gate and up to BF16, as a dense layer does.
+  double error = 0;
+  for (size_t index = 0; index < expected.size(); ++index)
+    error += std::abs(logprobs.at(index) - expected[index]) / static_cast<double>(expected.size());
+  const Distance& limit = std::string_view(setting.quantize) == "none" ? kBf16Limit : kW8a8Limit;
+  report({name, error <= limit.logprob_error / 4, concat("logprobs differ by ", error)});
 }
 
 }  // namespace sluice::checks

@@ -40,7 +40,7 @@ class MoeLayer {
     residual_->write(hidden_, results);
     backend_.ops->run(step, nullptr, [&](const ForwardBatch& batch) {
       backend_.ops->route(batch, *router_, *in_, *routing_);
-      backend_.experts->dispatch_ffn_combine(batch, *experts_, *in_, *routing_, {*residual_});
+      backend_.experts->dispatch_ffn_combine(batch, *experts_, {*in_, *routing_}, {*residual_});
     });
     residual_->read(0, results);
     return results;

@@ -54,7 +54,9 @@ def launch(monkeypatch):
         ("--no_enable_prefix_caching", {"enable_prefix_caching": False}),
         ("--disable-prefix-caching", {"enable_prefix_caching": False}),
         ("--no-disable-prefix-caching", {"enable_prefix_caching": True}),
-        ("-dp 4 -ep -tp=1 -pp 1 -dpl 4", {"ep_size": 4}),
+        ("-dp 4 -ep -tp=1 -pp 1 -dpl 4", {"ep_size": 4, "tp_size": 1}),
+        ("--tensor-parallel-size 2", {"tp_size": 2}),
+        ("-tp 2 -dp 4", {"ep_size": 8, "tp_size": 2}),
         ("--data_parallel_size 2", {"ep_size": 2}),
         ("""--hf-overrides '{"a_b": {"c": 1}}'""", {"hf_overrides": {"a_b": {"c": 1}}}),
         (
@@ -117,7 +119,12 @@ def test_a_line_in_the_style_of_the_tutorials(launch):
         --speculative-config '{"method": "qwen3_5_mtp", "enforce_eager": true}'"""
     )
     assert (started.host, started.port) == ("0.0.0.0", 8080)
-    assert started.engine == {"ep_size": 2, "num_speculative_tokens": 1, "async_scheduling": True}
+    assert started.engine == {
+        "ep_size": 2,
+        "tp_size": 1,
+        "num_speculative_tokens": 1,
+        "async_scheduling": True,
+    }
     assert started.settings.sampling == {"seed": 1024}
     assert len(started.notes) == 7
     assert "--no-enable-chunked-prefill has no meaning here: prompts" in "".join(started.notes)
@@ -126,8 +133,8 @@ def test_a_line_in_the_style_of_the_tutorials(launch):
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("-tp 4", "--tensor-parallel-size 4 is not supported.*--ep-size 4"),
-        ("-tp 4 --kv_cache_dtype fp8", "--tensor-parallel-size 4 .*\n--kv-cache-dtype fp8 "),
+        ("-pp 4", "--pipeline-parallel-size 4 is not supported.*--tp-size 4"),
+        ("-pp 4 --kv_cache_dtype fp8", "--pipeline-parallel-size 4 .*\n--kv-cache-dtype fp8 "),
         ("-dp 4 --ep-size 2", "disagree"),
         ("-dp 4 -dpl 2", "--data-parallel-size-local.*mpirun"),
         ("--headless", "--headless.*mpirun"),

@@ -220,24 +220,38 @@ def test_a_dead_rank_of_an_idle_server(endless_model):
         assert (capped.json["usage"]["completion_tokens"], server.get("/health").status) == (2, 200)
         [worker] = children(server.process.pid)
         os.kill(worker, signal.SIGKILL)
-        eventually(lambda: server.get("/health").status == 503)
-        for answer in (server.get("/health"), server.post(CHAT, request(CHAT, stream=True))):
-            assert (answer.status, "rank 1 has died" in answer.text) == (503, True)
-        assert server.get("/metrics").status == 200
+        eventually(lambda: server.metrics()["rank_restarts_total"] == 1)
+        eventually(lambda: server.get("/health").status == 200)
+        assert server.post(CHAT, request(CHAT)).status == 200
+        assert "rank 1 has died; starting a new worker" in server.log
+
+
+def test_health_while_a_rank_is_replaced_and_after_that_has_failed(make_model):
+    folder = make_model()
+    with serve(folder, "-tp", 3, "--threads", 1) as server:
+        dead, slow = children(server.process.pid)
+        os.kill(slow, signal.SIGSTOP)  # the group cannot form again without it
+        os.kill(dead, signal.SIGKILL)
+        eventually(lambda: "has died; requests wait" in server.get("/health").text)
+        assert (server.get("/health").status, server.metrics()["recovering"]) == (503, 1)
+        (folder / "config.json").unlink()
+        os.kill(slow, signal.SIGCONT)
+        eventually(lambda: "10 times in a row" in server.get("/health").text)
+        answer = server.post(CHAT, request(CHAT, stream=True))
+        assert (answer.status, "config.json" in answer.text) == (503, True)
+        assert server.metrics()["recovering"] == 0
 
 
 def test_a_stopped_rank_is_a_stall(endless_model):
     with serve(endless_model, "--ep-size", 2, "--threads", 1, "--stall-timeout", 0.3) as server:
         [worker] = children(server.process.pid)
         with closing(server.send(COMPLETIONS, ENDLESS | {"stream": True})) as connection:
-            stream = connection.getresponse()
+            connection.getresponse()
             os.kill(worker, signal.SIGSTOP)
             eventually(lambda: "one step has run" in server.get("/health").text)
             assert server.metrics()["step_seconds"] > 0.3
             os.kill(worker, signal.SIGCONT)
             eventually(lambda: server.get("/health").status == 200)
-            os.kill(worker, signal.SIGKILL)
-            assert b"rank 1 has died" in stream.read()
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")

@@ -4,10 +4,14 @@
 namespace sluice::cuda {
 namespace {
 
-__global__ void embed_kernel(StepView step, MatrixView table, float scale, Rows<float> residual) {
+__global__ void embed_kernel(StepView step, MatrixView table, Range tokens, float scale,
+                             Rows<float> residual) {
   Token token = step.row_info[blockIdx.x].token;
   // After kNoToken the row is of no use.
   if (token == kPendingToken) token = max(0, step.last_tokens[blockIdx.x]);
+  token -= tokens.first;
+  const bool is_held = token >= 0 && token < tokens.size;
+  if (!is_held) token = 0;
   const char* slab = table.tiles + int64_t{token / kTileRows} * table.lines * kTileBytes;
   const float row_scale = table.scales[token];
   await_inputs();
@@ -17,7 +21,7 @@ __global__ void embed_kernel(StepView step, MatrixView table, float scale, Rows<
                         offset_in_tile(tile_row_of_output(token), byte % kLineBytes);
     const float value =
         table.int8 ? static_cast<float>(load_as<int8_t>(place)) : widen(load_as<Bf16>(place));
-    residual[blockIdx.x][col] = value * row_scale * scale;
+    residual[blockIdx.x][col] = is_held ? value * row_scale * scale : 0;
   }
 }
 
@@ -140,10 +144,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 
 }  // namespace
 
-void embed(const Gpu& gpu, const StepView& step, const MatrixView& table, float scale,
+void embed(const Gpu& gpu, const StepView& step, const MatrixView& table, Range tokens, float scale,
            Rows<float> residual) {
   const Grid grid = {.blocks = dim3(step.rows), .threads = std::min(residual.stride(), 512)};
-  launch(gpu, embed_kernel, grid, step, table, scale, residual);
+  launch(gpu, embed_kernel, grid, step, table, tokens, scale, residual);
 }
 
 void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> residual) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/views.h"
+#include "spec/partition.h"
 
 namespace sluice::cuda {
 
@@ -28,7 +29,7 @@ struct RmsNorm {
   float eps = 0;
 };
 
-void embed(const Gpu& gpu, const StepView& step, const MatrixView& table, float scale,
+void embed(const Gpu& gpu, const StepView& step, const MatrixView& table, Range tokens, float scale,
            Rows<float> residual);
 
 void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> residual);
