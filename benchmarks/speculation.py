@@ -39,7 +39,7 @@ def main() -> None:
 
     print("| Task | Plain, tokens/s | Speed with drafts | Drafts kept |\n|---|---|---|---|")
     with (
-        LLM(args.model, quantize=args.quantize) as plain,
+        LLM(args.model, quantize=args.quantize, num_speculative_tokens=0) as plain,
         LLM(args.model, quantize=args.quantize, num_speculative_tokens=args.drafts) as drafting,
     ):
         for task, prompt in PROMPTS.items():

@@ -60,6 +60,8 @@ struct Output {
   int matched_tokens = 0;                 // where the prompt left the cache
   double queue_seconds = 0;               // from its submission until it first ran
   bool wants_mask = false;                // the request is guided, and waits for `Stream::allow`
+  std::vector<Token> drafts;              // with that: the engine's guess at what follows,
+  int max_drafts = 0;                     // and how many guesses `Stream::allow` may give back
 };
 
 // Of all ranks together. Totals are since loading.
@@ -102,6 +104,9 @@ class SLUICE_API Stream {
   void cancel(size_t index);
   // Answers `wants_mask`. Bit t % 32 of word t / 32 allows token t; a short mask forbids the rest.
   void allow(size_t index, std::span<const uint32_t> mask);
+  // The same, and the step also verifies `drafts`, which the grammar allows or forces in turn.
+  // There is one mask for the next token and one for after each draft, all of one length.
+  void allow(size_t index, std::span<const uint32_t> masks, std::span<const Token> drafts);
   // Also answers `wants_mask`: the request runs unguided up to one of its `grammar_triggers`.
   void allow_any(size_t index);
 

@@ -29,8 +29,8 @@ struct EngineOptions {
   // time. 0 is no limit.
   std::optional<int> inter_token_latency_ms;
   std::optional<int> max_queued_requests;  // beyond those that can run; unset is no limit
-  // The most tokens to draft ahead, by the checkpoint's MTP head or else by prompt lookup. It
-  // changes only the speed.
+  // The most tokens to draft ahead, by the checkpoint's MTP head and by prompt lookup. It changes
+  // only the speed. Unset, it is 4 if there is such a head; 0 is off.
   std::optional<int> num_speculative_tokens;
 
   // Ranks. `cache_memory` above is each rank's, and the limits are those of each `tp_size` ranks.
@@ -56,6 +56,7 @@ struct EngineOptions {
 };
 
 inline constexpr int kMaxLogprobs = 20;
+inline constexpr int kMaxDrafts = 16;
 
 // How to choose tokens. Unset fields take the checkpoint's defaults.
 struct SamplingParams {

@@ -153,7 +153,7 @@ def run_requests(
                     running.remove(output.index)
                     stream.cancel(output.index)
                 elif output.wants_mask and state.processor.matcher:
-                    state.processor.matcher.send_mask(stream, output.index)
+                    state.processor.matcher.send_mask(stream, output)
                 if output.tokens or state.finish_reason:
                     yield state
     finally:

@@ -51,6 +51,11 @@ class Ops {
   // kScaleBlock inputs.
   virtual void linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
                       float scale, Buffer& out) = 0;
+  // The same, except that a device may give kForbidden for the outputs that are not `wanted`.
+  virtual void partial_linear(const ForwardBatch& batch, const Linear& matrix, Range /*wanted*/,
+                              const Buffer& in, float scale, Buffer& out) {
+    linear(batch, matrix, in, scale, out);
+  }
   // The same product as a branch.
   virtual void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
                           const ResidualAdd& add) = 0;

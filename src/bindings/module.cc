@@ -25,6 +25,7 @@
 #include <utility>
 
 #include "base/host.h"
+#include "base/numbers.h"
 #include "bindings/moe.h"
 #include "bindings/output_notifier.h"
 #include "checkpoint/gguf/config.h"
@@ -236,7 +237,9 @@ void bind_requests(nb::module_& module) {
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("matched_tokens", &Output::matched_tokens)
       .def_ro("queue_seconds", &Output::queue_seconds)
-      .def_ro("wants_mask", &Output::wants_mask);
+      .def_ro("wants_mask", &Output::wants_mask)
+      .def_ro("drafts", &Output::drafts)
+      .def_ro("max_drafts", &Output::max_drafts);
 }
 
 void bind_stats(nb::module_& module) {
@@ -263,11 +266,13 @@ void bind_stats(nb::module_& module) {
       .def_prop_ro("failure", [](const EngineStats& stats) { return decode(stats.failure); });
 }
 
-void allow_bytes(Stream& stream, size_t index, const nb::bytes& mask) {
-  std::vector<uint32_t> words(mask.size() / sizeof(uint32_t) + 1);
-  std::memcpy(words.data(), mask.data(), mask.size());
+// Each mask is whole words.
+void allow_bytes(Stream& stream, size_t index, const nb::bytes& masks,
+                 const std::vector<Token>& drafts) {
+  std::vector<uint32_t> words(ceil_div(masks.size(), sizeof(uint32_t)));
+  std::memcpy(words.data(), masks.data(), masks.size());
   const nb::gil_scoped_release unlocked;
-  stream.allow(index, words);
+  stream.allow(index, words, drafts);
 }
 
 void bind_engine(nb::module_& module) {
@@ -279,7 +284,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Stream>(module, "Stream")
       .def("next", &Stream::next, "timeout"_a, WithoutGil())
       .def("cancel", &Stream::cancel, "index"_a, WithoutGil())
-      .def("allow", &allow_bytes, "index"_a, "mask"_a)
+      .def("allow", &allow_bytes, "index"_a, "masks"_a, "drafts"_a = std::vector<Token>())
       .def("allow_any", &Stream::allow_any, "index"_a, WithoutGil());
 
   nb::class_<ClosableEngine>(module, "Engine")
@@ -334,6 +339,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("depth", &BenchmarkOptions::depth)
       .def_rw("batch", &BenchmarkOptions::batch)
       .def_rw("repeat", &BenchmarkOptions::repeat)
+      .def_rw("fixed_drafts", &BenchmarkOptions::fixed_drafts)
       .def_rw("profile", &BenchmarkOptions::profile);
 
   module.def("run_benchmarks", &run_benchmarks, "benchmarks"_a, "options"_a, "progress"_a,

@@ -164,6 +164,7 @@ void check_options(const BenchmarkOptions& benchmark) {
   check("decode", benchmark.decode, 0, 1 << 24);
   check("depth", benchmark.depth, 0, 1 << 24);
   check("batch", benchmark.batch, 1, 4096);
+  check("fixed_drafts", benchmark.fixed_drafts.value_or(0), 0, kMaxDrafts);
   check("repeat", benchmark.repeat, 1, 1000);
 }
 
@@ -183,6 +184,11 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
   const int batch = std::ranges::max(benchmarks, {}, &BenchmarkOptions::batch).batch;
   options.max_num_batched_tokens = options.max_num_batched_tokens.value_or(
       std::max(device.profile.default_batched_tokens, batch));
+  // Random weights make useless drafts.
+  const auto most_drafts =
+      std::ranges::max(benchmarks, {}, &BenchmarkOptions::fixed_drafts).fixed_drafts;
+  options.num_speculative_tokens =
+      std::max(options.num_speculative_tokens, most_drafts).value_or(0);
   int context = 0;
   int pages = 0;
   for (const BenchmarkOptions& benchmark : benchmarks) {
@@ -284,7 +290,8 @@ class Reporter {
  private:
   void add_phase(const std::string& phase, const std::optional<Measurement>& measurement,
                  bool profiles, Json& report) const {
-    for (const char* field : {"_tok_s", "_limit_tok_s", "_share_of_limit", "_experts_hit"})
+    for (const char* field :
+         {"_tok_s", "_step_ms", "_limit_tok_s", "_share_of_limit", "_experts_hit"})
       report[phase + field] = nullptr;
     if (!measurement) return;
     const Work& work = measurement->work;
@@ -292,6 +299,7 @@ class Reporter {
     Cost total;
     for (const Cost& cost : costs) total += cost;
     report[phase + "_tok_s"] = static_cast<double>(work.tokens) / measurement->seconds;
+    report[phase + "_step_ms"] = 1e3 * measurement->seconds / static_cast<double>(work.steps);
     report[phase + "_limit_tok_s"] = static_cast<double>(work.tokens) / total.min_seconds();
     report[phase + "_share_of_limit"] = total.min_seconds() / measurement->seconds;
     if (plan_.moe) {
@@ -341,8 +349,10 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
     Workload workload(core, plan);
     const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;
     workload.prefill(std::clamp(longest, 1, plan.limits.max_batched_tokens));  // warms up
-    for (const BenchmarkOptions& benchmark : benchmarks)
+    for (const BenchmarkOptions& benchmark : benchmarks) {
+      core.scheduler.speculator().fix_drafts(benchmark.fixed_drafts);
       results.push_back(measure(workload, benchmark, planned));
+    }
   }
   ranks.reset();
 

@@ -10,14 +10,15 @@
 namespace sluice {
 
 struct BenchmarkOptions {
-  std::filesystem::path model;  // a checkpoint, or empty to use `shape`
-  std::string shape;            // a built-in model with random weights
-  std::optional<int> layers;    // of the shape
-  int prefill = 512;            // tokens of the timed prompt; 0 skips it
-  int decode = 64;              // timed steps; 0 skips them
-  int depth = 0;                // tokens of context before the first timed decode step
-  int batch = 1;                // sequences that decode together
-  int repeat = 3;               // the median run is reported
+  std::filesystem::path model;      // a checkpoint, or empty to use `shape`
+  std::string shape;                // a built-in model with random weights
+  std::optional<int> layers;        // of the shape
+  int prefill = 512;                // tokens of the timed prompt; 0 skips it
+  int decode = 64;                  // timed steps; 0 skips them
+  int depth = 0;                    // tokens of context before the first timed decode step
+  int batch = 1;                    // sequences that decode together
+  int repeat = 3;                   // the median run is reported
+  std::optional<int> fixed_drafts;  // in every step, whatever they gain
   bool profile = false;
 };
 

@@ -58,7 +58,7 @@ Stream Engine::submit(std::vector<Request> requests, const std::function<void()>
       throw RequestError(concat("request ", states.size(), ": ", error.what()));
     }
   }
-  return Stream(std::make_unique<Stream::Impl>(*impl_->thread, states, vocab_size()));
+  return Stream(std::make_unique<Stream::Impl>(*impl_->thread, states, impl_->plan));
 }
 
 std::vector<Output> Engine::generate(std::vector<Request> requests) {
@@ -90,7 +90,7 @@ std::vector<float> Engine::logits(const std::vector<Token>& tokens,
   std::vector<float> logits;
   const std::vector states = {
       std::make_shared<RequestState>(impl_->core.factory.for_scoring(tokens, logits), nullptr)};
-  Stream stream(std::make_unique<Stream::Impl>(*impl_->thread, states, vocab_size()));
+  Stream stream(std::make_unique<Stream::Impl>(*impl_->thread, states, impl_->plan));
   while (!stream.done()) {
     try {
       if (poll) poll();

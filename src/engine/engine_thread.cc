@@ -153,7 +153,10 @@ void EngineThread::publish() {
     state->finish_reason = sequence.finish_reason;
     state->error = sequence.error;
     state->wants_mask = !sequence.finished() && sequence.awaits_mask();
-    if (state->wants_mask) asked_for_masks_.push_back(state.get());
+    if (state->wants_mask) {
+      asked_for_masks_.push_back(state.get());
+      state->drafts.assign(sequence.tokens.begin() + sequence.length(), sequence.tokens.end());
+    }
     if (state->on_output) state->on_output();
     return sequence.finished();
   });

@@ -22,7 +22,9 @@ struct RequestState {
         on_output(std::move(listener)),
         output(sequence->tokens.data() + sequence->prompt_length),
         output_logprobs(sequence->output_logprobs.entries.data()),
-        wants_mask(sequence->awaits_mask()) {}
+        wants_mask(sequence->awaits_mask()) {
+    if (!sequence->mask.empty()) drafts.reserve(kMaxDrafts);
+  }
 
   const std::unique_ptr<Sequence> sequence;
   const std::function<void()> on_output;
@@ -33,6 +35,7 @@ struct RequestState {
   // Guarded by `SharedState::mutex`.
   int published = 0;  // tokens of `output`
   bool wants_mask;
+  std::vector<Token> drafts;  // for the grammar to look at
   FinishReason finish_reason = FinishReason::kNone;
   const char* error = "";
 };

@@ -33,8 +33,11 @@ void add_prompt_info(const Sequence& sequence, bool is_first, Output& output) {
 }  // namespace
 
 Stream::Impl::Impl(EngineThread& thread, const std::vector<std::shared_ptr<RequestState>>& states,
-                   int vocabulary)
-    : shared(thread.shared()), unfinished(states.size()), vocab_size(vocabulary) {
+                   const Plan& plan)
+    : shared(thread.shared()),
+      unfinished(states.size()),
+      vocab_size(plan.vocab_size),
+      max_drafts(plan.speculation.forced_tokens) {
   for (const auto& state : states) entries.push_back({state});
   thread.submit(states);
 }
@@ -70,6 +73,10 @@ std::vector<Output> Stream::Impl::take_outputs() {
                         entry.delivered, state.published);
     if (progressed) add_prompt_info(*state.sequence, entry.delivered == 0, output);
     output.wants_mask = entry.asked_for_mask = state.wants_mask;
+    if (state.wants_mask) {
+      output.drafts = state.drafts;
+      output.max_drafts = state.published > 0 ? max_drafts : 0;  // a prompt's step takes none
+    }
     entry.delivered = state.published;
     entry.ended = finished;
     if (finished) --unfinished;
@@ -116,16 +123,33 @@ void Stream::Impl::set_mask(size_t index, FunctionRef<void(Sequence&)> answer) {
   shared->wake();
 }
 
-void Stream::allow(size_t index, std::span<const uint32_t> mask) {
-  const auto word = std::ranges::find_if(mask, [](uint32_t bits) { return bits != 0; });
-  if (word == mask.end() ||
-      32 * (word - mask.begin()) + std::countr_zero(*word) >= impl_->vocab_size)
-    throw RequestError("the mask allows no token");
+void Stream::allow(size_t index, std::span<const uint32_t> mask) { allow(index, mask, {}); }
+
+void Stream::allow(size_t index, std::span<const uint32_t> masks, std::span<const Token> drafts) {
+  const size_t words = masks.size() / (drafts.size() + 1);
+  if (std::ssize(drafts) > impl_->max_drafts || words * (drafts.size() + 1) != masks.size()) {
+    throw RequestError(
+        concat("expected at most ", impl_->max_drafts, " drafts, and one more mask than drafts"));
+  }
+  const auto mask_at = [&](size_t row) { return masks.subspan(row * words, words); };
+  for (size_t row = 0; row <= drafts.size(); ++row) {
+    const std::span<const uint32_t> mask = mask_at(row);
+    const auto word = std::ranges::find_if(mask, [](uint32_t bits) { return bits != 0; });
+    if (word == mask.end() ||
+        32 * (word - mask.begin()) + std::countr_zero(*word) >= impl_->vocab_size)
+      throw RequestError("the mask allows no token");
+    if (row < drafts.size() && (drafts[row] < 0 || drafts[row] >= impl_->vocab_size))
+      throw RequestError(concat("draft ", drafts[row], " is outside the vocabulary"));
+  }
 
   impl_->set_mask(index, [&](Sequence& sequence) {
-    std::vector<uint32_t>& words = sequence.mask;
-    const auto end = std::copy_n(mask.begin(), std::min(mask.size(), words.size()), words.begin());
-    std::fill(end, words.end(), 0);
+    const size_t size = sequence.mask.size();
+    sequence.guided_drafts.assign(drafts.begin(), drafts.end());
+    sequence.draft_masks.resize(size * drafts.size());
+    for (size_t row = 0; row <= drafts.size(); ++row) {
+      uint32_t* to = row == 0 ? sequence.mask.data() : &sequence.draft_masks[(row - 1) * size];
+      std::fill(std::copy_n(mask_at(row).begin(), std::min(words, size), to), to + size, 0);
+    }
     sequence.has_mask = true;
   });
 }

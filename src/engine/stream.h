@@ -20,7 +20,7 @@ struct Stream::Impl {
   };
 
   Impl(EngineThread& thread, const std::vector<std::shared_ptr<RequestState>>& states,
-       int vocabulary);
+       const Plan& plan);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
@@ -34,6 +34,7 @@ struct Stream::Impl {
   std::vector<Entry> entries;
   std::atomic<size_t> unfinished;
   int vocab_size;
+  int max_drafts;
 };
 
 }  // namespace sluice

@@ -27,6 +27,7 @@ void command_workers(Transport& transport, Command command) {
 void put_step(const Step& step, bool samples, Message& message) {
   message.put(step.pass);
   message.put(step.max_rank_rows);
+  message.put(step.draft_vocabulary);
   const std::array<const void*, 4> for_sampling = {&step.logits_requests, &step.token_lists,
                                                    &step.biases, &step.masks};
   Step::for_each_array(step, [&](const auto& array) {
@@ -38,6 +39,7 @@ void put_step(const Step& step, bool samples, Message& message) {
 void take_step(Message& message, Step& step) {
   message.take(step.pass);
   message.take(step.max_rank_rows);
+  message.take(step.draft_vocabulary);
   Step::for_each_array(step, [&]<typename T>(std::vector<T>& array) {
     const std::span<const T> values = message.take_array<T>();
     array.assign(values.begin(), values.end());

@@ -37,7 +37,8 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
   report(done);
   final_norm_ = load_norm(weights.final_norm);
   if (weights.head.present()) head_ = load_linear({weights.head});
-  if (plan.speculation.uses_head) load_draft_head(checkpoint.draft.value(), plan);
+  if (plan.speculation.uses_head)
+    load_draft_head(checkpoint.draft.value(), plan.speculation.output_head_of(weights), plan);
   make_buffers();
   report(total);
 }
@@ -76,7 +77,7 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
   return layer;
 }
 
-void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
+void Decoder::load_draft_head(DraftWeights& weights, const Weight& output_head, const Plan& plan) {
   assign_formats(plan.speculation.tensors, weights);
   keep_partition(spec_, parallel_.partition(), weights);
   std::span<const Placement> placements(&plan.speculation.placement, 1);
@@ -87,6 +88,7 @@ void Decoder::load_draft_head(DraftWeights& weights, const Plan& plan) {
                 .hidden_in = load_linear({weights.hidden_in}),
                 .layer = load_layer(spec_.draft_layer(), weights.layer, placements),
                 .final_norm = load_norm(weights.final_norm),
+                .output_head = output_head.present() ? load_linear({output_head}) : nullptr,
                 .hidden = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size),
                 .residual = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size)});
 }
@@ -153,7 +155,10 @@ void Decoder::run_draft_head(const ForwardBatch& batch) {
 
 void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
   if (!layer.mixer_in) return;
-  ops_.linear(batch, *layer.mixer_in, *normed_, 1, *projected_);
+  // With no outputs, attention only stores keys and values.
+  const bool skips_queries = layer.attention && only_outputs && batch.step.outputs() == 0;
+  const int first = skips_queries ? parallel_.partition().attention.key_offset() : 0;
+  ops_.partial_linear(batch, *layer.mixer_in, {first, INT32_MAX - first}, *normed_, 1, *projected_);
   if (layer.attention) {
     ops_.attention(batch, *layer.attention, *projected_, only_outputs, *mixed_);
   } else {
@@ -201,7 +206,12 @@ void Decoder::run_experts(const ForwardBatch& batch, Layer& layer, const Buffer*
 }
 
 void Decoder::compute_logits(const ForwardBatch& batch) {
-  parallel_.logits(batch, head_ ? *head_ : *embedding_, *head_input_, spec_.logit_scale, *logits_);
+  const bool drafts = batch.step.pass != Pass::kModel;
+  const Linear& head = drafts && draft_->output_head ? *draft_->output_head
+                       : head_                       ? *head_
+                                                     : *embedding_;
+  parallel_.logits(batch, head, drafts ? batch.step.draft_vocabulary : spec_.vocab_size,
+                   *head_input_, spec_.logit_scale, *logits_);
 }
 
 std::vector<std::vector<int64_t>> Decoder::expert_load() const {

@@ -51,6 +51,7 @@ class Decoder {
     Owned<Linear> hidden_in;
     Layer layer;
     Owned<Norm> final_norm;
+    Owned<Linear> output_head;  // null if the model's serves
 
     Owned<Buffer> hidden;  // the hidden states that a pass starts from
     Owned<Buffer> residual;
@@ -61,7 +62,7 @@ class Decoder {
                    std::span<const Placement>& placements);
   Owned<Linear> load_linear(const std::vector<Weight>& parts) { return ops_.load_linear(parts); }
   Owned<Norm> load_norm(const Weight& weight) { return ops_.load_norm(weight, spec_.norm_eps); }
-  void load_draft_head(DraftWeights& weights, const Plan& plan);
+  void load_draft_head(DraftWeights& weights, const Weight& output_head, const Plan& plan);
   void make_buffers();
 
   void run_model(ForwardBatch batch);

@@ -1,5 +1,7 @@
 #include "model/tensor_parallel.h"
 
+#include <algorithm>
+
 namespace sluice {
 
 TensorParallel::TensorParallel(Backend& backend, const ModelSpec& spec, int tp_size)
@@ -77,9 +79,10 @@ void TensorParallel::on_own_tokens(const ForwardBatch& batch, const ResidualAdd&
   ops_.norm(batch, *add.norm, add.residual, *add.normed);
 }
 
-void TensorParallel::logits(const ForwardBatch& batch, const Linear& head, const Buffer& in,
-                            float scale, Buffer& out) {
-  ops_.linear(batch, head, in, scale, is_divided() ? *own_logits_ : out);
+void TensorParallel::logits(const ForwardBatch& batch, const Linear& head, int wanted_tokens,
+                            const Buffer& in, float scale, Buffer& out) {
+  const Range wanted = {0, std::max(0, wanted_tokens - partition().vocabulary.first)};
+  ops_.partial_linear(batch, head, wanted, in, scale, is_divided() ? *own_logits_ : out);
   if (!is_divided()) return;
   Gather all = by_columns(batch.step.outputs(), &Partition::vocabulary);
   all.only_to_first = true;

@@ -29,8 +29,8 @@ class TensorParallel {
   using Experts = FunctionRef<void(const ForwardBatch&, const ResidualAdd&)>;
   void on_own_tokens(const ForwardBatch& batch, const ResidualAdd& add, Experts run);
   // Only the group's first rank, which samples, gets them.
-  void logits(const ForwardBatch& batch, const Linear& head, const Buffer& in, float scale,
-              Buffer& out);
+  void logits(const ForwardBatch& batch, const Linear& head, int wanted_tokens, const Buffer& in,
+              float scale, Buffer& out);
 
  private:
   Gather by_columns(int rows, Range Partition::*columns);

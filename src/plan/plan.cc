@@ -148,13 +148,8 @@ Plan plan_device(const Device& device, const EngineOptions& options, const RankL
   return plan;
 }
 
-}  // namespace
-
-Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
-  return plan_device(device, options, requested_ranks(device, options), limits);
-}
-
-Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
+Plan plan_model(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
+                bool affords_head) {
   const Quantize quantize = parse_quantize(options.quantize);
   Plan plan = plan_device(device, options, plan_ranks(checkpoint.spec, device, options), {});
   plan.model_type = checkpoint.spec.type;
@@ -169,10 +164,30 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
   plan_precision(checkpoint, quantize, plan);
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
-  plan_speculation(checkpoint, options, plan);
+  plan_speculation(checkpoint, options, affords_head, plan);
   plan_execution(options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
+}
+
+}  // namespace
+
+Plan plan_without_model(const Device& device, const EngineOptions& options, const Limits& limits) {
+  return plan_device(device, options, requested_ranks(device, options), limits);
+}
+
+// Speculation that nobody asked for must not cost the model its place, or a useful context.
+Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
+  constexpr int kUsefulContext = 32768;
+  Plan plain = plan_model(checkpoint, device, options, /*affords_head=*/false);
+  if (options.num_speculative_tokens || !checkpoint.draft) return plain;
+  try {
+    Plan drafting = plan_model(checkpoint, device, options, /*affords_head=*/true);
+    const int context = std::min(plain.limits.max_model_len, kUsefulContext);
+    return drafting.limits.max_model_len >= context ? drafting : plain;
+  } catch (const PlanError&) {
+    return plain;
+  }
 }
 
 Plan make_estimate(const Checkpoint& checkpoint, Device device, const EngineOptions& options) {

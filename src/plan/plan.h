@@ -46,11 +46,16 @@ struct ModulePlan {
 };
 
 struct SpeculationPlan {
-  int tokens = 0;  // the most drafts of a sequence in a step; 0 is off
+  int tokens = 0;         // the most drafts of a sequence in a step; 0 is off
+  int forced_tokens = 0;  // the same for those that a grammar forces
   bool adapts = true;
   bool uses_head = false;  // if not, prompt lookup. The rest describes the MTP head.
   std::vector<TensorPlan> tensors;
   Placement placement;
+  std::optional<TensorPlan> output_head;  // its cheaper copy of the model's, if it has one
+
+  // That copy, or a weight that is not present.
+  Weight output_head_of(const ModelWeights& weights) const;
 };
 
 // What keeps a device from waiting for the host.

@@ -44,12 +44,15 @@ int64_t padded_bytes(const Plan& plan, Weight weight) {
 }
 
 // Of all but the routed experts.
-template <typename Weights>
 int64_t partition_bytes(const ModelSpec& spec, const Plan& plan, const Partition& partition,
-                        Weights weights) {
+                        ModelWeights weights, DraftWeights draft) {
   keep_partition(spec, partition, weights);
+  keep_partition(spec, partition, draft);
   int64_t bytes = 0;
-  weights.for_each([&](const Weight& weight) { bytes += padded_bytes(plan, weight); });
+  const auto count = [&](const Weight& weight) { bytes += padded_bytes(plan, weight); };
+  weights.for_each(count);
+  draft.for_each(count);
+  count(plan.speculation.output_head_of(weights));
   return bytes;
 }
 
@@ -87,8 +90,7 @@ int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan) {
   const ModelSpec& spec = checkpoint.spec;
   int first_rank = 0;
   for (const Partition& partition : partition_model(spec, plan.tp_size)) {
-    const int64_t own = partition_bytes(spec, plan, partition, weights) +
-                        partition_bytes(spec, plan, partition, draft);
+    const int64_t own = partition_bytes(spec, plan, partition, weights, draft);
     for (int rank = first_rank++; rank < plan.ranks; rank += plan.tp_size) bytes[rank] += own;
   }
   return std::ranges::max(bytes);

@@ -7,6 +7,7 @@ namespace {
 
 constexpr double kAllowance = 0.01;
 constexpr double kMaxSavedSteps = 4;  // so that old gains do not pay for a long run of losses
+constexpr double kMaxDraftCost = 4;   // in plain tokens
 constexpr int kStepsPerTiming = 32;   // then a plain step is timed again
 
 }  // namespace
@@ -23,7 +24,9 @@ void DraftBudget::observe(int sequences, int drafted, int accepted, double secon
   } else if (plain.seen_at > 0) {
     plain.seconds = std::min(plain.seconds, seconds);
     const double token_seconds = plain.seconds / sequences;
-    const double extra_seconds = seconds - plain.seconds;
+    // More would be a disturbance, and would keep drafts off for a hundred times as long.
+    const double extra_seconds =
+        std::min(seconds - plain.seconds, kMaxDraftCost * drafted * token_seconds);
     saved_seconds_ += accepted * token_seconds - extra_seconds;
     draft_cost_ += 0.125 * (std::min(1.0, extra_seconds / drafted / token_seconds) - draft_cost_);
   }

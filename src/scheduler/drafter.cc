@@ -1,6 +1,7 @@
 #include "scheduler/drafter.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "scheduler/outputs.h"
@@ -8,8 +9,19 @@
 namespace sluice {
 namespace {
 
-constexpr size_t kShortestMatch = 2;
-constexpr size_t kLongestMatch = 6;
+constexpr size_t kLongestMatch = 6;  // which is trusted over the MTP head
+
+// Tokenizers number their tokens roughly by frequency, one script after another. So a text that has
+// kept to low numbers will mostly go on so, and its drafts need only the start of the output head.
+int likely_vocabulary(std::span<const Token> tokens) {
+  constexpr int kSmallest = 32768;
+  std::array<Token, 256> window;
+  const std::span recent = std::span(window).first(std::min(window.size(), tokens.size()));
+  std::ranges::copy(tokens.last(recent.size()), recent.begin());
+  const auto high = recent.end() - 1 - std::ssize(recent) / 32;
+  std::ranges::nth_element(recent, high);
+  return std::max(kSmallest, *high + *high / 2);
+}
 
 // A chain stops before the end of thinking or a grammar's trigger, so that one set of rules samples
 // all of its rows.
@@ -31,9 +43,9 @@ void add_rows(const Sequence& sequence, int first_position, int rows, int hidden
 
 }  // namespace
 
-std::span<const Token> look_up_continuation(std::span<const Token> tokens) {
+std::span<const Token> look_up_continuation(std::span<const Token> tokens, size_t shortest_match) {
   const size_t size = tokens.size();
-  size_t best_length = kShortestMatch - 1;
+  size_t best_length = shortest_match - 1;
   size_t best_end = size;
   for (size_t end = size - 1; end > best_length && best_length < kLongestMatch; --end) {
     const size_t limit = std::min(end, kLongestMatch);
@@ -51,9 +63,25 @@ Drafter::Drafter(const Limits& limits, PrefixCache& cache) : limits_(limits), ca
   chains_.reserve(limits.max_sequences);
 }
 
+// The last draft's row samples a token too.
+int Drafter::make_room(Sequence& sequence, int wanted) {
+  const int drafts = std::min(wanted, sequence.max_length - sequence.length() - 1);
+  if (drafts > std::max(0, cache_.spare_positions(sequence))) cache_.add_page(sequence);
+  return std::max(0, std::min(drafts, cache_.spare_positions(sequence)));
+}
+
+void Drafter::take_guided_drafts(Sequence& sequence) {
+  sequence.truncate_drafts(0);
+  const std::vector<Token>& drafts = sequence.guided_drafts;
+  const int count = make_room(sequence, static_cast<int>(drafts.size()));
+  sequence.tokens.insert(sequence.tokens.end(), drafts.begin(), drafts.begin() + count);
+  sequence.drafted = count;
+}
+
 void Drafter::schedule(std::span<ScheduledSequence> decoding, TokenBudget& budget) {
   slots_.clear();
   for (ScheduledSequence& scheduled : decoding) {
+    if (scheduled.sequence->needs_mask()) take_guided_drafts(*scheduled.sequence);
     const size_t first_slot = slots_.size();
     const int limit = std::min({scheduled.sequence->drafted, budget.rows, budget.outputs});
     for (; scheduled.drafts < limit; ++scheduled.drafts) {
@@ -95,28 +123,26 @@ void Drafter::begin(std::span<const ScheduledSequence> batch,
     Sequence& sequence = *scheduled.sequence;
     const int last_row = first_row + scheduled.kept_rows() - 1;
     first_row += scheduled.rows;
-    // A grammar gives one mask at a time.
-    if (sequence.finished() || sequence.needs_mask()) continue;
-    // The last draft's row samples a token too.
-    int drafts =
-        std::min({wanted(sequence), spare_drafts, sequence.max_length - sequence.length() - 1});
-    if (drafts > std::max(0, cache_.spare_positions(sequence))) cache_.add_page(sequence);
-    drafts = std::min(drafts, cache_.spare_positions(sequence));
-    if (drafts <= 0) continue;
+    if (sequence.finished()) continue;
+    const int drafts = make_room(sequence, std::min(wanted(sequence), spare_drafts));
+    if (drafts == 0) continue;
     spare_drafts -= drafts;
     chains_.push_back({&sequence, drafts, last_row});
   }
 }
 
-void Drafter::propose_by_lookup() {
-  for (const Chain& chain : chains_) {
+void Drafter::propose_by_lookup(bool has_head) {
+  std::erase_if(chains_, [&](const Chain& chain) {
     Sequence& sequence = *chain.sequence;
-    const std::span<const Token> found = look_up_continuation(sequence.tokens);
-    if (found.empty()) continue;
+    const std::span<const Token> found = has_head
+                                             ? look_up_continuation(sequence.tokens, kLongestMatch)
+                                             : look_up_continuation(sequence.tokens);
+    if (found.empty()) return false;
     // A short period runs on into the drafts themselves.
     size_t next = sequence.tokens.size() - found.size();
     while (sequence.drafted < chain.wanted && add_draft(sequence, sequence.tokens[next])) ++next;
-  }
+    return true;
+  });
 }
 
 void Drafter::prepare_keys(Step& step) const {
@@ -139,8 +165,10 @@ void Drafter::prepare(Pass pass, Step& step) {
   step.clear();
   step.pass = pass;
   if (pass == Pass::kDraftKeys) return prepare_keys(step);
+  step.draft_vocabulary = 0;
   for (Chain& chain : chains_) {
     const Sequence& sequence = *chain.sequence;
+    step.draft_vocabulary = std::max(step.draft_vocabulary, likely_vocabulary(sequence.tokens));
     const int position = sequence.length() + sequence.drafted - 2;
     step.output_rows.push_back(step.rows());
     add_rows(sequence, position, 1, std::exchange(chain.row, step.rows()), step);

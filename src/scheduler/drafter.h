@@ -9,8 +9,9 @@
 namespace sluice {
 
 // The tokens that followed the latest occurrence of the longest ending of `tokens` that occurred
-// before. Empty if only a very short one did.
-std::span<const Token> look_up_continuation(std::span<const Token> tokens);
+// before. Empty if only a shorter one than `shortest_match` did.
+std::span<const Token> look_up_continuation(std::span<const Token> tokens,
+                                            size_t shortest_match = 2);
 
 // One rank's draft tokens: proposing them, and the rows and state slots that verify them.
 class Drafter {
@@ -27,7 +28,8 @@ class Drafter {
   // Proposing, between a step's samples and its completion. `wanted` says how many drafts each
   // sequence should get, if there is room.
   void begin(std::span<const ScheduledSequence> batch, FunctionRef<int(const Sequence&)> wanted);
-  void propose_by_lookup();
+  // Beside an MTP head it takes only long matches, and leaves the other sequences to that.
+  void propose_by_lookup(bool has_head);
   // The MTP head's passes. `kDraftKeys` covers the batch's rows that no draft starts from. The
   // others have a row for each sequence that wants one more draft.
   void prepare(Pass pass, Step& step);
@@ -40,6 +42,10 @@ class Drafter {
     int row;  // of the latest pass, whose hidden state the next draft starts from
   };
 
+  // How many of the wanted drafts its pages and its length allow.
+  int make_room(Sequence& sequence, int wanted);
+  // They replace the sequence's own, which the grammar has looked at.
+  void take_guided_drafts(Sequence& sequence);
   void prepare_keys(Step& step) const;
 
   Limits limits_;

@@ -108,7 +108,9 @@ LogitsRequest& request_sample(const Sequence& sequence, int position, Step& step
   SamplingMetadata sampling = {sequence.sampling, {}, sequence.biases, {}};
   sampling.draw = uniform_draw(sequence.seed, position + 1);
   if (sampling.has_penalties()) sampling.history = std::span(sequence.tokens).first(position + 1);
-  if (sequence.needs_mask()) sampling.allowed = sequence.mask;
+  // The MTP head drafts before the grammar has seen the latest token.
+  if (sequence.needs_mask() && step.pass == Pass::kModel)
+    sampling.allowed = sequence.mask_after(position + 1 - sequence.length());
   return step.add_logits_request(sampling);
 }
 

@@ -35,6 +35,7 @@ class Scheduler {
 
   bool idle() const { return std::ranges::all_of(ranks_, &RankScheduler::idle); }
   const std::deque<RankScheduler>& ranks() const { return ranks_; }
+  Speculator& speculator() { return speculator_; }
   EngineStats stats() const;
 
  private:

@@ -41,6 +41,11 @@ struct Sequence : SequenceCache {
   bool is_thinking() const { return thinking && thinking->open; }
   bool needs_mask() const { return !mask.empty() && !allows_any && !is_thinking(); }
   bool awaits_mask() const { return needs_mask() && !has_mask; }
+  // For the token after that many drafts.
+  std::span<const uint32_t> mask_after(size_t drafts) const {
+    if (drafts == 0) return mask;
+    return std::span(draft_masks).subspan((drafts - 1) * mask.size(), mask.size());
+  }
   bool is_trigger(Token token) const { return std::ranges::binary_search(grammar_triggers, token); }
 
   // The request.
@@ -58,7 +63,9 @@ struct Sequence : SequenceCache {
 
   // What other threads set.
   std::atomic<bool> cancelled = false;
-  std::vector<uint32_t> mask;  // empty unless guided; written only while `has_mask` is false
+  std::vector<uint32_t> mask;         // empty unless guided; written only while `has_mask` is false
+  std::vector<Token> guided_drafts;   // these two likewise: what the grammar allows next,
+  std::vector<uint32_t> draft_masks;  // and the mask after each of those
   std::atomic<bool> has_mask = false;
   std::atomic<bool> allows_any = false;  // up to a trigger
 

@@ -6,7 +6,7 @@ namespace sluice {
 
 Speculator::Speculator(const Plan& plan, std::deque<RankScheduler>& ranks)
     : max_drafts_(plan.speculation.tokens),
-      adapts_(plan.speculation.adapts),
+      fixed_drafts_(plan.speculation.adapts ? std::nullopt : std::optional(max_drafts_)),
       tp_size_(plan.tp_size),
       ranks_(ranks),
       budget_(max_drafts_, plan.groups() * plan.limits.max_sequences) {
@@ -14,18 +14,21 @@ Speculator::Speculator(const Plan& plan, std::deque<RankScheduler>& ranks)
 }
 
 std::span<const Step> Speculator::propose(bool only_decodes, double step_seconds) {
-  if (max_drafts_ == 0) return {};
   start_ = Clock::now();
   only_decodes_ = only_decodes;
   record_acceptance(step_seconds);
+  if (max_drafts_ == 0) return {};
   // Beside a prompt there is no telling what drafts cost, so there are none.
   const auto wanted = [&](const Sequence& sequence) {
     if (!only_decodes) return 0;
-    return adapts_ ? budget_.drafts_for(sequence.acceptance) : max_drafts_;
+    return fixed_drafts_ ? *fixed_drafts_ : budget_.drafts_for(sequence.acceptance);
   };
-  for (RankScheduler& rank : ranks_) rank.drafter().begin(rank.batch(), wanted);
-  if (!steps_.empty()) return prepare(Pass::kDraftKeys);
-  for (RankScheduler& rank : ranks_) rank.drafter().propose_by_lookup();
+  const bool has_head = !steps_.empty();
+  for (RankScheduler& rank : ranks_) {
+    rank.drafter().begin(rank.batch(), wanted);
+    rank.drafter().propose_by_lookup(has_head);
+  }
+  if (has_head) return prepare(Pass::kDraftKeys);
   if (only_decodes_) drafting_seconds_ = seconds_since(start_);
   return {};
 }

@@ -17,6 +17,9 @@ class Speculator {
   std::span<const Step> propose(bool only_decodes, double step_seconds);
   std::span<const Step> update(std::span<const Samples> samples);
 
+  // For benchmarks: this many for each sequence whatever they gain, or again as many as do gain.
+  void fix_drafts(std::optional<int> drafts) { fixed_drafts_ = drafts; }
+
   int64_t drafted_tokens() const { return drafted_tokens_; }
   int64_t accepted_tokens() const { return accepted_tokens_; }
 
@@ -25,7 +28,7 @@ class Speculator {
   std::span<const Step> prepare(Pass pass);
 
   int max_drafts_;
-  bool adapts_;
+  std::optional<int> fixed_drafts_;
   int tp_size_;
   std::deque<RankScheduler>& ranks_;
   DraftBudget budget_;

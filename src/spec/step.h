@@ -132,6 +132,8 @@ struct Step {
   // The most tokens that any rank sends to experts. All ranks take the step, even with no rows.
   int max_rank_rows = 0;
 
+  int draft_vocabulary = INT32_MAX;  // the MTP head need not score the tokens from this one on
+
   // For each row.
   std::vector<Token> tokens;
   std::vector<int32_t> positions;         // in the cache

@@ -2,6 +2,7 @@
 // Prints the MTP head's logits for the token after these, one a line, for the Python tests.
 
 #include <array>
+#include <cstdlib>
 #include <iomanip>
 #include <iostream>
 #include <numeric>
@@ -18,7 +19,8 @@ std::vector<float> draft_logits(const char* model, const char* device,
   options.device = device;
   options.num_speculative_tokens = 1;
   Checkpoint checkpoint = open_checkpoint(model, Weights::kRequired, {});
-  const Plan plan = make_plan(checkpoint, find_device(device), options);
+  Plan plan = make_plan(checkpoint, find_device(device), options);
+  if (std::getenv("WITH_4_BIT_HEAD") == nullptr) plan.speculation.output_head.reset();
   Backend backend = make_backend(plan);
   Decoder decoder(backend, checkpoint, plan);
 

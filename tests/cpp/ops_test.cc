@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
+#include "checkpoint/random_tensors.h"
 #include "diagnostics/op_cases.h"
 #include "support/kernel_sets.h"
 #include "support/tiny_model.h"
@@ -34,6 +35,32 @@ TEST_P(CpuOps, AddUpToTheReferenceModel) {
   const OpResult expected = {
       cols, test::TinyModel(plan, reference::make_backend(plan.limits)).logits(prompt)};
   EXPECT_LE(worst_row_error(actual, expected), 0.04);  // the limit of BF16 models at large
+}
+
+TEST_P(CpuOps, APartialProductIsExactWhereItIsWantedAndElsewhereNeverLikelier) {
+  const Backend cpu = backend(3);
+  const auto linear =
+      cpu.ops->load_linear(std::array{random_weight("a", Role::kHead, 200, 33, DType::kBf16, 1),
+                                      random_weight("b", Role::kHead, 301, 33, DType::kBf16, 1)});
+  const auto in = cpu.ops->make_buffer(BufferKind::kMatrixInput, 33);
+  const auto out = cpu.ops->make_buffer(BufferKind::kProjection, 501);
+  in->write(33, std::vector<float>(33, 0.5F));
+  const Step step;
+  const auto product = [&](Range wanted) {
+    cpu.ops->partial_linear({step, 1}, *linear, wanted, *in, 1, *out);
+    std::vector<float> row(501);
+    out->read(0, row);
+    return row;
+  };
+  const std::vector<float> whole = product({0, 501});
+  for (const Range wanted : {Range{0, 0}, {0, 70}, {190, 20}, {200, 301}, {130, 1}}) {
+    const std::vector<float> part = product(wanted);
+    for (int output = 0; output < 501; ++output) {
+      EXPECT_TRUE(part[output] == whole[output] ||
+                  (!wanted.contains(output) && part[output] == kForbidden));
+    }
+    EXPECT_GE(std::ranges::count(part, kForbidden), 501 - wanted.size - 3 * kernels().panel_width);
+  }
 }
 
 TEST(RowError, IsThatOfTheWorstRow) {

@@ -19,6 +19,8 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 
 class Planner : public testing::Test {
  protected:
+  Planner() { options_.num_speculative_tokens = 0; }
+
   Plan plan_with(int64_t available_bytes) {
     device_.available_bytes = available_bytes;
     return make_plan(checkpoint_, device_, options_);

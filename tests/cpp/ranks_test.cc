@@ -16,7 +16,7 @@ namespace {
 struct Outcome {
   std::vector<std::vector<float>> logits;
   std::vector<std::vector<Token>> tokens;
-  std::vector<std::vector<int64_t>> expert_load;
+  std::vector<std::vector<int64_t>> expert_load;  // which drafts change too
 
   bool operator==(const Outcome&) const = default;
 };
@@ -27,6 +27,7 @@ EngineOptions options_for(int ranks, const std::string& quantize) {
   options.threads = ranks == 2 ? 2 : 1;
   options.ep_size = ranks;
   options.quantize = quantize;
+  options.num_speculative_tokens = 0;
   options.max_num_batched_tokens = 48;
   return options;
 }
@@ -35,7 +36,8 @@ EngineOptions options_for(int ranks, const std::string& quantize) {
 Outcome outcome_of(const EngineOptions& options) {
   Checkpoint checkpoint = random_checkpoint(test::tiny_config());
   RankGroup group(checkpoint, options);
-  const Plan plan = make_plan(checkpoint, group.device(), options);
+  Plan plan = make_plan(checkpoint, group.device(), options);
+  plan.speculation.adapts = false;
   EngineCore core(plan, group.load(std::move(checkpoint), options, plan, {}));
 
   Outcome outcome;
@@ -92,6 +94,15 @@ TEST(OverRanksWith, TensorParallelGroupsOfAnySizeGiveTheBitsOfOneRank) {
       EXPECT_TRUE(outcome_of(options) == expected) << quantize << ' ' << ranks << ' ' << tp_size;
     }
   }
+}
+
+TEST(OverRanksWith, TensorParallelismTheHeadDraftsTheSameTokens) {
+  EngineOptions options = options_for(1, "w8a8");
+  options.num_speculative_tokens = 2;
+  const Outcome expected = outcome_of(options);
+  EXPECT_NE(expected.expert_load, outcome_of(options_for(1, "w8a8")).expert_load);
+  options.ep_size = options.tp_size = 3;
+  EXPECT_TRUE(outcome_of(options) == expected);
 }
 
 TEST(Partitions, HoldEveryHeadOnceWithTheKvHeadThatItReads) {

@@ -107,7 +107,12 @@ TEST_P(Speculation, NorAroundAGrammarsTriggers) {
     sequence->mask[0] = 1U << kForced;
     for (core.scheduler.add(*sequence); !core.scheduler.idle(); core.scheduler.free_finished()) {
       if (sequence->awaits_mask()) {
-        const bool is_held = std::ranges::count(std::span(sequence->tokens).last(2), kTrigger) > 0;
+        const auto latest = std::span(sequence->tokens).subspan(sequence->length() - 2, 2);
+        const bool is_held = std::ranges::count(latest, kTrigger) > 0;
+        // A grammar that knows the first of its two tokens, and so the mask for the second.
+        const bool looks_ahead = drafts > 0 && latest.back() == kTrigger;
+        sequence->guided_drafts.assign(looks_ahead ? 1 : 0, kForced);
+        sequence->draft_masks = sequence->mask;
         (is_held ? sequence->has_mask : sequence->allows_any) = true;
       }
       core.iterate();
@@ -194,6 +199,14 @@ TEST(DraftBudget, LosesLittleWhateverDraftsCostAndHoweverSeldomTheyAreRight) {
     for (const double cost : {0.02, 0.1, 0.35, 0.6, 1.0, 3.0})
       EXPECT_LE(time_per_token(right, cost), 1.015) << right << " right, at " << cost;
   }
+}
+
+TEST(DraftBudget, SoonForgetsAStall) {
+  DraftBudget budget(4, 1);
+  budget.observe(1, 0, 0, 1.0);
+  budget.observe(1, 1, 1, 1e4);
+  for (int step = 0; step < 400; ++step) budget.observe(1, 0, 0, 1.0);
+  EXPECT_GT(budget.drafts_for({}), 0);
 }
 
 TEST(DraftBudget, ComesNearTheBestFixedLength) {

@@ -16,15 +16,16 @@ namespace {
 constexpr int kClients = 3;
 
 // With a mask and a request that is cancelled, beside one that drafts.
-std::vector<Token> run_client(EngineThread& thread, const SequenceFactory& factory, int client) {
+std::vector<Token> run_client(EngineThread& thread, const Plan& plan, int client) {
   std::vector<std::shared_ptr<RequestState>> states;
   for (int index = 0; index < 3; ++index) {
     Request request = test::sampled_request(test::random_tokens(40 + 30 * index, client % 2), 12);
     request.params.logprobs = 1;
     request.guided = index == 1;
-    states.push_back(std::make_shared<RequestState>(factory.for_generation(request), [] {}));
+    states.push_back(
+        std::make_shared<RequestState>(SequenceFactory(plan).for_generation(request), [] {}));
   }
-  Stream stream(std::make_unique<Stream::Impl>(thread, states, test::kTinyVocabulary));
+  Stream stream(std::make_unique<Stream::Impl>(thread, states, plan));
   std::vector<Token> tokens;
   while (!stream.done()) {
     for (const Output& output : stream.next(std::chrono::seconds(1))) {
@@ -66,8 +67,7 @@ std::vector<std::vector<Token>> serve_clients(int ranks, int tp_size = 1) {
     std::vector<std::jthread> clients;
     clients.reserve(kClients);
     for (int client = 0; client < kClients; ++client)
-      clients.emplace_back(
-          [&, client] { replies[client] = run_client(thread, core.factory, client); });
+      clients.emplace_back([&, client] { replies[client] = run_client(thread, plan, client); });
     EXPECT_FALSE(thread.expert_load().empty());
   }
   stop_workers(*rank_0);

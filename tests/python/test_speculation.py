@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 from accuracy import BF16_LIMIT, random_tokens, relative_l2
 from server.harness import eventually, serve
 from sluice import LLM, CheckpointError, PlanError, SamplingParams
+from sluice.locate import plan_model
 from stand_in import Machine
 from synthetic.configs import tiny_config
 from synthetic.weights import draft_head_tensors, random_tensors
@@ -74,7 +76,7 @@ def draft_logits(folder, device, tokens):
 )
 def test_the_output_is_that_of_plain_decoding(with_head, without_head, method, options):
     folder = with_head if method == "mtp" else without_head
-    with LLM(folder, quantize=options.get("quantize")) as plain:
+    with LLM(folder, quantize=options.get("quantize"), num_speculative_tokens=0) as plain:
         expected = [turn.outputs for turn in two_turns(plain)]
     with LLM(folder, num_speculative_tokens=3, **options) as llm:
         assert llm.plan["speculation"] == {"method": method, "num_speculative_tokens": 3}
@@ -91,6 +93,55 @@ def test_the_head_matches_the_oracle(test_data, name):
         actual.extend(draft_logits(folder, "cpu", case["prompt_ids"] + case["greedy_ids"][:1]))
         expected.extend(saved[f"{case_name}.mtp_logits"])
     assert relative_l2(np.array(actual), np.array(expected)) <= LIMITS[name].relative_l2
+
+
+def test_the_4_bit_copy_of_the_output_head_drafts_much_as_the_true_one(with_head, monkeypatch):
+    exact = draft_logits(with_head, "cpu", PROMPTS[0])
+    monkeypatch.setenv("WITH_4_BIT_HEAD", "1")
+    # Sixteen levels over normal values leave an error of about a tenth.
+    assert 0.02 < relative_l2(draft_logits(with_head, "cpu", PROMPTS[0]), exact) < 0.12
+
+
+def test_it_is_on_wherever_there_is_a_head_that_fits(with_head, without_head, model):
+    def method(folder, **options):
+        return plan_model(folder, options)["speculation"]["method"]
+
+    assert method(with_head) == "mtp"
+    assert method(with_head, num_speculative_tokens=0) == "none"
+    assert method(without_head) == "none"
+    assert method(model) == "none"  # its head is damaged
+    limits = {"max_num_seqs": 1, "enable_prefix_caching": False}
+    memory = plan_model(with_head, limits | {"num_speculative_tokens": 0})["memory"]
+    just_enough = str(memory["kv_cache_bytes"] + memory["state_bytes"])
+    assert method(with_head, cache_memory=just_enough, **limits) == "none"
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_grammar_takes_few_steps_for_what_it_forces(make_model, with_head, has_head):
+    folder = with_head if has_head else make_model(tiny_config("qwen3"))
+    properties = {name * 8: {"type": "boolean"} for name in ("XQ", "ZJ")}  # a token a letter
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    schema["additionalProperties"] = False
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    blanks = [token for token in range(290) if tokenizer.decode([token]).isspace()]
+    request = {
+        "messages": [{"role": "user", "content": "the gate"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "temperature": 0,
+        "logit_bias": {str(token): -100 for token in blanks},
+        "logprobs": True,
+    }
+
+    def reply_and_steps(*flags):
+        with serve(folder, "--threads", 1, *flags) as server:
+            reply = server.post("/v1/chat/completions", request).json["choices"]
+            return reply, server.metrics()["steps_total"]
+
+    expected, plain_steps = reply_and_steps("--num-speculative-tokens", 0)
+    reply, steps = reply_and_steps()
+    assert (reply, reply[0]["finish_reason"]) == (expected, "stop")
+    assert steps < plain_steps / 2
 
 
 def test_served_replies_do_not_change(with_head):
@@ -111,7 +162,7 @@ def test_served_replies_do_not_change(with_head):
         return [server.post("/v1/chat/completions", request | v).json["choices"] for v in variants]
 
     flags = ["--threads", 1, "--thinking-budget", 20]
-    with serve(with_head, *flags) as server:
+    with serve(with_head, *flags, "--num-speculative-tokens", 0) as server:
         expected = replies(server)
     config = '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
     with serve(with_head, *flags, "--speculative-config", config) as server:

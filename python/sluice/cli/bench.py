@@ -25,6 +25,7 @@ WORKLOAD_FLAGS = FlagGroup(
         "depth": (int, f"Tokens of context before decoding. Default: {_DEFAULTS.depth}."),
         "batch": (int, f"Sequences that decode together. Default: {_DEFAULTS.batch}."),
         "repeat": (int, f"Runs, of which the median is reported. Default: {_DEFAULTS.repeat}."),
+        "fixed_drafts": (int, "Draft this many tokens in every step, to time what that costs."),
         "profile": (bool, "Show each op's share of the time, and of its own limit."),
     },
 )

@@ -121,7 +121,7 @@ ENGINE_FLAGS = FlagGroup(
         "inter_token_latency_ms": (int, "Cut prompts so streams get tokens this often; 0 is off."),
         "num_speculative_tokens": (
             int,
-            "Draft up to this many tokens ahead. The output is the same.",
+            "Draft up to this many tokens ahead: by default 4 with an MTP head, and 0 is off.",
         ),
         "ep_size": (int, "Ranks in all, over which the experts are spread."),
         "tp_size": (int, "Ranks that share each sequence. Alone, it sets --ep-size too."),

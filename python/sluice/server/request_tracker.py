@@ -136,7 +136,7 @@ class AsyncRequest:
                 self._finish(index, "length" if finish == "length" else "stop")
                 return
         if output.wants_mask and processor.matcher:
-            self._request_mask(processor.matcher, index)
+            self._request_mask(processor.matcher, output)
 
     def _finish(self, index: int, reason: FinishReason) -> None:
         self._running.remove(index)
@@ -167,13 +167,13 @@ class AsyncRequest:
         self.usage.cached += after[0] - (before[0] if before else 0)
         self.usage.matched += after[1] - (before[1] if before else 0)
 
-    def _request_mask(self, matcher: GrammarMatcher, index: int) -> None:
+    def _request_mask(self, matcher: GrammarMatcher, output: _core.Output) -> None:
         loop = asyncio.get_running_loop()
 
         def send_mask() -> None:
             try:
-                if index in self._running:
-                    matcher.send_mask(self._stream, index)
+                if output.index in self._running:
+                    matcher.send_mask(self._stream, output)
             except Exception as error:
                 loop.call_soon_threadsafe(self.stop, as_api_error(error))
 

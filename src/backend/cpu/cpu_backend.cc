@@ -136,11 +136,16 @@ class CpuOps : public Ops {
 
   void linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in, float scale,
               Buffer& out) override {
+    partial_linear(batch, linear, CpuLinear::kAll, in, scale, out);
+  }
+
+  void partial_linear(const ForwardBatch& batch, const Linear& linear, Range wanted,
+                      const Buffer& in, float scale, Buffer& out) override {
     const Stopwatch timing =
         context_.time(has_row_per_output(own(out).kind) ? Op::kHead : Op::kLinear);
     own(out).cols = own(linear).outputs();
     own(linear).apply(own(in), batch.rows_of(own(in).kind), Epilogue::kStore, scale,
-                      own(out).row(0));
+                      own(out).row(0), wanted);
   }
 
   void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,

@@ -31,12 +31,15 @@ CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
   context.reserve_scratch(parts_.front().cols * sizeof(float));
 }
 
-void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale,
-                      float* out) const {
+void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out,
+                      Range wanted) const {
   if (rows == 0) return;
   std::byte* encoded = context_.encoded_inputs.data();
   context_.for_each_row(rows, [&](int row, int thread) {
     inputs_.encode(in.row(row), context_.scratch<float>(thread), encoded, row);
+    float* values = out + static_cast<size_t>(row) * outputs_;
+    std::fill(values, values + std::min(wanted.first, outputs_), kForbidden);
+    std::fill(values + std::min(wanted.end(), outputs_), values + outputs_, kForbidden);
   });
 
   // A task is a block of rows times a strip of one node's panels. Neighbouring tasks share the
@@ -51,17 +54,22 @@ void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float sc
     Span strip(node_panels_, strips, task / blocks % strips);
     const std::byte* inputs[kMaxGemmRows];
     void* outputs[kMaxGemmRows];
-    float* part_out = out;
+    const int width = context_.kernels.panel_width;
+    int first_output = 0;
     for (const PackedMatrix& part : parts_) {
       const Span share(part.panels, nodes, task / blocks / strips);
-      if (strip.begin < share.size() && strip.end > 0) {
+      const int first_panel =
+          std::max(share.begin + std::max(strip.begin, 0), (wanted.first - first_output) / width);
+      const int end_panel = std::min(share.begin + std::min(strip.end, share.size()),
+                                     (wanted.end() - first_output - 1) / width + 1);
+      if (first_panel < end_panel) {
         for (int row = block.begin; row < block.end; ++row) {
           inputs[row - block.begin] = inputs_.row(encoded, part, row);
-          outputs[row - block.begin] = part_out + static_cast<size_t>(row) * outputs_;
+          outputs[row - block.begin] = out + first_output + static_cast<size_t>(row) * outputs_;
         }
         context_.kernels.gemm({.matrix = &part,
-                               .first_panel = share.begin + std::max(strip.begin, 0),
-                               .end_panel = share.begin + std::min(strip.end, share.size()),
+                               .first_panel = first_panel,
+                               .end_panel = end_panel,
                                .rows = block.size(),
                                .inputs = inputs,
                                .outputs = outputs,
@@ -70,7 +78,7 @@ void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float sc
       }
       strip.begin -= share.size();
       strip.end -= share.size();
-      part_out += part.rows;
+      first_output += part.rows;
     }
   });
 }

@@ -13,13 +13,16 @@ int gemm_block_rows(const Kernels& kernels, const PackedMatrix& matrix);
 
 class CpuLinear : public Linear {
  public:
+  static constexpr Range kAll = {0, INT32_MAX};
+
   CpuLinear(Context& context, std::span<const Weight> parts);
 
   int outputs() const { return outputs_; }
   const PackedMatrix& first_part() const { return parts_.front(); }
 
-  // `out` is [rows, outputs()].
-  void apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out) const;
+  // `out` is [rows, outputs()]. Outputs that are not `wanted` may become kForbidden.
+  void apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out,
+             Range wanted = kAll) const;
 
  private:
   Context& context_;

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from sluice import _core
@@ -73,16 +74,47 @@ class GrammarMatcher(ABC):
                 self._consume(token)
             self._may_think = False
         allowed = self._allowed()
-        size = -(-len(vocabulary.tokens) // 8)
-        return None if allowed is None else allowed.to_bytes(size, "little")
+        return None if allowed is None else self._as_bytes(allowed)
 
-    def send_mask(self, stream: _core.Stream, index: int) -> None:
-        """Gives the engine the mask that it waits for. Until then, no more tokens arrive."""
+    def send_mask(self, stream: _core.Stream, output: _core.Output) -> None:
+        """Gives the engine the mask that `output` asks for. Until then, no more tokens arrive."""
         tokens, self.pending_tokens = self.pending_tokens, []
         if (mask := self.advance(tokens)) is None:
-            stream.allow_any(index)
+            stream.allow_any(output.index)
         else:
-            stream.allow(index, mask)
+            drafts, masks = self.look_ahead(output.drafts, output.max_drafts)
+            stream.allow(output.index, b"".join([mask, *masks]), drafts)
+
+    def look_ahead(self, guesses: Sequence[int], limit: int) -> tuple[list[int], list[bytes]]:
+        """Tokens that may come next, with the mask after each: those that the grammar forces, and
+        the engine's guesses for as long as it agrees with them."""
+        drafts: list[int] = []
+        masks: list[bytes] = []
+        current = None if self._may_think or limit == 0 else self._only_matcher()
+        if current is None or not (guesses or current.compute_ff_tokens()):
+            return drafts, masks
+        matcher = current.deep_copy()
+        while len(drafts) < limit:
+            guessed = guesses[len(drafts) :] if guesses[: len(drafts)] == drafts else []
+            token = next(chain(matcher.compute_ff_tokens(), guessed), None)
+            if token is None or token in self._grammar.vocabulary.eos_token_ids:
+                break
+            # Once a call is complete, the next token is not the grammar's to allow.
+            if not matcher.try_consume_tokens([token]) or matcher.is_accepting():
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():  # it may never come to that
+                break
+            drafts.append(token)
+            masks.append(self._as_bytes(int.from_bytes(mask, "little")))
+        return drafts, masks
+
+    def _as_bytes(self, mask: int) -> bytes:
+        return mask.to_bytes(-(-len(self._grammar.vocabulary.tokens) // 32) * 4, "little")
+
+    @abstractmethod
+    def _only_matcher(self) -> "LLMatcher | None":
+        """The one that alone decides the masks, until it accepts."""
 
     @abstractmethod
     def _consume(self, token: int) -> None: ...
@@ -102,6 +134,9 @@ class _AnswerMatcher(GrammarMatcher):
 
     def _consume(self, token: int) -> None:
         self._matchers = _advanced(self._matchers, token)
+
+    def _only_matcher(self) -> "LLMatcher | None":
+        return self._matchers[0] if len(self._matchers) == 1 else None
 
     def _allowed(self) -> int:
         allowed = 1 << self._start if self._may_think and self._start is not None else 0
@@ -147,6 +182,9 @@ class _ToolCallMatcher(GrammarMatcher):
         tokens = [byte_tokens[byte] for byte in written.encode() if byte in byte_tokens]
         if matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_accepting():
             self._matcher = matcher
+
+    def _only_matcher(self) -> "LLMatcher | None":
+        return None if self._may_be_mention else self._matcher
 
     def _allowed(self) -> int | None:
         if self._matcher is None:

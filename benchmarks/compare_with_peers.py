@@ -1,11 +1,11 @@
-"""Times sluice and ik_llama.cpp in turn on five workloads, and writes a table and a plot.
+"""Times sluice and its peers in turn on five workloads, and writes the manual's table and plot.
 
-    compare_with_ik.py bin/llama-batched-bench --gguf q4_k_m.gguf
-    compare_with_ik.py bin/llama-batched-bench --w8a8 q8_0.gguf --bf16 bf16.gguf --w4a8 q4_0.gguf
+    compare_with_peers.py bin/llama-batched-bench --gguf q4_k_m.gguf
+    compare_with_peers.py bin/llama-batched-bench --w8a8 q8_0.gguf --bf16 bf16.gguf --w4a8 q4_0.gguf
 
 With --gguf, both engines run that file. With the others, sluice runs its own format on random
 weights, and each file must hold the shapes of Qwen3.5-35B-A3B with 8 layers.
-docs/internals/performance.md says how the peer has to be changed. The plot needs matplotlib.
+docs/internals/performance.md says how a peer has to be changed. --write-docs needs matplotlib.
 """
 
 import argparse
@@ -24,8 +24,10 @@ from sluice.options import core_options, fill
 
 STEPS = 24
 PEER_FORMATS = {"gguf": "the same file", "w8a8": "Q8_0", "bf16": "BF16", "w4a8": "Q4_0"}
-# The peer's fastest: weights in memory and repacked, fused attention and MoE, one batch.
-PEER_SETTINGS = "--no-mmap -rtr -fa on -b 2048 -ub 2048"
+# A peer's fastest: weights in memory, fused attention and MoE, one batch.
+PEER_SETTINGS = "--no-mmap -fa on -b 2048 -ub 2048"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "docs/internals/results"
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,14 @@ class Pair(NamedTuple):
 Results = dict[tuple[str, str], list[Pair]]  # by format and workload
 
 
-def time_peer(program: str, gguf: str, threads: int, workloads: list[Workload]) -> list[float]:
+def time_peer(
+    program: list[str], gguf: str, threads: int, workloads: list[Workload]
+) -> list[float]:
     """It tries every prompt with every batch, but skips those that overflow its context."""
     lengths = [w.prompt for w in workloads if w.batch == 1 for _ in range(w.repeat)] or [1]
     prompts = map(str, sorted(lengths, reverse=True))  # the longest warms its buffers up
     batches = sorted({str(w.batch) for w in workloads})
-    command = [program, "-m", gguf, "-t", str(threads), *PEER_SETTINGS.split(), "-c", "4224"]
+    command = [*program, "-m", gguf, "-t", str(threads), *PEER_SETTINGS.split(), "-c", "4224"]
     command += ["-npp", ",".join(prompts), "-ntg", str(STEPS), "-npl", ",".join(batches)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
@@ -102,17 +106,44 @@ def ratios(pairs: list[Pair]) -> list[float]:
     return [pair.ours / pair.peer for pair in pairs]
 
 
-def print_table(results: Results) -> None:
-    print(
-        "| Format | Workload | sluice | Peer | Ratio | Range | Of the limit |\n" + "|---" * 7 + "|"
-    )
+def table(results: Results) -> str:
+    lines = [
+        "| Format | Workload | sluice | Peer | Ratio | Range | Of the limit |",
+        "|---" * 7 + "|",
+    ]
     for (form, name), pairs in results.items():
         ours, peer, share = (median(column) for column in zip(*pairs, strict=True))
         each = ratios(pairs)
-        print(
+        lines.append(
             f"| {form.upper()} | {name} | {ours:.1f} | {peer:.1f} | **{median(each):.2f}**"
             f" | {min(each):.2f} to {max(each):.2f} | {share:.0%} |"
         )
+    return "\n".join(lines)
+
+
+def committed_revision() -> str:
+    revision = subprocess.check_output(
+        ["git", "describe", "--always", "--dirty"], cwd=ROOT, text=True
+    )
+    if "dirty" in revision:
+        sys.exit("the figures in the manual must come from a commit; commit your changes first")
+    return revision.strip()
+
+
+def write_docs(results: Results, args: argparse.Namespace, revision: str) -> None:
+    """A page and a plot for this CPU, which replace the earlier ones."""
+    page = RESULTS / f"{args.write_docs.lower().replace(' ', '-')}.md"
+    plot = page.with_suffix(".png")
+    peers = "the faster of ik_llama.cpp and llama.cpp" if args.llama_cpp else "ik_llama.cpp"
+    RESULTS.mkdir(exist_ok=True)
+    draw_plot(results, plot)
+    page.write_text(
+        f"# Speed on {args.write_docs}\n\n"
+        f"These are tokens per second at commit `{revision}`, with {args.threads} threads, as "
+        f"medians of {args.pairs} [interleaved pairs](../performance.md#method).\n"
+        f"The peer is {peers}. It runs Q8_0 beside W8A8 and Q4_0 beside W4A8, and otherwise the "
+        f"same format.\n\n{table(results)}\n\n![The ratios, with a dot for each pair]({plot.name})\n"
+    )
 
 
 def draw_plot(results: Results, path: Path) -> None:
@@ -132,7 +163,7 @@ def draw_plot(results: Results, path: Path) -> None:
             axes.plot([place] * len(values), values, "k.", markersize=3)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks([column + 0.4 - width / 2 for column in range(len(names))], names)
-    axes.set_ylabel("Speed over ik_llama.cpp")
+    axes.set_ylabel("Speed over the peer")
     axes.set_title("Bars are medians; dots are pairs of runs", fontsize=9)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
@@ -143,30 +174,36 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("peer", help="ik_llama.cpp's llama-batched-bench program")
+    parser.add_argument(
+        "--llama-cpp", metavar="PROGRAM", help="llama.cpp's; the faster peer counts"
+    )
     for form, theirs in PEER_FORMATS.items():
         parser.add_argument(f"--{form}", metavar="GGUF", help=f"the peer runs {theirs}")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to run")
     parser.add_argument("--pairs", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")
-    parser.add_argument("--plot", type=Path, help="an image file to write")
+    parser.add_argument("--write-docs", metavar="CPU", help="write the manual's page for this CPU")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
     workloads = [workload for workload in WORKLOADS if not args.only or workload.name in args.only]
+    revision = committed_revision() if args.write_docs else ""
+    peers = [[args.peer, "-rtr"], *([[args.llama_cpp]] if args.llama_cpp else [])]  # -rtr repacks
     results: Results = defaultdict(list)
     for form in PEER_FORMATS:
         gguf = getattr(args, form)
         for _ in range(args.pairs if gguf else 0):
-            peer = time_peer(args.peer, gguf, args.threads, workloads)
+            speeds = [time_peer(peer, gguf, args.threads, workloads) for peer in peers]
+            peer = list(map(max, zip(*speeds, strict=True)))
             ours = time_sluice(form, gguf, args.threads, workloads)
             for workload, theirs, (speed, share) in zip(workloads, peer, ours, strict=True):
                 results[form, workload.name].append(Pair(speed, theirs, share))
                 print(form, workload.name, results[form, workload.name][-1], file=sys.stderr)
-    print_table(results)
-    if args.plot:
-        draw_plot(results, args.plot)
+    print(table(results))
+    if args.write_docs:
+        write_docs(results, args, revision)
 
 
 if __name__ == "__main__":
