@@ -14,8 +14,10 @@ import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from os.path import abspath
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from sluice import _core
@@ -66,7 +68,10 @@ def time_peer(
     batches = sorted({str(w.batch) for w in workloads})
     command = [*program, "-m", gguf, "-t", str(threads), *PEER_SETTINGS.split(), "-c", "4224"]
     command += ["-npp", ",".join(prompts), "-ntg", str(STEPS), "-npl", ",".join(batches)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    with TemporaryDirectory() as folder:  # it leaves a log
+        result = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace"
+        )
     if result.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
 
@@ -173,12 +178,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("peer", help="ik_llama.cpp's llama-batched-bench program")
+    parser.add_argument("peer", type=abspath, help="ik_llama.cpp's llama-batched-bench program")
     parser.add_argument(
-        "--llama-cpp", metavar="PROGRAM", help="llama.cpp's; the faster peer counts"
+        "--llama-cpp", type=abspath, metavar="PROGRAM", help="llama.cpp's; the faster peer counts"
     )
     for form, theirs in PEER_FORMATS.items():
-        parser.add_argument(f"--{form}", metavar="GGUF", help=f"the peer runs {theirs}")
+        parser.add_argument(f"--{form}", type=abspath, metavar="GGUF", help=f"the peer runs {theirs}")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to run")
     parser.add_argument("--pairs", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")

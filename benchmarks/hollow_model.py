@@ -3,8 +3,9 @@
     python benchmarks/hollow_model.py gptq /tmp/hollow --layers 8
 
 The embedding and the routers are random, so tokens spread over the experts. Everything else is
-zero, which takes the same time and memory to run, and no room in a sparse file. Block FP8 covers
-every projection and the 4-bit formats only the routed experts, as in the published checkpoints.
+zero but for its first byte, since sluice refuses a tensor of zeros as damaged. That takes the same
+time and memory to run, and little room in a sparse file. Block FP8 covers every projection and the
+4-bit formats only the routed experts, as in the published checkpoints.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -108,7 +110,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=40)
     arguments = parser.parse_args()
 
-    header, random, end = {}, [], 0
+    header: dict[str, dict[str, Any]] = {}
+    random, end = [], 0
     for name, (dtype, shape) in tensors_of(arguments.format, arguments.layers).items():
         start, end = end, end + ELEMENT_BYTES[dtype] * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
@@ -124,6 +127,9 @@ def main() -> None:
     with (arguments.out / "model.safetensors").open("wb") as file:
         data = file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(data + end)
+        for entry in header.values():
+            file.seek(data + entry["data_offsets"][0])
+            file.write(b"\x01")
         for start, stop in random:
             file.seek(data + start)
             for offset in range(start, stop, len(noise)):
