@@ -183,7 +183,9 @@ def parse_arguments() -> argparse.Namespace:
         "--llama-cpp", type=abspath, metavar="PROGRAM", help="llama.cpp's; the faster peer counts"
     )
     for form, theirs in PEER_FORMATS.items():
-        parser.add_argument(f"--{form}", type=abspath, metavar="GGUF", help=f"the peer runs {theirs}")
+        parser.add_argument(
+            f"--{form}", type=abspath, metavar="GGUF", help=f"the peer runs {theirs}"
+        )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to run")
     parser.add_argument("--pairs", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--threads", type=int, default=2, help="default: %(default)s")

@@ -90,7 +90,7 @@ nlohmann::json time_layers() {
   const CudaBuffer residual(context, BufferKind::kResidual, kHidden);
   const CudaBuffer next(context, BufferKind::kMatrixInput, kHidden);
   const DeviceMemory ones = context.copy_of(std::vector(kHidden, 1.0F));
-  const RmsNorm norm = {ones.data<float>(), 1e-6F};
+  const NormView norm = {.weight = ones.data<float>(), .eps = 1e-6F};
   in.write(kHidden,
            random_weight("x", Role::kVector, kMaxTokens, kHidden, DType::kBf16, 1).read_floats());
 

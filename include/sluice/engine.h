@@ -13,6 +13,7 @@
 
 #include "sluice/error.h"
 #include "sluice/export.h"
+#include "sluice/image.h"
 #include "sluice/options.h"
 
 namespace sluice {
@@ -38,6 +39,7 @@ struct Request {
   std::vector<Token> grammar_triggers = {};
   // Requests share a cached prefix only if their salts are equal.
   uint64_t cache_salt = 0;
+  std::vector<PromptImage> images = {};  // in the order of their offsets
 };
 
 struct Logprobs {
@@ -75,6 +77,7 @@ struct EngineStats {
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
+  int64_t encoded_images = 0;
   int64_t drafted_tokens = 0;
   int64_t accepted_tokens = 0;  // of those
   // KV pages and state slots: all, those that sequences hold, and those that only the cache does.
@@ -141,7 +144,8 @@ class SLUICE_API Engine {
   // The logits after each token: [tokens, vocab_size]. `poll` is called several times a second
   // during the wait, and may throw to give up.
   std::vector<float> logits(const std::vector<Token>& tokens,
-                            const std::function<void()>& poll = {});
+                            const std::function<void()>& poll = {},
+                            const std::vector<PromptImage>& images = {});
   // Tokens routed to each expert since loading, on all ranks: [MoE layers, experts].
   std::vector<std::vector<int64_t>> expert_load();
 

@@ -53,6 +53,9 @@ struct EngineOptions {
   bool async_scheduling = true;
   // If false, an Ascend NPU runs only CANN's operators, and does not even try sluice's kernels.
   bool custom_kernels = true;
+
+  bool language_model_only = false;     // leaves the vision tower out
+  std::optional<int> max_image_pixels;  // of one image, as the tower takes it
 };
 
 inline constexpr int kMaxLogprobs = 20;

@@ -12,6 +12,8 @@ from sluice import _core
 from sluice.errors import DeviceError, RequestError
 from sluice.generation import PlainPrompt, RequestState, run_requests
 from sluice.locate import locate_model
+from sluice.multimodal.loader import ImageLoader
+from sluice.multimodal.sources import MediaAccess
 from sluice.options import EngineOptions, SamplingParams, core_options
 from sluice.outputs import CompletionOutput, RequestOutput
 from sluice.progress import loading_bar
@@ -40,6 +42,7 @@ class LLM:
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
             self._engine = _core.Engine(os.fspath(path), native_options, progress)
+        self._text.images = ImageLoader(self.plan, MediaAccess(is_trusted=True))
         for warning in self.plan["warnings"]:
             logging.getLogger(__name__).warning("%s", warning)
 

@@ -52,6 +52,7 @@ class RequestState:
         matcher = None
         if isinstance(prompt, ChatPrompt):
             parser = RawTextParser(text.require_tokenizer(), prompt, stops, eos_token_ids)
+            self.request.images = text.load_images(prompt)
             self.request.thinking = prompt.thinking(budget=None)
             if prompt.strict_tools:
                 matcher = text.grammar(prompt, StrictCalls(prompt.strict_tools)).start()

@@ -38,6 +38,8 @@ class EngineOptions(TypedDict, total=False):
     overlap_launches: bool | None
     async_scheduling: bool | None
     custom_kernels: bool | None
+    language_model_only: bool | None
+    max_image_pixels: int | None
     revision: str | None
     hub: str | None
 

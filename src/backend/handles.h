@@ -32,15 +32,17 @@ constexpr bool has_row_per_output(BufferKind kind) {
 }
 
 // Activations: [rows, columns]. An op sets the width of the buffer that it writes, up to the one
-// that the buffer was made for. Both methods wait for queued work.
+// that the buffer was made for. Its methods wait for queued work.
 struct Buffer : Handle {
   // Copies whole rows out, as many as fill `values`.
   virtual void read(int first_row, std::span<float> values) const = 0;
   // Sets the first rows, each `cols` wide.
   virtual void write(int cols, std::span<const float> values) = 0;
+  // Replaces whole rows of a residual.
+  virtual void overwrite(int first_row, std::span<const float> values) = 0;
 };
 
-struct Norm : Handle {};        // an RMS norm's weight and epsilon
+struct Norm : Handle {};        // a norm's weight, bias and epsilon
 struct Linear : Handle {};      // packed matrices that share an input
 struct Attention : Handle {};   // one layer's q and k norms, and its pool of KV pages
 struct GatedDelta : Handle {};  // one layer's convolution, gates and norm, and its pool of states

@@ -8,6 +8,8 @@
 
 namespace sluice {
 
+enum class Gelu { kExact, kTanh };
+
 // The model's arithmetic, apart from the experts. An op depends only on its arguments, and may be
 // queued. backend/reference specifies each. A row that is not finite harms no other sequence.
 class Ops {
@@ -18,6 +20,7 @@ class Ops {
   // `format`.
   virtual Owned<Buffer> make_buffer(BufferKind kind, int max_cols) = 0;
   virtual Owned<Routing> make_routing(const MoeSpec& spec) = 0;
+  // A layer norm if the weight has a bias, which `gather_norm` cannot take; or else an RMS norm.
   virtual Owned<Norm> load_norm(const Weight& weight, float eps) = 0;
   // The outputs of the parts stand side by side. Their formats may differ.
   virtual Owned<Linear> load_linear(std::span<const Weight> parts) = 0;
@@ -59,10 +62,11 @@ class Ops {
   // The same product as a branch.
   virtual void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
                           const ResidualAdd& add) = 0;
+  virtual void gelu(const ForwardBatch& batch, Gelu form, const Buffer& projected, Buffer& out) = 0;
   // Each of the next three may overwrite `projected`.
   // out = silu(gate) * up, from rows of [gate | up].
   virtual void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) = 0;
-  // Norms, RoPE, the KV write, causal attention and the output gate. With `only_outputs`, the rows
+  // Norms, RoPE, the KV write, attention and the output gate. With `only_outputs`, the rows
   // of `out` that are not outputs may be left undefined.
   virtual void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected,
                          bool only_outputs, Buffer& out) = 0;

@@ -98,13 +98,14 @@ class ClosableEngine {
     return engine->submit(std::move(requests), on_output);
   }
 
-  nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens) const {
+  nb::ndarray<nb::numpy, float, nb::ndim<2>> logits(const std::vector<Token>& tokens,
+                                                    const std::vector<PromptImage>& images) const {
     const auto engine = open();
     const size_t columns = engine->vocab_size();
     auto values = std::make_unique<std::vector<float>>();
     {
       const nb::gil_scoped_release unlocked;
-      *values = engine->logits(tokens, check_signals);
+      *values = engine->logits(tokens, check_signals, images);
     }
     float* data = values->data();
     const nb::capsule owner(values.release(), [](void* vector) noexcept {
@@ -164,7 +165,9 @@ void bind_options(nb::module_& module) {
       .def_rw("enforce_eager", &EngineOptions::enforce_eager)
       .def_rw("overlap_launches", &EngineOptions::overlap_launches)
       .def_rw("async_scheduling", &EngineOptions::async_scheduling)
-      .def_rw("custom_kernels", &EngineOptions::custom_kernels);
+      .def_rw("custom_kernels", &EngineOptions::custom_kernels)
+      .def_rw("language_model_only", &EngineOptions::language_model_only)
+      .def_rw("max_image_pixels", &EngineOptions::max_image_pixels);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
@@ -201,7 +204,23 @@ void unpickle_logprobs(Logprobs& logprobs, const std::pair<float, nb::bytes>& st
   new (&logprobs) Logprobs{logprob, {top, top + bytes.size() / sizeof(*top)}};
 }
 
+void make_image(Image* image, int width, int height, const nb::bytes& rgb) {
+  const std::span bytes(static_cast<const uint8_t*>(rgb.data()), rgb.size());
+  const nb::gil_scoped_release unlocked;
+  new (image) Image(width, height, {bytes.begin(), bytes.end()});
+}
+
 void bind_requests(nb::module_& module) {
+  nb::class_<Image>(module, "Image")
+      .def("__init__", &make_image, "width"_a, "height"_a, "rgb"_a)
+      .def_prop_ro("width", &Image::width)
+      .def_prop_ro("height", &Image::height);
+
+  nb::class_<PromptImage>(module, "PromptImage")
+      .def(nb::init<int, Image>(), "offset"_a, "image"_a)
+      .def_ro("offset", &PromptImage::offset)
+      .def_ro("image", &PromptImage::image);
+
   nb::class_<Thinking>(module, "Thinking")
       .def(nb::init<Token, Token, bool, std::optional<int>, std::vector<Token>>(), "start"_a,
            "end"_a, "open"_a, "budget"_a.none(), "before_end"_a);
@@ -212,7 +231,8 @@ void bind_requests(nb::module_& module) {
       .def_rw("guided", &Request::guided)
       .def_rw("interactive", &Request::interactive)
       .def_rw("grammar_triggers", &Request::grammar_triggers)
-      .def_rw("cache_salt", &Request::cache_salt);
+      .def_rw("cache_salt", &Request::cache_salt)
+      .def_rw("images", &Request::images);
 
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("logprob", &Logprobs::logprob)
@@ -253,6 +273,7 @@ void bind_stats(nb::module_& module) {
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("generated_tokens", &EngineStats::generated_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("encoded_images", &EngineStats::encoded_images)
       .def_ro("drafted_tokens", &EngineStats::drafted_tokens)
       .def_ro("accepted_tokens", &EngineStats::accepted_tokens)
       .def_ro("pages", &EngineStats::pages)
@@ -294,7 +315,7 @@ void bind_engine(nb::module_& module) {
            "key"_a = 0)
       .def("stats", &ClosableEngine::stats)
       .def("max_model_len", &ClosableEngine::max_model_len)
-      .def("logits", &ClosableEngine::logits, "tokens"_a)
+      .def("logits", &ClosableEngine::logits, "tokens"_a, "images"_a = std::vector<PromptImage>())
       .def("expert_load", &ClosableEngine::expert_load)
       .def("vocab_size", &ClosableEngine::vocab_size)
       .def("plan_json", &ClosableEngine::plan_json)

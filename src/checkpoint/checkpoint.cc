@@ -9,13 +9,16 @@
 #include "checkpoint/config_overrides.h"
 #include "checkpoint/generation_config.h"
 #include "checkpoint/gguf/config.h"
+#include "checkpoint/gguf/mmproj.h"
 #include "checkpoint/gguf/tensors.h"
 #include "checkpoint/gguf/weights.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/model_tensors.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/random_tensors.h"
+#include "checkpoint/rope_config.h"
 #include "checkpoint/stored_tensors.h"
+#include "checkpoint/vision_config.h"
 #include "checkpoint/zeroed_shards.h"
 #include "sluice/error.h"
 
@@ -48,10 +51,35 @@ void check_is_model_folder(const fs::path& folder) {
   }
 }
 
-void describe_random(RandomTensors& tensors, Checkpoint& checkpoint) {
+// Only those who send images need hear of a damaged tower.
+void find_tower(const Fields& config, FunctionRef<VisionWeights()> describe,
+                Checkpoint& checkpoint) {
+  if (!checkpoint.spec.type.starts_with("qwen3_5")) return;
+  try {
+    VisionWeights tower = describe();
+    read_rope_axes(text_config(config), checkpoint.spec.attention);
+    checkpoint.vision = std::move(tower);
+  } catch (const CheckpointError& error) {
+    checkpoint.vision_problem = error.what();
+  }
+}
+
+void find_declared_tower(const Fields& config, const std::optional<fs::path>& folder,
+                         TensorProvider& tensors, Checkpoint& checkpoint) {
+  if (!config.has("vision_config")) return;
+  const auto describe = [&] {
+    VisionSpec spec = read_vision_spec(config.object("vision_config"), checkpoint.spec.hidden_size);
+    if (folder) read_image_processor(*folder, spec);
+    return describe_tower(spec, TowerLayout::kTransformers, tensors);
+  };
+  find_tower(config, describe, checkpoint);
+}
+
+void describe_random(const Fields& config, RandomTensors& tensors, Checkpoint& checkpoint) {
   checkpoint.weights = describe_weights(checkpoint.spec, tensors);
   if (checkpoint.spec.declares_draft_head)
     checkpoint.draft = describe_draft_head(checkpoint.spec, tensors);
+  find_declared_tower(config, {}, tensors, checkpoint);
 }
 
 // What the checkpoint would probably store, from its metadata alone.
@@ -63,7 +91,7 @@ void imply_weights(const Fields& config, const DeclaredQuantization& declared,
                        : name == "float16" ? DType::kF16
                                            : DType::kBf16;
   RandomTensors tensors([floats](const std::string&, Role) { return floats; });
-  describe_random(tensors, checkpoint);
+  describe_random(config, tensors, checkpoint);
   declared.imply_storage(checkpoint.weights);
   checkpoint.estimate = true;
 }
@@ -130,6 +158,7 @@ Checkpoint open_folder(const fs::path& folder, Weights weights,
     tensors.check_all_taken();
     read_samples(checkpoint.weights);
     if (tensors.has("mtp.fc.weight")) find_draft_head(describe_draft_head, tensors, checkpoint);
+    find_declared_tower(config, folder, tensors, checkpoint);
   }
   return checkpoint;
 }
@@ -174,6 +203,9 @@ Checkpoint open_gguf(const fs::path& path, Weights weights,
   }
   if (gguf::has_draft_head(checkpoint.spec, tensors))
     find_draft_head(gguf::describe_draft_head, tensors, checkpoint);
+  find_tower(
+      config, [&] { return gguf::find_tower(path, file, checkpoint.spec.hidden_size); },
+      checkpoint);
   return checkpoint;
 }
 
@@ -197,7 +229,7 @@ Checkpoint random_checkpoint(const std::string& config_json) {
   Checkpoint checkpoint;
   checkpoint.origin.random_config = config_json;
   checkpoint.spec = read_model_spec(Fields(json, ""));
-  describe_random(tensors, checkpoint);
+  describe_random(Fields(json, ""), tensors, checkpoint);
   return checkpoint;
 }
 

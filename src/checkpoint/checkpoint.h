@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/model_weights.h"
+#include "checkpoint/vision_weights.h"
 #include "sluice/options.h"
 #include "spec/model_spec.h"
 
@@ -24,7 +25,9 @@ struct Checkpoint {
   ModelSpec spec;
   ModelWeights weights;
   std::optional<DraftWeights> draft;
-  std::string draft_problem;         // why an MTP head that it has cannot be used
+  std::string draft_problem;  // why an MTP head that it has cannot be used
+  std::optional<VisionWeights> vision;
+  std::string vision_problem;        // the same for a vision tower
   SamplingParams sampling_defaults;  // its `stop_token_ids` are the end-of-sequence tokens
   std::string sampling_reason;
   std::vector<std::string> warnings;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "base/numbers.h"
 
@@ -137,7 +138,7 @@ Weight random_codes(const std::string& name, Role role, int rows, int cols, DTyp
 Weight RandomTensors::take(const std::string& name, const Shape& shape, Role role) {
   constexpr float kResidualGain = 0.25F;
   const auto cols = static_cast<int>(shape.back());
-  const int rows = shape.size() > 1 ? static_cast<int>(shape.front()) : 1;
+  const int rows = std::accumulate(shape.begin(), shape.end() - 1, 1, std::multiplies());
   const auto draw = [&](float deviation, float mean = 0) {
     return random_weight(name, role, rows, cols, dtype_of_(name, role), deviation, mean);
   };

@@ -137,4 +137,14 @@ void read_rope(const Fields& config, bool partial_rotary, int max_positions,
   }
 }
 
+// The axes take turns, until height and width have had their sections.
+void read_rope_axes(const Fields& config, AttentionSpec& attention) {
+  const Fields rope = rope_parameters(config);
+  const std::vector<int> sections =
+      rope.has("mrope_section") ? rope.indices("mrope_section") : std::vector{11, 11, 10};
+  if (sections.size() < 3) rope.refuse("mrope_section", "expected three numbers");
+  for (int pair = 0; pair < std::ssize(attention.rope_frequencies); ++pair)
+    attention.rope_axes.push_back(pair / 3 < sections[pair % 3] ? pair % 3 : 0);
+}
+
 }  // namespace sluice

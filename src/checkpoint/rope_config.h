@@ -16,4 +16,7 @@ void read_rope(const Fields& config, bool partial_rotary, int max_positions,
 // YaRN is switched on to go past the trained context, often without raising `max_positions`.
 double stretched_context(const Fields& config, int max_positions);
 
+// Which frequencies follow an image's rows and columns. Call it after `read_rope`.
+void read_rope_axes(const Fields& config, AttentionSpec& attention);
+
 }  // namespace sluice

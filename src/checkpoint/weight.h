@@ -83,6 +83,8 @@ struct Weight {
   Weight gather_cols(const std::vector<int>& order, int run) const;
   // In BF16, unless it is stored as other floats.
   Weight slice_cols(int first, int count) const;
+  // Each `count` rows of floats become one.
+  Weight join_rows(int count) const;
 };
 
 }  // namespace sluice

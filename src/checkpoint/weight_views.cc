@@ -50,6 +50,19 @@ Weight with_rows(const Weight& whole, int rows, RunAt run_at) {
   return part;
 }
 
+class JoinedRows : public RowSource {
+ public:
+  JoinedRows(const Weight& whole, int joined) : whole_(whole.source), joined_(joined) {}
+
+  void read(int64_t first_row, int count, void* values, float* scales) const override {
+    whole_->read(first_row * joined_, count * joined_, values, scales);
+  }
+
+ private:
+  std::shared_ptr<const RowSource> whole_;
+  int joined_;
+};
+
 // Runs of `run` columns from each of `starts`. `whole` is read in its `format`.
 class GatheredCols : public RowSource {
  public:
@@ -140,6 +153,14 @@ Weight Weight::gather_cols(const std::vector<int>& order, int run) const {
   std::vector<int> starts = order;
   for (int& start : starts) start *= run;
   return with_cols(*this, std::move(starts), run, run % kScaleBlock == 0 && stored_rotation == 0);
+}
+
+Weight Weight::join_rows(int count) const {
+  Weight joined = *this;
+  joined.rows /= count;
+  joined.cols *= count;
+  joined.source = std::make_shared<JoinedRows>(*this, count);
+  return joined;
 }
 
 Weight Weight::slice_cols(int first, int count) const {

@@ -184,6 +184,7 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
   const int batch = std::ranges::max(benchmarks, {}, &BenchmarkOptions::batch).batch;
   options.max_num_batched_tokens = options.max_num_batched_tokens.value_or(
       std::max(device.profile.default_batched_tokens, batch));
+  options.language_model_only = true;
   // Random weights make useless drafts.
   const auto most_drafts =
       std::ranges::max(benchmarks, {}, &BenchmarkOptions::fixed_drafts).fixed_drafts;

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "checkpoint/gguf/ggml_types.h"
 #include "checkpoint/random_tensors.h"
+#include "spec/vision_spec.h"
 
 namespace sluice {
 namespace {
@@ -109,8 +110,10 @@ struct Piece {
 };
 
 // Every ninth row wants logits, and rotary positions fall behind those in the cache.
-void run_step(Backend& backend, const std::vector<Piece>& pieces, Ops::Forward ops) {
+void run_step(Backend& backend, const std::vector<Piece>& pieces, Ops::Forward ops,
+              int stored_keys = 0) {
   Step step;
+  step.stored_keys = stored_keys;
   for (const Piece& piece : pieces) {
     step.add_sequence(std::vector<Token>(piece.rows), piece.first_position, piece.pages,
                       piece.read_slot, piece.writes);
@@ -118,7 +121,8 @@ void run_step(Backend& backend, const std::vector<Piece>& pieces, Ops::Forward o
   for (int row = 0; row < step.rows(); ++row) {
     if (row % 9 == 0) step.output_rows.push_back(row);
     step.tokens[row] = row * 37 % 101;
-    step.rotary_positions[row] = step.positions[row] * 3 / 4;
+    const int position = step.positions[row];
+    step.rotary_positions[row] = {position * 3 / 4, position / 7, position % 7};
     step.hidden_rows.push_back(row * 7 % 20);
   }
   backend.ops->run(step, nullptr, ops);
@@ -139,9 +143,12 @@ OpResult embed_case(Backend& backend, MatrixKind format, int cols) {
   return rows_of(*residual, 101, cols);
 }
 
-OpResult norm_case(Backend& backend, BufferKind kind, int cols) {
-  const auto norm = backend.ops->load_norm(random_vector("norm", cols, 1), 0.01F);
+OpResult norm_case(Backend& backend, BufferKind kind, int cols, bool has_bias) {
+  Weight weight = random_vector("norm", cols, 1);
+  if (has_bias) weight.bias = std::make_shared<Weight>(random_vector("bias", cols, 0));
+  const auto norm = backend.ops->load_norm(weight, 0.01F);
   const auto residual = filled(backend, BufferKind::kResidual, cols, random_rows("x", 20, cols));
+  residual->overwrite(8, random_rows("other", 3, cols));
   const auto out = backend.ops->make_buffer(kind, cols);
   run_rows(backend, 20,
            [&](const ForwardBatch& batch) { backend.ops->norm(batch, *norm, *residual, *out); });
@@ -156,6 +163,14 @@ OpResult gather_norm_case(Backend& backend) {
   run_rows(backend, 5,
            [&](const ForwardBatch& batch) { backend.ops->gather_norm(batch, *norm, *from, *to); });
   return rows_of(*to, 5, kCols);
+}
+
+OpResult gelu_case(Backend& backend, Gelu form) {
+  const auto projected = filled(backend, BufferKind::kProjection, 83, random_rows("x", 9, 83, 2));
+  const auto out = backend.ops->make_buffer(BufferKind::kMatrixInput, 83);
+  run_rows(backend, 9,
+           [&](const ForwardBatch& batch) { backend.ops->gelu(batch, form, *projected, *out); });
+  return rows_of(*out, 9, 83);
 }
 
 OpResult swiglu_case(Backend& backend) {
@@ -247,6 +262,7 @@ OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) 
   for (int j = 0; j < turned_pairs; ++j) {
     spec.rope_frequencies.push_back(
         std::pow(1e-4F, static_cast<float>(j) / static_cast<float>(turned_pairs)));
+    if (spec.output_gate) spec.rope_axes.push_back(j % 3);
   }
   AttentionWeights weights;
   if (spec.qk_norm != QkNorm::kNone) {
@@ -259,6 +275,30 @@ OpResult attention_case(Backend& backend, AttentionSpec spec, int turned_pairs) 
                    [&](const ForwardBatch& batch, Buffer& in, Buffer& out) {
                      backend.ops->attention(batch, *layer, in, false, out);
                    });
+}
+
+// As a vision tower does it: all keys are stored, and then any of the rows see them all.
+OpResult full_attention_case(Backend& backend) {
+  constexpr int kKeys = 150;
+  const AttentionSpec spec = VisionSpec{.hidden_size = 144, .heads = 2}.attention();
+  const auto layer = backend.ops->load_attention(spec, {}, *backend.cache);
+  const auto projected = backend.ops->make_buffer(BufferKind::kProjection, spec.projected_width());
+  const auto out = backend.ops->make_buffer(BufferKind::kMatrixInput, spec.output_width());
+  const auto attend = [&](int first, int rows, int stored_keys) {
+    projected->write(spec.projected_width(),
+                     random_rows(concat("x", rows), rows, spec.projected_width()));
+    const auto op = [&](const ForwardBatch& batch) {
+      backend.ops->attention(batch, *layer, *projected, false, *out);
+    };
+    run_step(backend, {{first, rows, {5, 0, 3}, 0, {}}}, op, stored_keys);
+  };
+  attend(0, kKeys, 0);
+  OpResult result = {.cols = spec.output_width(), .values = {}};
+  for (const auto& [first, rows] : {std::pair(0, 70), std::pair(70, 1), std::pair(71, 79)}) {
+    attend(first, rows, kKeys);
+    append_rows(*out, rows, result);
+  }
+  return result;
 }
 
 OpResult delta_case(Backend& backend, const DeltaSpec& spec) {
@@ -391,8 +431,12 @@ class CaseList {
   }
 
   void add_row_ops() {
-    add("norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67);
-    add("norm of the output rows", activation_limit_, norm_case, BufferKind::kHeadInput, 2048);
+    add("norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67, false);
+    add("norm of the output rows", activation_limit_, norm_case, BufferKind::kHeadInput, 2048,
+        false);
+    add("layer norm", activation_limit_, norm_case, BufferKind::kMatrixInput, 67, true);
+    add("gelu", activation_limit_, gelu_case, Gelu::kExact);
+    add("gelu by tanh", activation_limit_, gelu_case, Gelu::kTanh);
     add("carry", activation_limit_, gather_norm_case);
     add("swiglu", activation_limit_, swiglu_case);
   }
@@ -470,6 +514,7 @@ class CaseList {
     add_attention("gated, heads of 37", 6, 2, 37, 5, QkNorm::kPerHead);
     add_attention("clipped, heads of 128", 2, 2, 128, 64, QkNorm::kWholeProjection);
     add_attention("plain, heads of 64", 9, 3, 64, 32, QkNorm::kNone);
+    add("attention, not causal", 3 * kBf16Rounding, full_attention_case);
 
     const double limit =
         chains_operators_ ? kChainedDeltaRoundings * kBf16Rounding / 2 : 2 * activation_limit_;

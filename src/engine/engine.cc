@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/devices.h"
 #include "base/text.h"
 #include "engine/stream.h"
 #include "executor/rank_group.h"
+#include "plan/vision.h"
 
 namespace sluice {
 namespace {
@@ -19,12 +21,15 @@ void throw_if_stopped(const EngineThread& thread) {
 }  // namespace
 
 struct Engine::Impl {
-  Impl(Checkpoint checkpoint, const EngineOptions& options, const LoadProgress& progress)
+  Impl(const Checkpoint& checkpoint, const EngineOptions& options, const LoadProgress& progress)
       : ranks(checkpoint, options),
         plan(make_plan(checkpoint, ranks.device(), ranks.options())),
-        core(plan, ranks.load(std::move(checkpoint), ranks.options(), plan, progress)),
+        core(plan, ranks.load(checkpoint, ranks.options(), plan, progress)),
         watch(ranks.watch_self(step_deadlines(plan.device))) {
     const ScopedAffinity pinned = ranks.pin_to_own_node();
+    if (plan.vision)
+      core.image_encoder = std::make_unique<ImageEncoder>(make_backend(tower_plan(plan)),
+                                                          checkpoint.vision.value(), plan);
     std::optional<int64_t> max_requests = options.max_queued_requests;
     if (max_requests) *max_requests += int64_t{plan.groups()} * plan.limits.max_sequences;
     thread = std::make_unique<EngineThread>(core, max_requests, &recovery);
@@ -85,11 +90,12 @@ std::vector<Output> Engine::generate(std::vector<Request> requests) {
 }
 
 std::vector<float> Engine::logits(const std::vector<Token>& tokens,
-                                  const std::function<void()>& poll) {
+                                  const std::function<void()>& poll,
+                                  const std::vector<PromptImage>& images) {
   constexpr std::chrono::milliseconds kPollInterval(50);
   std::vector<float> logits;
-  const std::vector states = {
-      std::make_shared<RequestState>(impl_->core.factory.for_scoring(tokens, logits), nullptr)};
+  const std::vector states = {std::make_shared<RequestState>(
+      impl_->core.factory.for_scoring(tokens, logits, images), nullptr)};
   Stream stream(std::make_unique<Stream::Impl>(*impl_->thread, states, impl_->plan));
   while (!stream.done()) {
     try {

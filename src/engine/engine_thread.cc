@@ -144,6 +144,7 @@ void EngineThread::take_arrivals() {
 
 void EngineThread::publish() {
   shared_->stats = core_.scheduler.stats();
+  if (core_.image_encoder) shared_->stats.encoded_images = core_.image_encoder->encoded_images();
   asked_for_masks_.clear();
   std::erase_if(active_, [&](const std::shared_ptr<RequestState>& state) {
     const Sequence& sequence = *state->sequence;

@@ -36,8 +36,9 @@ struct WorkerConfig {
               options.inter_token_latency_ms, options.num_speculative_tokens, options.ep_size,
               options.tp_size, options.moe, options.dispatch_mode, options.dispatch_dtype,
               options.expert_placement, options.enforce_eager, options.overlap_launches,
-              options.async_scheduling, host_cpus, available_bytes, total_bytes, sharing_ranks,
-              numa_nodes, shares_memory, model, plan);
+              options.async_scheduling, options.language_model_only, options.max_image_pixels,
+              host_cpus, available_bytes, total_bytes, sharing_ranks, numa_nodes, shares_memory,
+              model, plan);
   }
 
   CheckpointOrigin origin;

@@ -108,7 +108,9 @@ void Decoder::make_buffers() {
 
 Buffer& Decoder::forward(const Step& step) {
   for (const PageCopy& copy : step.page_copies) cache_.copy(CacheKind::kPage, copy.from, copy.to);
-  ops_.run(step, &graph_keys_[static_cast<int>(step.pass)], [&](const ForwardBatch& batch) {
+  const char* graph_key =
+      step.image_rows.empty() ? &graph_keys_[static_cast<int>(step.pass)] : nullptr;
+  ops_.run(step, graph_key, [&](const ForwardBatch& batch) {
     step.pass == Pass::kModel ? run_model(batch) : run_draft_head(batch);
   });
   return *logits_;
@@ -116,6 +118,12 @@ Buffer& Decoder::forward(const Step& step) {
 
 void Decoder::run_model(ForwardBatch batch) {
   parallel_.embed(batch, *embedding_, spec_.embedding_scale, *residual_);
+  for (const float* given = batch.step.image_embeddings.data();
+       const Slice& rows : batch.step.image_rows) {
+    const size_t values = rows.size * spec_.hidden_size;
+    residual_->overwrite(static_cast<int>(rows.first),
+                         {std::exchange(given, given + values), values});
+  }
   ops_.norm(batch, *layers_.front().mixer_norm, *residual_, *normed_);
   for (size_t next = 1; next < layers_.size(); ++next) {
     mix(batch, layers_[next - 1], /*only_outputs=*/false);

@@ -14,6 +14,7 @@
 #include "plan/sizing.h"
 #include "plan/speculation.h"
 #include "plan/support.h"
+#include "plan/vision.h"
 #include "sluice/error.h"
 #include "spec/step.h"
 
@@ -148,8 +149,14 @@ Plan plan_device(const Device& device, const EngineOptions& options, const RankL
   return plan;
 }
 
+// The parts that a model can run without.
+struct Extras {
+  int image_tokens = 0;
+  bool draft_head = false;
+};
+
 Plan plan_model(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
-                bool affords_head) {
+                const Extras& extras) {
   const Quantize quantize = parse_quantize(options.quantize);
   Plan plan = plan_device(device, options, plan_ranks(checkpoint.spec, device, options), {});
   plan.model_type = checkpoint.spec.type;
@@ -164,7 +171,9 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
   plan_precision(checkpoint, quantize, plan);
   check_support(checkpoint, plan);
   plan_experts(checkpoint.spec, options, plan);
-  plan_speculation(checkpoint, options, affords_head, plan);
+  plan_speculation(checkpoint, options, extras.draft_head, plan);
+  if (extras.image_tokens > 0)
+    plan.vision = plan_vision(checkpoint.vision.value(), device.profile, extras.image_tokens);
   plan_execution(options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;
@@ -176,18 +185,34 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
   return plan_device(device, options, requested_ranks(device, options), limits);
 }
 
-// Speculation that nobody asked for must not cost the model its place, or a useful context.
+// A part that nobody asked for must not cost the model its place, or a useful context.
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
   constexpr int kUsefulContext = 32768;
-  Plan plain = plan_model(checkpoint, device, options, /*affords_head=*/false);
-  if (options.num_speculative_tokens || !checkpoint.draft) return plain;
-  try {
-    Plan drafting = plan_model(checkpoint, device, options, /*affords_head=*/true);
-    const int context = std::min(plain.limits.max_model_len, kUsefulContext);
-    return drafting.limits.max_model_len >= context ? drafting : plain;
-  } catch (const PlanError&) {
-    return plain;
+  const std::vector<int> image_choices = image_token_choices(checkpoint, options);
+  Extras taken;
+  if (options.max_image_pixels && !image_choices.empty()) taken.image_tokens = image_choices[0];
+  Plan plan = plan_model(checkpoint, device, options, taken);
+  // Returns why not, if it cannot.
+  const auto take = [&](const Extras& extras) -> std::string {
+    try {
+      Plan larger = plan_model(checkpoint, device, options, extras);
+      if (larger.limits.max_model_len < std::min(plan.limits.max_model_len, kUsefulContext))
+        return concat("only ", larger.limits.max_model_len, " tokens of context fit");
+      plan = std::move(larger);
+      taken = extras;
+      return "";
+    } catch (const PlanError& error) {
+      return error.what();
+    }
+  };
+  std::string obstacle;
+  for (const int tokens : image_choices) {
+    if (plan.vision) break;
+    if (std::string problem = take({tokens}); !problem.empty()) obstacle = std::move(problem);
   }
+  if (checkpoint.draft && !options.num_speculative_tokens) take({taken.image_tokens, true});
+  explain_vision(checkpoint, options, obstacle, plan);
+  return plan;
 }
 
 Plan make_estimate(const Checkpoint& checkpoint, Device device, const EngineOptions& options) {
@@ -239,6 +264,12 @@ std::string Plan::json() const {
   const char* method = speculation.uses_head ? "mtp" : "lookup";
   json["speculation"] = {{"method", speculation.tokens > 0 ? method : "none"},
                          {"num_speculative_tokens", speculation.tokens}};
+  json["vision"] = {{"enabled", vision.has_value()}};
+  if (vision) {
+    json["vision"].update({{"pixels_per_side", vision->spec.pixels_per_side()},
+                           {"min_pixels", vision->spec.min_pixels},
+                           {"max_pixels", vision->spec.max_pixels}});
+  }
   json["execution"] = {{"graphs", execution.graphs},
                        {"overlap_launches", execution.overlap_launches},
                        {"async_scheduling", execution.async_scheduling}};
@@ -256,10 +287,11 @@ std::string Plan::json() const {
       {"kv_pages", limits.kv_pages},
       {"page_tokens", limits.page_tokens}};
   json["memory"] = {
-      {"weight_bytes", memory.weight_bytes},     {"kv_cache_bytes", memory.kv_cache_bytes},
-      {"state_bytes", memory.state_bytes},       {"activation_bytes", memory.activation_bytes},
-      {"exchange_bytes", memory.exchange_bytes}, {"total_bytes", memory.total_bytes()},
-      {"sharing_ranks", memory.sharing_ranks},   {"available_bytes", device.available_bytes}};
+      {"weight_bytes", memory.weight_bytes},      {"kv_cache_bytes", memory.kv_cache_bytes},
+      {"state_bytes", memory.state_bytes},        {"activation_bytes", memory.activation_bytes},
+      {"exchange_bytes", memory.exchange_bytes},  {"vision_bytes", memory.vision_bytes},
+      {"total_bytes", memory.total_bytes()},      {"sharing_ranks", memory.sharing_ranks},
+      {"available_bytes", device.available_bytes}};
   json["reasons"] = reasons;
   json["warnings"] = warnings;
   return json.dump(2);

@@ -87,6 +87,15 @@ struct Limits {
   int page_tokens = kPageTokens;
 };
 
+// The vision tower, which rank 0 runs on a back end of its own.
+struct VisionPlan {
+  VisionSpec spec;  // with the range of pixels that will be taken
+  std::vector<TensorPlan> tensors;
+  Limits limits;  // in patches
+
+  int max_tokens() const { return spec.max_pixels / spec.pixels_per_token(); }  // of one image
+};
+
 // Of the rank that needs the most.
 struct MemoryPlan {
   int64_t weight_bytes = 0;
@@ -94,10 +103,12 @@ struct MemoryPlan {
   int64_t state_bytes = 0;
   int64_t activation_bytes = 0;
   int64_t exchange_bytes = 0;
-  int sharing_ranks = 1;  // that take this much from the device's `available_bytes`
+  int64_t vision_bytes = 0;  // the tower's weights and working memory, over `sharing_ranks`
+  int sharing_ranks = 1;     // that take this much from the device's `available_bytes`
 
   int64_t total_bytes() const {
-    return weight_bytes + kv_cache_bytes + state_bytes + activation_bytes + exchange_bytes;
+    return weight_bytes + kv_cache_bytes + state_bytes + activation_bytes + exchange_bytes +
+           vision_bytes;
   }
 };
 
@@ -116,6 +127,7 @@ struct Plan {
   std::vector<ModulePlan> modules;
   std::optional<MoePlan> moe;
   SpeculationPlan speculation;
+  std::optional<VisionPlan> vision;
   ExecutionPlan execution;
   StatePlan state;
   Limits limits;

@@ -174,6 +174,7 @@ std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile
 }
 template std::vector<TensorPlan> plan_tensors(const ModelWeights&, const DeviceProfile&, Quantize);
 template std::vector<TensorPlan> plan_tensors(const DraftWeights&, const DeviceProfile&, Quantize);
+template std::vector<TensorPlan> plan_tensors(const VisionWeights&, const DeviceProfile&, Quantize);
 
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan) {
   const DeviceProfile& device = plan.device.profile;

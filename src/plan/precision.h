@@ -15,7 +15,7 @@ Quantize parse_quantize(const std::string& option);
 // What `quantize` makes of a weight, on a device that has every format.
 DType quantized_format(const Weight& weight, Quantize quantize);
 
-// For ModelWeights or DraftWeights.
+// For ModelWeights, DraftWeights or VisionWeights.
 template <typename Weights>
 std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile& device,
                                      Quantize quantize);

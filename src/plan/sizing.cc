@@ -92,6 +92,8 @@ class Sizer {
     plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_, plan_);
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
+    plan_.memory.vision_bytes =
+        stored_vision_bytes(checkpoint_, plan_) / plan_.memory.sharing_ranks;
     fill(cache_budget());
     plan_.memory.kv_cache_bytes = limits_.kv_pages * page_bytes_;
     plan_.memory.state_bytes = state_bytes(limits_.state_slots);
@@ -176,7 +178,8 @@ class Sizer {
   int64_t working_bytes() const {
     const MemoryPlan& memory = plan_.memory;
     const int64_t headroom = kHeadroomBytes + (memory.sharing_ranks - 1) * kWorkerBytes;
-    return memory.activation_bytes + memory.exchange_bytes + headroom / memory.sharing_ranks;
+    return memory.activation_bytes + memory.exchange_bytes + memory.vision_bytes +
+           headroom / memory.sharing_ranks;
   }
 
   // The most that a rank's caches may take.

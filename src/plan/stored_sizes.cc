@@ -118,4 +118,26 @@ int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan) {
   return layers * bytes;
 }
 
+int64_t stored_vision_bytes(const Checkpoint& checkpoint, const Plan& plan) {
+  if (!plan.vision || !checkpoint.vision) return 0;
+  const auto& [spec, tensors, limits] = *plan.vision;
+  const DeviceProfile& device = plan.device.profile;
+  VisionWeights weights = *checkpoint.vision;
+  assign_formats(tensors, weights);
+  int64_t bytes = 0;
+  weights.for_each([&](const Weight& weight) { bytes += padded_bytes(plan, weight); });
+
+  const int64_t key_dim = device.stored_head_dim(spec.attention().head_dim);
+  const int64_t value_dim = round_up<int64_t>(key_dim, device.value_dim_granule);
+  const int64_t patch_bytes = int64_t{4} * spec.hidden_size +
+                              spec.heads * (key_dim + value_dim) * dtype_bytes(plan.state.kv_dtype);
+  bytes += limits.max_model_len * patch_bytes;
+  // A chunk's input, projection, activation and encoded input.
+  bytes += int64_t{4} * limits.max_batched_tokens * spec.widest_row() * 4;
+  // The embeddings of the image in hand and of those in the cache are on the host.
+  if (device.uses_host_memory)
+    bytes += int64_t{2} * plan.vision->max_tokens() * spec.out_hidden_size * 4;
+  return bytes;
+}
+
 }  // namespace sluice

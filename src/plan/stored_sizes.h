@@ -13,4 +13,7 @@ int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan);
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan);
 int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan);
 
+// The tower's weights, its working memory, and the embeddings that are kept.
+int64_t stored_vision_bytes(const Checkpoint& checkpoint, const Plan& plan);
+
 }  // namespace sluice

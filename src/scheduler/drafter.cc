@@ -24,10 +24,10 @@ int likely_vocabulary(std::span<const Token> tokens) {
 }
 
 // A chain stops before the end of thinking or a grammar's trigger, so that one set of rules samples
-// all of its rows.
+// all of its rows. kNoToken and the tokens of images end it too.
 bool add_draft(Sequence& sequence, Token token) {
   const bool ends_thinking = sequence.is_thinking() && token == sequence.thinking->end;
-  if (token == kNoToken || ends_thinking || sequence.is_trigger(token)) return false;
+  if (token < 0 || ends_thinking || sequence.is_trigger(token)) return false;
   sequence.tokens.push_back(token);
   ++sequence.drafted;
   return true;
@@ -38,6 +38,7 @@ void add_rows(const Sequence& sequence, int first_position, int rows, int hidden
   if (rows <= 0) return;
   step.add_sequence(std::span(sequence.tokens).subspan(first_position + 1, rows), first_position,
                     sequence.pages);
+  sequence.images.add_to_step(step, /*shift=*/1);
   for (int row = 0; row < rows; ++row) step.hidden_rows.push_back(hidden_row + row);
 }
 

@@ -111,7 +111,9 @@ LogitsRequest& request_sample(const Sequence& sequence, int position, Step& step
   // The MTP head drafts before the grammar has seen the latest token.
   if (sequence.needs_mask() && step.pass == Pass::kModel)
     sampling.allowed = sequence.mask_after(position + 1 - sequence.length());
-  return step.add_logits_request(sampling);
+  LogitsRequest& request = step.add_logits_request(sampling);
+  sequence.images.restore_placeholders(0, std::span(step.token_lists).last(request.history.size));
+  return request;
 }
 
 void request_logits(const ScheduledSequence& scheduled, Step& step) {
@@ -129,7 +131,9 @@ void request_logits(const ScheduledSequence& scheduled, Step& step) {
     if (!is_scored(sequence, position)) continue;
     request.returns_logits = !sequence.logits.empty();
     request.top_logprobs = sequence.prompt_logprobs.top_logprobs;
-    if (!request.returns_logits) request.forced_token = sequence.tokens[position + 1];
+    if (request.returns_logits) continue;
+    request.forced_token = sequence.tokens[position + 1];
+    sequence.images.restore_placeholders(position + 1, {&request.forced_token, 1});
   }
 }
 

@@ -52,6 +52,7 @@ void RankScheduler::schedule(int paced_rows, bool is_paced, Step& step) {
   step.clear();
   batch_.clear();
   prompts_.clear();
+  wanted_images_.clear();
   budget_ = {limits_.max_batched_tokens, limits_.max_outputs};
 
   share_among_submissions();
@@ -80,6 +81,7 @@ bool RankScheduler::schedule_ahead(Step& step) {
     const StateWrite write = {position, new_slot != kNoSlot ? new_slot : sequence.slot};
     scheduled.slot_ahead = write.slot;
     step.add_sequence({&kPendingToken, 1}, position, sequence.pages, sequence.slot, {&write, 1});
+    sequence.images.add_to_step(step);
     request_logits_ahead(sequence, step);
   }
   return true;
@@ -136,7 +138,8 @@ void RankScheduler::admit_waiting(std::vector<PageCopy>& page_copies) {
     Sequence& sequence = **entry;
     if (sequence.awaits_mask()) continue;
     const PrefixCache::Match match = cache_.find(sequence.key(), sequence.first_output());
-    if (waits_for_shared_prefix(sequence, match.resumable)) {
+    if (waits_for_shared_prefix(sequence, match.resumable) ||
+        ready_rows(sequence, match.resumable) == 0) {
       ++passed_over;
       continue;
     }
@@ -201,11 +204,26 @@ void RankScheduler::schedule_prompts(int budget, int paced_rows) {
   }
 }
 
+// Those from `position` up to the first image that is yet to be encoded, which it asks for.
+int RankScheduler::ready_rows(Sequence& sequence, int position) {
+  SequenceImage* missing = sequence.images.first_missing(position);
+  if (missing == nullptr) return sequence.length() - position;
+  const int rows = std::max(0, missing->offset - position);
+  // Only what the next step could reach, so that a sequence holds few embeddings at a time.
+  if (rows < limits_.max_batched_tokens) wanted_images_.push_back(missing);
+  return rows;
+}
+
+void RankScheduler::take_wanted_images(std::vector<SequenceImage*>& images) {
+  std::ranges::copy(wanted_images_, std::back_inserter(images));
+  wanted_images_.clear();
+}
+
 // Returns how many it gave.
 int RankScheduler::give_rows(Sequence& sequence, int limit) {
   const int before_outputs = std::max(0, sequence.first_output() - sequence.computed);
-  const int rows =
-      std::min({sequence.pending(), limit, budget_.rows, before_outputs + budget_.outputs});
+  const int rows = std::min({ready_rows(sequence, sequence.computed), limit, budget_.rows,
+                             before_outputs + budget_.outputs});
   if (rows == 0 || budget_.outputs == 0) return 0;
   const int outputs = std::max(1, rows - before_outputs);
   batch_.push_back({&sequence, rows, outputs});
@@ -229,6 +247,7 @@ void RankScheduler::append_to_step(const ScheduledSequence& scheduled, Step& ste
   state_writes_.push_back({end - 1, sequence.slot});
   step.add_sequence(std::span(sequence.tokens).subspan(sequence.computed, scheduled.rows),
                     sequence.computed, sequence.pages, sequence.read_slot, state_writes_);
+  sequence.images.add_to_step(step);
   request_logits(scheduled, step);
 }
 
@@ -240,6 +259,7 @@ void RankScheduler::complete() {
     const int rows = failed ? 0 : scheduled.kept_rows();
     totals_.computed_tokens += scheduled.rows;
     if (!failed) cache_.advance(sequence, rows);
+    sequence.images.release_before(sequence.computed);
     sequence.lost_steps.note_computed(sequence.computed);
     drafter_.roll_back(scheduled, rows);
     for (; snapshot != new_snapshots_.end() && snapshot->sequence == &sequence; ++snapshot) {
@@ -278,6 +298,7 @@ void RankScheduler::drop_caches() {
   }
   waiting_.splice(waiting_.begin(), running_);
   batch_.clear();
+  wanted_images_.clear();
   new_snapshots_.clear();
   cache_ = PrefixCache(limits_);
 }

@@ -44,6 +44,9 @@ class RankScheduler {
   // These two are of the latest step.
   std::span<const ScheduledSequence> batch() const { return batch_; }
   int prompt_rows() const { return prompt_rows_; }
+  // Adds the images that sequences waited for in the latest step. They last until the next call
+  // that frees sequences.
+  void take_wanted_images(std::vector<SequenceImage*>& images);
   Drafter& drafter() { return drafter_; }
   void add_stats_to(EngineStats& stats) const;
 
@@ -63,6 +66,7 @@ class RankScheduler {
   bool waits_for_shared_prefix(const Sequence& sequence, int resumable);
   void note_start(Sequence& sequence, const PrefixCache::Match& match);
   void schedule_prompts(int budget, int paced_rows);
+  int ready_rows(Sequence& sequence, int position);
   int give_rows(Sequence& sequence, int limit);
   void append_to_step(const ScheduledSequence& scheduled, Step& step);
 
@@ -76,6 +80,7 @@ class RankScheduler {
 
   std::vector<ScheduledSequence> batch_;
   std::vector<Sequence*> prompts_;
+  std::vector<SequenceImage*> wanted_images_;
   std::vector<NewSnapshot> new_snapshots_;  // in the order of the batch
   std::vector<StateWrite> state_writes_;    // of one sequence
   TokenBudget budget_;

@@ -108,6 +108,12 @@ std::span<const Step> Scheduler::update(std::span<const Samples> samples) {
   return {};
 }
 
+std::vector<SequenceImage*> Scheduler::take_wanted_images() {
+  std::vector<SequenceImage*> images;
+  for (RankScheduler& rank : ranks_) rank.take_wanted_images(images);
+  return images;
+}
+
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.waiting = static_cast<int>(held_back_.size());

@@ -33,6 +33,9 @@ class Scheduler {
   // Returns the steps of the MTP head that must follow, if any.
   std::span<const Step> update(std::span<const Samples> samples);
 
+  // Those whose embeddings sequences are waiting for. Call it at the end of an iteration.
+  std::vector<SequenceImage*> take_wanted_images();
+
   bool idle() const { return std::ranges::all_of(ranks_, &RankScheduler::idle); }
   const std::deque<RankScheduler>& ranks() const { return ranks_; }
   Speculator& speculator() { return speculator_; }

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "cache/prefix_cache.h"
 #include "scheduler/draft_budget.h"
+#include "scheduler/images.h"
 #include "scheduler/lost_steps.h"
 #include "sluice/engine.h"
 #include "spec/step.h"
@@ -26,7 +27,8 @@ struct LogprobTable {
   std::vector<TokenLogprob> entries;
 };
 
-// One request, from its arrival to its end. All its memory is reserved when it is made.
+// One request, from its arrival to its end. But for the embeddings of images, all its memory is
+// reserved when it is made.
 struct Sequence : SequenceCache {
   bool finished() const { return finish_reason != FinishReason::kNone; }
   // Between steps. Finishes it if it has been cancelled, and returns whether it can be freed.
@@ -72,6 +74,7 @@ struct Sequence : SequenceCache {
   // Its progress, which belongs to the thread that steps. `tokens` is the prompt, then the output.
   std::vector<BranchPoint> branch_points;  // in order of length
   std::optional<Thinking> thinking;        // `open` and `budget` as they stand
+  SequenceImages images;
   Acceptance acceptance;
   LostSteps lost_steps;
   int scored = 0;

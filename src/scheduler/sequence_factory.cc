@@ -61,6 +61,12 @@ std::unique_ptr<Sequence> SequenceFactory::start(std::vector<Token> prompt, int 
   return sequence;
 }
 
+void SequenceFactory::add_images(std::span<const PromptImage> images, Sequence& sequence) const {
+  if (images.empty()) return;
+  if (!vision_) throw RequestError("the prompt has an image, but " + vision_reason_);
+  sequence.images = SequenceImages(*vision_, images, sequence.cache_salt, sequence.tokens);
+}
+
 SamplingSettings SequenceFactory::resolve_sampling(const SamplingParams& params) const {
   const auto resolve = [&](auto field, auto neutral) {
     return (params.*field).value_or((defaults_.*field).value_or(neutral));
@@ -142,6 +148,7 @@ std::unique_ptr<Sequence> SequenceFactory::for_generation(Request request) const
   sequence->grammar_triggers = std::move(request.grammar_triggers);
   std::ranges::sort(sequence->grammar_triggers);
   sequence->cache_salt = request.cache_salt;
+  add_images(request.images, *sequence);
 
   if (params.prompt_logprobs) sequence->rows_to_score = sequence->prompt_length - 1;
   reserve_logprobs(sequence->prompt_logprobs, "prompt_logprobs", params.prompt_logprobs,
@@ -159,8 +166,10 @@ std::unique_ptr<Sequence> SequenceFactory::for_generation(Request request) const
 }
 
 std::unique_ptr<Sequence> SequenceFactory::for_scoring(std::vector<Token> tokens,
-                                                       std::vector<float>& logits) const {
+                                                       std::vector<float>& logits,
+                                                       std::span<const PromptImage> images) const {
   auto sequence = start(std::move(tokens), 0, 0);
+  add_images(images, *sequence);
   const int64_t count = int64_t{sequence->length()} * vocab_size_;
   const int64_t bytes = count * dtype_bytes(DType::kF32);
   if (const int64_t available = available_memory(); bytes > available) {

@@ -19,7 +19,10 @@ struct AttentionSpec {
   float score_scale = 0;
   // Value j of a head pairs with value j + n, for n frequencies; the values past 2n do not turn.
   std::vector<float> rope_frequencies;
-  float rope_scale = 1;  // multiplies cosine and sine
+  std::vector<int> rope_axes;  // of the RotaryPosition, for each frequency; empty if all are 0
+  float rope_scale = 1;        // multiplies cosine and sine
+
+  int rope_axis(size_t pair) const { return rope_axes.empty() ? 0 : rope_axes[pair]; }
 
   // A projected row is [heads x (query, gate if any) | keys | values].
   int query_stride() const { return output_gate ? 2 * head_dim : head_dim; }

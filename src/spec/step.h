@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -18,6 +19,9 @@ inline constexpr int kDeltaWindowTokens = 8;
 // In a step that runs ahead, the token of row i and the end of its history: whatever the device
 // samples for output i of the step before.
 inline constexpr Token kPendingToken = -2;
+
+// Time, height and width. For text, all three are equal.
+using RotaryPosition = std::array<int32_t, 3>;
 
 // A run of one of a step's arrays.
 struct Slice {
@@ -80,6 +84,7 @@ enum class Pass {
 struct Step {
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
+  int last_key(int row) const { return stored_keys > 0 ? stored_keys - 1 : positions[row]; }
   // Entry i holds positions from i times the size of a page.
   std::span<const int32_t> pages_of(const StepSequence& sequence) const {
     return sequence.pages.of(page_tables);
@@ -103,7 +108,8 @@ struct Step {
     for (const Token token : row_tokens) {
       tokens.push_back(token);
       positions.push_back(first_position);
-      rotary_positions.push_back(first_position++);
+      rotary_positions.push_back({first_position, first_position, first_position});
+      ++first_position;
     }
   }
 
@@ -122,7 +128,7 @@ struct Step {
       (visit(arrays), ...);
     }(step.tokens, step.positions, step.rotary_positions, step.hidden_rows, step.sequences,
       step.page_copies, step.output_rows, step.logits_requests, step.page_tables, step.state_writes,
-      step.token_lists, step.biases, step.masks);
+      step.token_lists, step.biases, step.masks, step.image_rows, step.image_embeddings);
   }
   void clear() {
     for_each_array(*this, [](auto& array) { array.clear(); });
@@ -134,16 +140,21 @@ struct Step {
 
   int draft_vocabulary = INT32_MAX;  // the MTP head need not score the tokens from this one on
 
+  // If not 0, attention is not causal: it stores nothing, and every row sees this many stored keys.
+  int stored_keys = 0;
+
   // For each row.
   std::vector<Token> tokens;
-  std::vector<int32_t> positions;         // in the cache
-  std::vector<int32_t> rotary_positions;  // for RoPE
-  std::vector<int32_t> hidden_rows;       // for the MTP head: the source row in the earlier pass
+  std::vector<int32_t> positions;  // in the cache
+  std::vector<RotaryPosition> rotary_positions;
+  std::vector<int32_t> hidden_rows;  // for the MTP head: the source row in the earlier pass
 
   std::vector<StepSequence> sequences;
   std::vector<PageCopy> page_copies;           // made in this order, before the pass
   std::vector<int32_t> output_rows;            // the rows that want logits, ascending
   std::vector<LogitsRequest> logits_requests;  // for each of those
+  std::vector<Slice> image_rows;               // runs of rows whose tokens are only placeholders
+  std::vector<float> image_embeddings;         // [those rows, hidden]
 
   // What the slices index.
   std::vector<int32_t> page_tables;

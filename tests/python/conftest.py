@@ -14,6 +14,7 @@ from sluice.locate import plan_model
 from synthetic.configs import tiny_config
 from synthetic.storage import Layout, write_json, write_model
 from synthetic.text import write_text_files
+from synthetic.vision import write_vision_model
 from synthetic.weights import random_tensors
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300)
@@ -88,6 +89,11 @@ def make_model(tmp_path_factory):
 def model(make_model):
     """A Qwen3.5 MoE checkpoint that no test may change."""
     return make_model(layout=Layout(nested=True, stacked=True, shards=2))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return write_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="module")

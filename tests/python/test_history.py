@@ -100,7 +100,7 @@ def test_no_user_turn(kind):
         ([calling({}) | {"role": "user"}], None, None, "tool_calls belong"),
         ([say("assistant", "", reasoning=[1])], None, None, "reasoning must be a string"),
         ([say("user", 5)], None, None, r"messages\[0\].content"),
-        ([say("user", [{"type": "image", "text": "a"}])], None, None, "'image'"),
+        ([say("user", [{"type": "image", "text": "a"}])], None, None, "only text"),
         ([*HI, say("user", "\ud83e")], None, None, r"messages\[1\] is not valid Unicode"),
         (HI, TOOLS, None, "takes none"),
         (HI, [5], None, r"tools\[0\]"),

@@ -12,6 +12,7 @@ from sluice.cli.values import parse_strings
 from sluice.cli.vllm_flags import translate
 from sluice.errors import PlanError
 from sluice.files import read_text
+from sluice.multimodal.sources import MediaAccess
 from sluice.options import EngineOptions
 
 _KEY_VARIABLES = ("SLUICE_API_KEY", "VLLM_API_KEY")
@@ -25,6 +26,8 @@ ACCESS_FLAGS = FlagGroup(
         "allowed_methods": (list[str], "The methods that those pages may use. By default, all."),
         "allowed_headers": (list[str], "The headers that they may send. By default, all."),
         "allow_credentials": (bool, "Let them send cookies and client certificates."),
+        "allowed_local_media_path": (Path, "A folder whose images requests may name."),
+        "allowed_media_domains": (list[str], "The hosts from which images may be fetched."),
     },
 )
 
@@ -69,7 +72,7 @@ def serve(
     ] = None,
     images: Annotated[
         Literal["refuse", "placeholder"],
-        typer.Option(help="Refuse requests with images, or put a note in place of each."),
+        typer.Option(help="Refuse what the model cannot see, or put a note in its place."),
     ] = "refuse",
     max_queued_requests: Annotated[
         int, typer.Option(min=0, max=1 << 20, help="Sequences that may wait; more get a 429.")
@@ -114,6 +117,8 @@ def serve(
         allow_credentials=access.get("allow_credentials", False),
         tls=tls_context(**tls),
         image_placeholders=images == "placeholder",
+        media_access=_media_access(access),
+        media_limits=vllm.media_limits,
         sampling=vllm.sampling | sampling,
         max_tokens_cap=vllm.max_tokens_cap,
         checkpoint_limits_tokens=vllm.checkpoint_limits_tokens,
@@ -135,6 +140,17 @@ def _api_keys(flags: list[str] | None) -> list[str]:
     if not all(map(str.strip, keys)):
         raise PlanError(f"{source} is empty")
     return [key.strip() for key in keys]
+
+
+def _media_access(flags: dict[str, Any]) -> MediaAccess:
+    folder = flags.get("allowed_local_media_path")
+    if folder is not None and not folder.is_dir():
+        raise PlanError(f"--allowed-local-media-path: {folder} is not a folder")
+    domains = [domain.lower() for domain in _strings(flags, "allowed_media_domains", [])]
+    for domain in domains:
+        if "/" in domain or "*" in domain or domain.count(":") == 1:
+            raise PlanError(f"--allowed-media-domains: {domain!r} is not a name like example.com")
+    return MediaAccess(folder and folder.resolve(), domains)
 
 
 def _template(given: str | None) -> str | None:

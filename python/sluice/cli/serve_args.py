@@ -25,6 +25,7 @@ _LISTS = (
     "--allowed-hosts",
     "--allowed-methods",
     "--allowed-headers",
+    "--allowed-media-domains",
 )
 
 

@@ -14,7 +14,7 @@ _TRANSLATED = """
     data-parallel-size= data-parallel-size-local= enable-expert-parallel kv-cache-memory-bytes=
     speculative-config= spec-method= spec-model= spec-tokens= generation-config=
     override-generation-config= rope-scaling= rope-theta= tokenizer= tokenizer-revision=
-    hf-config-path= download-dir= hf-token?
+    hf-config-path= download-dir= hf-token? limit-mm-per-prompt= mm-processor-kwargs=
 """
 
 # These cannot change a reply. The server starts, and logs the reason.
@@ -92,9 +92,8 @@ _IGNORED = {
         allow-deprecated-quantization checkpoint-prepare-on-startup model-share-config=
     """,
     "no code from a checkpoint is run": "trust-remote-code code-revision=",
-    "only text is read; see --images": """
-        language-model-only limit-mm-per-prompt= allowed-local-media-path= allowed-media-domains+
-        media-io-kwargs= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type=
+    "images are decoded, encoded and cached in one way": """
+        media-io-kwargs= mm-processor-cache-gb= mm-processor-cache-type=
         mm-processor-device= disable-mm-preprocessor-cache mm-hasher-algorithm= enable-mm-embeds
         mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-encoder-tp-mode=
         mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=

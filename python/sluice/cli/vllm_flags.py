@@ -39,6 +39,7 @@ class Translation:
     sampling: dict[str, Any] = field(default_factory=dict)
     max_tokens_cap: int | None = None
     checkpoint_limits_tokens: bool = True
+    media_limits: dict[str, int] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -62,6 +63,7 @@ def translate(flags: Sequence[Flag], model: str, engine: EngineOptions) -> Trans
     _translate_rope(values, result)
     _translate_speculation(values, model, result)
     _translate_generation(values, result)
+    _translate_media(values, result)
     return result
 
 
@@ -172,4 +174,23 @@ def _translate_generation(values: dict[str, str], result: Translation) -> None:
         result.notes.append(
             f"In --override-generation-config, {', '.join(unread)} has no meaning here: as in "
             "vLLM, only the settings of sampling and max_new_tokens are read"
+        )
+
+
+def _translate_media(values: dict[str, str], result: Translation) -> None:
+    for kind, limit in (_parsed(values, "--limit-mm-per-prompt", parse_object) or {}).items():
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        if type(count) is not int or count < 0:
+            raise PlanError(f"--limit-mm-per-prompt: {kind} must have a count, not {limit!r}")
+        result.media_limits[kind] = count
+    if result.media_limits.get("image") == result.media_limits.get("video") == 0:
+        result.engine.setdefault("language_model_only", True)
+
+    settings = _parsed(values, "--mm-processor-kwargs", parse_object) or {}
+    if (pixels := settings.pop("max_pixels", None)) is not None:
+        _agree(result.engine.setdefault("max_image_pixels", pixels), pixels, "--max-image-pixels")
+    if settings:
+        result.notes.append(
+            f"In --mm-processor-kwargs, {', '.join(settings)} has no meaning here: only "
+            "max_pixels is read"
         )

@@ -1,8 +1,9 @@
 """One of the GGUF models of a repository."""
 
+import fnmatch
 import os
 from contextlib import closing, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
 from sluice import _core
@@ -33,7 +34,8 @@ class GgufModel:
 
     def download(self, options: _core.EngineOptions) -> Path:
         """Fetches the model's parts, once memory and disk are known to suffice."""
-        self._repository.download(self._parts, [], lambda: check_fits(self._estimate(options)))
+        files = self._parts + ([] if options.language_model_only else self._tower())
+        self._repository.download(files, [], lambda: check_fits(self._estimate(options)))
         return self.path
 
     def download_to_convert(self) -> NoReturn:
@@ -41,6 +43,16 @@ class GgufModel:
             f"{self._repository.id} is a GGUF, which runs as it is; only a safetensors checkpoint "
             "can be converted"
         )
+
+    def _tower(self) -> list[str]:
+        """The first mmproj file where the core will look. By name, BF16 and F16 come first."""
+        own = PurePosixPath(self._parts[0]).parent
+        names = sorted(
+            map(PurePosixPath, fnmatch.filter(self._repository.names(), "*mmproj*.gguf"))
+        )
+        return [
+            str(name) for folder in (own, own.parent) for name in names if name.parent == folder
+        ][:1]
 
     def _estimate(self, options: _core.EngineOptions) -> str:
         """Plans from the headers alone."""

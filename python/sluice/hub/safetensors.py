@@ -24,10 +24,10 @@ _TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.json",
+    "*processor_config.json",
     *TEMPLATE_FILES.values(),
 )
 _OTHER_ENGINES_FILES = (
-    "*processor_config.json",
     "added_tokens.json",
     "merges.txt",
     "vocab.json",
@@ -56,7 +56,7 @@ class SafetensorsModel:
         repository.record_ref(replace=False)
 
     def plan_json(self, options: _core.EngineOptions) -> str:
-        weights = self._weights(_SIDE_FILES)
+        weights = self._weights(_side_files(options))
         self._repository.verify(weights)
         if self._repository.missing(weights):
             return self._estimate(options)
@@ -64,9 +64,8 @@ class SafetensorsModel:
 
     def download(self, options: _core.EngineOptions) -> Path:
         """Fetches what running the model needs, once memory and disk are known to suffice."""
-        self._repository.download(
-            self._weights(_SIDE_FILES), _TEXT_FILES, lambda: check_fits(self._estimate(options))
-        )
+        weights = self._weights(_side_files(options))
+        self._repository.download(weights, _TEXT_FILES, lambda: check_fits(self._estimate(options)))
         return self.path
 
     def download_to_convert(self) -> Path:
@@ -109,6 +108,10 @@ class SafetensorsModel:
                 for path in self.path.glob(pattern):
                     shutil.copy(path, configs)
             return _core.plan_json(configs, options)
+
+
+def _side_files(options: _core.EngineOptions) -> tuple[str, ...]:
+    return _SIDE_FILES if options.language_model_only else _SIDE_FILES + _TOWER_FILES
 
 
 def weight_files(names: Iterable[str]) -> list[str]:

@@ -71,7 +71,11 @@ class ServeContext(Response):
         self.api_key = api_key  # the one that the request matched; empty if the server has none
         self.arrival = time.monotonic()
         self.id = new_id("")
-        self.parsing = ParseState(state.settings.image_placeholders)
+        self.parsing = ParseState(
+            state.settings.image_placeholders,
+            state.images.refusal,
+            dict(state.settings.media_limits),
+        )
         self.notes: dict[str, object] = {}  # for the log
         self.error: ApiError | None = None
         self._handler = handler

@@ -11,6 +11,7 @@ from typing import Any
 
 from sluice import _core
 from sluice.errors import RequestError
+from sluice.multimodal.parts import IMAGE_PARTS, VIDEO_PARTS
 from sluice.options import fill
 from sluice.output_processor import OutputProcessor
 from sluice.server import limits
@@ -70,11 +71,11 @@ class InputProcessor:
         # The server's seed makes a run repeatable, not every reply the same.
         if "seed" in sampling and "seed" not in request.sampling:
             sampling["seed"] = _hash([sampling["seed"], "request", next(self._unseeded_requests)])
+        salt = _hash([api_key, request.cache_salt], self._salt_key)
         if isinstance(request.source, Conversation):
-            inputs = self._chat_inputs(request, request.source, sampling)
+            inputs = self._chat_inputs(request, request.source, sampling, salt)
         else:
             inputs = self._plain_inputs(request, request.source, sampling)
-        salt = _hash([api_key, request.cache_salt], self._salt_key)
         for sequence in inputs.requests:
             sequence.cache_salt = salt
         for processor, prompt in zip(inputs.processors, inputs.prompts, strict=True):
@@ -124,7 +125,7 @@ class InputProcessor:
         return budget and min(budget, self._max_model_len)
 
     def _chat_inputs(
-        self, request: GenerateInput, conversation: Conversation, sampling: Json
+        self, request: GenerateInput, conversation: Conversation, sampling: Json, salt: int
     ) -> EngineInputs:
         prompt = self.chat_prompt(conversation, must_fit=True)
         self._check_fits(len(prompt.token_ids), sampling, conversation.field_name)
@@ -143,6 +144,7 @@ class InputProcessor:
             biases = biases | {opener: _BAN}
         budget = self._thinking_budget(conversation)
         skipped = tokenizer.special_tokens if request.skip_special_tokens else self._eos_tokens
+        images = self._text.load_images(prompt, salt)
 
         inputs = EngineInputs(request.n)
         for params in self._params(request, sampling | {"logit_bias": biases}):
@@ -155,6 +157,7 @@ class InputProcessor:
                 thinking_budget=budget,
             )
             sequence = _core.Request(prompt.token_ids, params)
+            sequence.images = images
             sequence.thinking = prompt.thinking(budget)
             if matcher := grammar.start() if grammar else None:
                 matcher.constrain(sequence)
@@ -274,6 +277,8 @@ def _hash(values: list[object], key: bytes = b"") -> int:
 
 def _characters(value: Any) -> int:
     if isinstance(value, dict):
+        if value.get("type") in IMAGE_PARTS + VIDEO_PARTS and "field" in value:
+            return 0
         return sum(map(len, value)) + sum(map(_characters, value.values()))
     if isinstance(value, list):
         return sum(map(_characters, value))

@@ -21,7 +21,7 @@ class AnswerFormat:
 
 @dataclass(kw_only=True)
 class Conversation:
-    """Messages and tools are in the shape of OpenAI's chat API, and hold only text."""
+    """Messages and tools are in the shape of OpenAI's chat API, and hold text and images."""
 
     messages: list[Json]
     field_name: str = "messages"  # what the protocol calls them, for errors

@@ -134,7 +134,7 @@ def _log_plan(plan: Json, settings: Settings) -> None:
     size = format_parameters(model["parameters"])
     memory = format_bytes(plan["memory"]["total_bytes"])
     logger.info("Loaded %s with %s parameters, in %s", model["type"], size, memory)
-    for section in ("device", "moe", "limits"):
+    for section in ("device", "moe", "vision", "limits"):
         if chosen := [f"{k}={v}" for k, v in plan[section].items() if v is not None]:
             logger.info("Plan for %s: %s", section, " ".join(chosen))
     # The engine takes a filter to mean sampling, even if the checkpoint is greedy.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sluice.multimodal.sources import MediaAccess
 from sluice.server.errors import ApiError
 
 
@@ -15,6 +16,8 @@ class Settings:
     root_path: str = ""
     max_tokens_cap: int | None = None
     image_placeholders: bool = False
+    media_access: MediaAccess = field(default_factory=MediaAccess)
+    media_limits: Mapping[str, int] = field(default_factory=dict)  # images and videos in a prompt
     tokenizer_info: Mapping[str, str] = field(default_factory=dict)  # special tokens, template
 
     api_keys: Sequence[str] = ()

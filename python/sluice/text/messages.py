@@ -88,9 +88,8 @@ def _text(content: object, field: str, part_separator: str) -> str:
     for index, part in enumerate(content):
         text = part.get("text") if isinstance(part, dict) else part
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        # A multimodal template would write a placeholder that no image ever fills.
         if kind not in ("text", "input_text", "output_text"):
-            raise RequestError(f"{field}[{index}] is of type {kind!r}; only text works")
+            raise RequestError(f"{field}[{index}] is of type {kind!r}; only text and images work")
         if not isinstance(text, str):
             raise RequestError(f"{field}[{index}].text must be a string")
         texts.append(text)

@@ -11,7 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sluice import _core
 from sluice.errors import CheckpointError, RequestError
+from sluice.multimodal.parts import MediaParts
 from sluice.text.capabilities import EFFORTS, Effort, TemplateCaps, TemplateProbe, nearest_effort
 from sluice.text.escaping import TokenEscaper
 from sluice.text.gguf_tokenizer import GgufVocabulary
@@ -31,6 +33,7 @@ from sluice.text.tokenizer import Tokenizer
 from sluice.text.tokenizer_config import GgufTokenizerConfig, TokenizerConfig
 
 if TYPE_CHECKING:
+    from sluice.multimodal.loader import ImageLoader
     from sluice.text.grammar.compiler import Compiler
 
 _MAX_CACHED_CAPS = 64
@@ -44,6 +47,8 @@ class TextProcessor:
         self.config, self.tokenizer = _read_folder(model) if model.is_dir() else _read_gguf(model)
         if chat_template is not None:
             self._template = ChatTemplate(self.config, chat_template)
+        self.images: ImageLoader | None = None
+        """Set once the model is planned."""
         self._caps: dict[bytes, TemplateCaps] = {}  # by a hash of what they were probed with
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
@@ -98,7 +103,8 @@ class TextProcessor:
         }
         probe = TemplateProbe(self._template, variables, with_tools=bool(tools))
         caps = self._cached_caps(key, probe)
-        turns = read_messages(messages, caps.part_separator)
+        media = MediaParts(self.images, tokenizer)
+        turns = read_messages(media.take_from(messages), caps.part_separator)
         if tools and not caps.shows_tools:
             raise RequestError("tools were given, but this model's chat template takes none")
         _check_roles(turns, probe)
@@ -118,6 +124,7 @@ class TextProcessor:
         if not text:
             raise RequestError("the chat template gave an empty prompt")
 
+        text = media.spell(text, numbered=bool(variables.get("add_vision_id")))
         shown, tail = escaper.unescape(text), text.rstrip()
         if check_length:
             check_length(shown)
@@ -126,9 +133,11 @@ class TextProcessor:
             start = end = None
         is_thinking = start is not None and (is_thinking or tail.endswith(THINK_START))
         functions = tool_functions(tools)
+        token_ids, images = media.expand(escaper.encode(text))
         return ChatPrompt(
             text=shown,
-            token_ids=escaper.encode(text),
+            token_ids=token_ids,
+            images=images,
             think_start=start,
             think_end=end,
             before_think_end=tokenizer.encode_plain(caps.before_think_end),
@@ -139,6 +148,13 @@ class TextProcessor:
             tools={name: f.get("parameters") or {} for name, f in functions.items()},
             strict_tools={name for name, f in functions.items() if f.get("strict") is True},
         )
+
+    def load_images(self, prompt: ChatPrompt, salt: int = 0) -> list[_core.PromptImage]:
+        """Decodes them, which is slow, so check first that the prompt fits."""
+        if self.images is None:
+            return []
+        load = self.images.load
+        return [_core.PromptImage(offset, load(frames, salt)) for offset, frames in prompt.images]
 
     def grammar(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
         """Compiles a constraint on the answer. Slow, but mostly without the GIL.

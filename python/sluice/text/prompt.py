@@ -1,8 +1,10 @@
 """A rendered conversation, with what it takes to read or constrain the reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sluice import _core
+from sluice.multimodal.parts import Frames
 from sluice.text.tool_calls.formats import CallFormat, ToolSchemas
 
 THINK_START, THINK_END = "<think>", "</think>"
@@ -26,6 +28,8 @@ class ChatPrompt:
     call_format: CallFormat
     tools: ToolSchemas
     strict_tools: set[str]
+    images: Sequence[tuple[int, Frames]] = ()
+    """With the offset of each one's first token."""
 
     def thinking(self, budget: int | None) -> _core.Thinking | None:
         if self.think_start is None or self.think_end is None:

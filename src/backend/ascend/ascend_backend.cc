@@ -36,9 +36,14 @@ struct AscendBuffer : Buffer {
   }
 
   void write(int width, std::span<const float> values) override {
-    context.stream().make_current();
     cols = width;
-    const Tensor written = rows(std::ssize(values) / cols);
+    overwrite(0, values);
+  }
+
+  void overwrite(int first_row, std::span<const float> values) override {
+    context.stream().make_current();
+    const int64_t count = std::ssize(values) / cols;
+    const Tensor written = rows(first_row + count).rows(first_row, count);
     context.launch(aclnn::kCopy, written, context.table(Type::kF32, written.dims, values.data()));
   }
 
@@ -50,6 +55,7 @@ struct AscendBuffer : Buffer {
 
 struct AscendNorm : Norm {
   Tensor weight;
+  Tensor bias;
   float eps = 0;
 };
 
@@ -101,7 +107,10 @@ void apply_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& resid
   write_rows(batch, normed, own(residual).cols, [&](const Tensor& out) {
     Tensor x = rows_of(batch, residual);
     if (out.dims[0] < x.dims[0]) x = select_rows(context, x, context.table(batch.step.output_rows));
-    context.launch(aclnn::kCopy, out, rms_norm(context, x, layer.weight, layer.eps));
+    context.launch(aclnn::kCopy, out,
+                   layer.bias.present()
+                       ? layer_norm(context, x, layer.weight, layer.bias, layer.eps)
+                       : rms_norm(context, x, layer.weight, layer.eps));
   });
 }
 
@@ -127,6 +136,7 @@ class AscendOps : public Ops {
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
     auto norm = std::make_unique<AscendNorm>();
     norm->weight = load_vector(context_.current(), weight);
+    if (weight.bias) norm->bias = load_vector(context_, *weight.bias);
     norm->eps = eps;
     return norm;
   }
@@ -202,6 +212,12 @@ class AscendOps : public Ops {
     if (add.norm != nullptr) apply_norm(batch, *add.norm, add.residual, *add.normed);
   }
 
+  void gelu(const ForwardBatch& batch, Gelu form, const Buffer& projected, Buffer& mixed) override {
+    write_rows(batch, mixed, own(projected).cols, [&](const Tensor& out) {
+      context_.launch(aclnn::kGelu, rows_of(batch, projected), form == Gelu::kTanh ? 1 : 0, out);
+    });
+  }
+
   void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& mixed) override {
     write_rows(batch, mixed, own(projected).cols / 2, [&](const Tensor& out) {
       context_.launch(aclnn::kSwiGlu, rows_of(batch, projected), -1, out);
@@ -209,14 +225,16 @@ class AscendOps : public Ops {
   }
 
   void attention(const ForwardBatch& batch, Attention& attention, Buffer& projected,
-                 bool /*only_outputs*/, Buffer& mixed) override {
+                 bool only_outputs, Buffer& mixed) override {
     auto& layer = static_cast<AscendAttention&>(attention);
     write_rows(
         batch, mixed, layer.spec().output_width(),
         [&](const Tensor& out) {
           auto& tables = static_cast<AscendMetadata*>(batch.metadata)->attention;
           if (!tables) tables.emplace(context_, layer.spec(), batch.step);
-          layer.apply(*tables, rows_of(batch, projected), out);
+          if (batch.step.stored_keys == 0) layer.store(*tables, rows_of(batch, projected));
+          if (!only_outputs || batch.step.outputs() > 0)
+            layer.apply(*tables, rows_of(batch, projected), out);
         },
         /*reads_step=*/true);
   }

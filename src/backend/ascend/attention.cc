@@ -14,7 +14,7 @@ namespace sluice::ascend {
 namespace {
 
 int key_count(const Step& step, const StepSequence& sequence) {
-  return step.positions[sequence.first_row] + sequence.rows;
+  return step.last_key(sequence.first_row + sequence.rows - 1) + 1;
 }
 
 int page_count(const Step& step, const StepSequence& sequence) {
@@ -33,6 +33,7 @@ AttentionTables::Batch make_batch(Context& context, const Step& step,
                                   std::span<const StepSequence> sequences) {
   AttentionTables::Batch batch;
   batch.first_row = sequences.front().first_row;
+  batch.is_causal = sequences.front().rows > 1 && step.stored_keys == 0;
   const int width = page_table_width(step, sequences);
   for (const StepSequence& sequence : sequences) {
     batch.rows += sequence.rows;
@@ -83,8 +84,8 @@ AttentionTables::AttentionTables(Context& context, const AttentionSpec& spec, co
   std::vector<float> second(first.size());
   for (int row = 0; row < step.rows(); ++row) {
     for (int pair = 0; pair < pairs; ++pair) {
-      const float angle =
-          static_cast<float>(step.rotary_positions[row]) * spec.rope_frequencies[pair];
+      const float angle = static_cast<float>(step.rotary_positions[row][spec.rope_axis(pair)]) *
+                          spec.rope_frequencies[pair];
       const int64_t low = 2 * pairs * row + pair;
       first[low] = second[low + pairs] = std::cos(angle) * spec.rope_scale;
       first[low + pairs] = std::sin(angle) * spec.rope_scale;
@@ -154,12 +155,11 @@ void AscendAttention::attend(const AttentionTables::Batch& batch, const Tensor& 
   constexpr int kUnmasked = 0;
   constexpr int kCausalFromTheEnd = 3;
   const int64_t sequences = std::ssize(batch.lengths);
-  const bool decodes = batch.rows == sequences;
   const auto own = [&](const Tensor& all) {
     return all.rows(batch.first_row, batch.rows).split(0, sequences);
   };
-  const Tensor mask = decodes ? Tensor() : causal_mask_;
-  const int masking = decodes ? kUnmasked : kCausalFromTheEnd;
+  const Tensor mask = batch.is_causal ? causal_mask_ : Tensor();
+  const int masking = batch.is_causal ? kCausalFromTheEnd : kUnmasked;
   if (context_.has(feature::kAttentionV5)) {
     context_.launch_patched(aclnn::kAttentionV5, own(queries), {keys_}, {values_}, {}, mask, {},
                             batch.lengths, {}, {}, {}, {}, {}, {}, {}, batch.pages, {}, {}, {}, {},
@@ -175,25 +175,27 @@ void AscendAttention::attend(const AttentionTables::Batch& batch, const Tensor& 
   }
 }
 
-void AscendAttention::apply(const AttentionTables& tables, const Tensor& projected,
-                            const Tensor& out) {
-  const int64_t rows = projected.dims[0];
-  const int dim = spec_.head_dim;
+void AscendAttention::store(const AttentionTables& tables, const Tensor& projected) {
   const auto kv_heads = [&](int first) {
     return projected.cols(first, spec_.kv_width()).split(1, spec_.kv_heads);
   };
-  const auto store = [&](const Tensor& heads, const Tensor& cache) {
+  const auto scatter = [&](const Tensor& heads, const Tensor& cache) {
     context_.launch(aclnn::kScatterRows,
                     cache.reshaped({cache.dims[0] * kNpuPageTokens, cache.dims[2]}),
-                    tables.cache_rows, heads.reshaped({rows, cache.dims[2]}));
+                    tables.cache_rows, heads.reshaped({projected.dims[0], cache.dims[2]}));
   };
+  const Tensor keys = norm_and_clip(kv_heads(spec_.key_offset()), k_norm_);
+  rotate(tables, keys);
+  scatter(keys, keys_);
+  scatter(norm_and_clip(kv_heads(spec_.value_offset()), {}), values_);
+}
+
+void AscendAttention::apply(const AttentionTables& tables, const Tensor& projected,
+                            const Tensor& out) {
+  const int dim = spec_.head_dim;
   const Tensor heads = projected.cols(0, spec_.key_offset()).split(1, spec_.heads);
   const Tensor queries = norm_and_clip(heads.slice(2, 0, dim), q_norm_);
-  const Tensor keys = norm_and_clip(kv_heads(spec_.key_offset()), k_norm_);
   rotate(tables, queries);
-  rotate(tables, keys);
-  store(keys, keys_);
-  store(norm_and_clip(kv_heads(spec_.value_offset()), {}), values_);
 
   const Tensor attended = out.split(1, spec_.heads);
   const Tensor padded = stored_dim_ == dim ? attended : context_.scratch_like(queries);

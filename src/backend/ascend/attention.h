@@ -13,6 +13,7 @@ struct AttentionTables {
   struct Batch {
     int first_row = 0;
     int rows = 0;
+    bool is_causal = false;
     aclnn::Ints lengths;  // the keys of each sequence
     Tensor pages;         // [sequences, pages]
   };
@@ -38,6 +39,8 @@ class AscendAttention : public Attention {
                   CacheStore& cache, Tensor causal_mask);
 
   const AttentionSpec& spec() const { return spec_; }
+  // The keys and values go to their pages, where `apply` finds them.
+  void store(const AttentionTables& tables, const Tensor& projected);
   void apply(const AttentionTables& tables, const Tensor& projected, const Tensor& out);
 
  private:

@@ -29,6 +29,17 @@ Tensor rms_norm(Context& context, const Tensor& x, const Tensor& gamma, float ep
   return out;
 }
 
+Tensor layer_norm(Context& context, const Tensor& x, const Tensor& gamma, const Tensor& beta,
+                  float eps) {
+  const Tensor sums = context.scratch(Type::kF32, {x.dims[0], 1});
+  const Tensor centred = context.scratch_like(x);
+  context.launch(aclnn::kSum, x, {1}, true, Type::kF32, sums);
+  context.launch(aclnn::kAdd, x, sums, {-1 / static_cast<float>(x.dims[1])}, centred);
+  Tensor out = rms_norm(context, centred, gamma, eps);
+  accumulate(context, beta, 1, out);
+  return out;
+}
+
 Tensor select_rows(Context& context, const Tensor& table, const Tensor& indices) {
   Dims dims = table.dims;
   dims[0] = indices.size();

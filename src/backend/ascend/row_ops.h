@@ -20,6 +20,8 @@ Tensor converted(Context& context, const Tensor& tensor, Type type);
 Tensor widened(Context& context, const Tensor& tensor, int64_t width);
 // Over the last axis.
 Tensor rms_norm(Context& context, const Tensor& x, const Tensor& gamma, float eps);
+Tensor layer_norm(Context& context, const Tensor& x, const Tensor& gamma, const Tensor& beta,
+                  float eps);
 Tensor select_rows(Context& context, const Tensor& table, const Tensor& indices);
 // Of [gate | up].
 Tensor swiglu_rows(Context& context, const Tensor& projected);

@@ -44,12 +44,13 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
 void CpuAttention::apply(const Step& step, bool only_outputs, CpuBuffer& projected,
                          CpuBuffer& out) {
   out.cols = spec_.output_width();
-  clear_new_pages(step);
+  const bool stores = step.stored_keys == 0;
+  if (stores) clear_new_pages(step);
   context_.for_each_row(step.rows(), [&](int row, int thread) {
     const auto after = std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row);
     norm_and_rotate(projected.row(row), step.rotary_positions[row],
                     context_.scratch<float>(thread));
-    append(projected.row(row), step.pages_of(*(after - 1)), step.positions[row]);
+    if (stores) append(projected.row(row), step.pages_of(*(after - 1)), step.positions[row]);
   });
   attend(step, only_outputs, projected, out);
 }
@@ -77,7 +78,8 @@ void CpuAttention::clear_new_pages(const Step& step) {
   });
 }
 
-void CpuAttention::norm_and_rotate(float* row, int position, float* scratch) const {
+void CpuAttention::norm_and_rotate(float* row, const RotaryPosition& position,
+                                   float* scratch) const {
   const auto norm = [&](float* values, const std::vector<float>& weight) {
     context_.kernels.rms_norm(values, weight.data(), static_cast<int>(weight.size()),
                               spec_.norm_eps, values);
@@ -100,7 +102,8 @@ void CpuAttention::norm_and_rotate(float* row, int position, float* scratch) con
   float* cosines = scratch;
   float* sines = scratch + pairs;
   for (size_t j = 0; j < pairs; ++j) {
-    const float angle = static_cast<float>(position) * spec_.rope_frequencies[j];
+    const float angle =
+        static_cast<float>(position[spec_.rope_axis(j)]) * spec_.rope_frequencies[j];
     cosines[j] = std::cos(angle) * spec_.rope_scale;
     sines[j] = std::sin(angle) * spec_.rope_scale;
   }
@@ -146,14 +149,14 @@ size_t CpuAttention::cut_into_tiles(const Step& step, bool only_outputs, size_t 
   tiles_.clear();
   for (const StepSequence& sequence : step.sequences) {
     const size_t max_segments =
-        step.positions[sequence.first_row + sequence.rows - 1] / kSegmentTokens + 1;
+        step.last_key(sequence.first_row + sequence.rows - 1) / kSegmentTokens + 1;
     const auto output = std::ranges::lower_bound(step.output_rows, sequence.first_row);
     const int first_output = output == step.output_rows.end() ? step.rows() : *output;
     const int skipped = only_outputs ? first_output - sequence.first_row : 0;
     for (int head = 0; head < spec_.kv_heads; ++head) {
       for (int first = skipped * group; first < sequence.rows * group; first += height) {
         const int rows = std::min(height, sequence.rows * group - first);
-        const int last_position = step.positions[sequence.first_row + (first + rows - 1) / group];
+        const int last_position = step.last_key(sequence.first_row + (first + rows - 1) / group);
         tiles_.push_back(
             {&sequence, head, first, rows, last_position / kSegmentTokens + 1, partials});
         partials += rows * max_segments;
@@ -211,7 +214,7 @@ void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer
     const int head = tile.kv_head * group + (tile.first + i) % group;
     queries[i] = projected.row(row) + head * spec_.query_stride();
     outputs[i] = out.row(row) + head * spec_.head_dim;
-    positions[i] = step.positions[row];
+    positions[i] = step.last_key(row);
   }
   const size_t partial_floats = context_.kernels.attention_partial_floats(spec_.head_dim);
   use({.kv = kv_head(tile.kv_head),

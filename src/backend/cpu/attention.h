@@ -29,7 +29,7 @@ class CpuAttention : public Attention {
 
   KvHead kv_head(int head) const;
   void clear_new_pages(const Step& step);
-  void norm_and_rotate(float* row, int position, float* scratch) const;
+  void norm_and_rotate(float* row, const RotaryPosition& position, float* scratch) const;
   void append(const float* row, std::span<const int32_t> pages, int position);
   // Returns how many partial results the tiles would have if their keys were split.
   size_t cut_into_tiles(const Step& step, bool only_outputs, size_t tallest);

@@ -84,7 +84,10 @@ struct CpuBuffer : Buffer {
   }
   void write(int width, std::span<const float> values) override {
     cols = width;
-    std::ranges::copy(values, row(0));
+    overwrite(0, values);
+  }
+  void overwrite(int first_row, std::span<const float> values) override {
+    std::ranges::copy(values, row(first_row));
   }
 
   BufferKind kind = BufferKind::kResidual;

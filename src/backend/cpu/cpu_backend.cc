@@ -1,7 +1,9 @@
 #include "backend/cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <numbers>
 
 #include "backend/cpu/all_gather.h"
 #include "backend/cpu/attention.h"
@@ -21,6 +23,7 @@ namespace {
 
 struct CpuNorm : Norm {
   std::vector<float> weight;
+  std::vector<float> bias;
   float eps = 0;
 };
 
@@ -34,8 +37,13 @@ void norm_rows(Context& context, const Norm& norm, const CpuBuffer& in, int rows
   const auto& layer = static_cast<const CpuNorm&>(norm);
   out.cols = in.cols;
   context.for_each_row(rows, [&](int row, int) {
-    context.kernels.rms_norm(in.row(picks != nullptr ? picks[row] : row), layer.weight.data(),
-                             in.cols, layer.eps, out.row(row));
+    const float* x = in.row(picks != nullptr ? picks[row] : row);
+    if (layer.bias.empty()) {
+      context.kernels.rms_norm(x, layer.weight.data(), in.cols, layer.eps, out.row(row));
+    } else {
+      context.kernels.layer_norm(x, layer.weight.data(), layer.bias.data(), in.cols, layer.eps,
+                                 out.row(row));
+    }
     if (out.kind == BufferKind::kExpertInput)
       context.kernels.round_to_bf16(out.row(row), out.cols, out.row(row));
   });
@@ -79,6 +87,7 @@ class CpuOps : public Ops {
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
     auto norm = std::make_unique<CpuNorm>();
     norm->weight = weight.read_floats();
+    if (weight.bias) norm->bias = weight.bias->read_floats();
     norm->eps = eps;
     return norm;
   }
@@ -152,6 +161,18 @@ class CpuOps : public Ops {
                   const ResidualAdd& add) override {
     add_branch(context_, batch, add, Op::kLinear, [&](CpuBuffer& residual) {
       own(linear).apply(own(in), batch.rows, Epilogue::kAdd, add.scale, residual.row(0));
+    });
+  }
+
+  // The exact form is used once for an image, so it has no kernel.
+  void gelu(const ForwardBatch& batch, Gelu form, const Buffer& projected, Buffer& out) override {
+    const Stopwatch timing = context_.time(Op::kRows);
+    const int cols = own(out).cols = own(projected).cols;
+    context_.for_each_row(batch.rows, [&](int row, int) {
+      const float* values = own(projected).row(row);
+      if (form == Gelu::kTanh) return context_.kernels.gelu_tanh(values, cols, own(out).row(row));
+      std::transform(values, values + cols, own(out).row(row),
+                     [](float x) { return x * std::erfc(-x / std::numbers::sqrt2_v<float>) / 2; });
     });
   }
 

@@ -43,18 +43,29 @@ void CudaBuffer::read(int first_row, std::span<float> values) const {
     to_floats(dtype, &bytes[row * row_bytes], cols_, &values[row * cols_]);
 }
 
+std::vector<float> CudaBuffer::padded_rows(std::span<const float> values) const {
+  const size_t rows = values.size() / cols_;
+  const size_t stride = padded_cols(cols_);
+  std::vector<float> padded(rows * stride);
+  for (size_t row = 0; row < rows; ++row)
+    std::copy_n(&values[row * cols_], cols_, &padded[row * stride]);
+  return padded;
+}
+
+void CudaBuffer::overwrite(int first_row, std::span<const float> values) {
+  const std::vector<float> padded = padded_rows(values);
+  context_.copy(floats()[first_row], padded.data(), std::span(padded).size_bytes());
+}
+
 void CudaBuffer::write(int cols, std::span<const float> values) {
   cols_ = cols;
+  if (holds_floats()) return overwrite(0, values);
   const size_t rows = values.size() / cols;
   const size_t stride = padded_cols(cols);
   const auto upload = [&](auto* target, const auto& source) {
     context_.copy(target, source.data(), std::span(source).size_bytes());
   };
-  std::vector<float> padded(rows * stride);
-  for (size_t row = 0; row < rows; ++row)
-    std::copy_n(&values[row * cols], cols, &padded[row * stride]);
-  if (holds_floats()) return upload(floats().data, padded);
-
+  std::vector<float> padded = padded_rows(values);
   std::vector<Bf16> halves(padded.size());
   std::ranges::transform(padded, halves.begin(), float_to_bf16);
   upload(bf16().data, halves);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backend/cuda/context.h"
 
@@ -28,8 +29,11 @@ class CudaBuffer : public Buffer {
 
   void read(int first_row, std::span<float> values) const override;
   void write(int cols, std::span<const float> values) override;
+  void overwrite(int first_row, std::span<const float> values) override;
 
  private:
+  std::vector<float> padded_rows(std::span<const float> values) const;
+
   const Context& context_;
   BufferKind kind_;
   int max_rows_;

@@ -22,6 +22,7 @@ namespace {
 
 struct CudaNorm : Norm {
   DeviceMemory weight;
+  DeviceMemory bias;
   float eps = 0;
 };
 
@@ -37,9 +38,9 @@ const StepView& view_of(const ForwardBatch& batch) {
   return static_cast<const CudaMetadata*>(batch.metadata)->step;
 }
 
-RmsNorm view_of(const Norm& norm) {
+NormView view_of(const Norm& norm) {
   const auto& layer = static_cast<const CudaNorm&>(norm);
-  return {layer.weight.data<float>(), layer.eps};
+  return {layer.weight.data<float>(), layer.bias.data<float>(), layer.eps};
 }
 
 // `branch` is added on the way, so it must be empty if only some rows are taken.
@@ -94,6 +95,8 @@ class CudaOps : public Ops {
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
     auto norm = std::make_unique<CudaNorm>();
     norm->weight = context_.copy_of(padded_floats(weight, padded_cols(weight.cols)));
+    if (weight.bias)
+      norm->bias = context_.copy_of(padded_floats(*weight.bias, padded_cols(weight.cols)));
     norm->eps = eps;
     return norm;
   }
@@ -159,16 +162,22 @@ class CudaOps : public Ops {
     add_to_residual(gpu(), batch, branch, add);
   }
 
+  void gelu(const ForwardBatch& batch, Gelu form, const Buffer& projected, Buffer& out) override {
+    own(out).set_cols(own(projected).bf16().cols);
+    cuda::gelu(gpu(), batch.rows, form == Gelu::kTanh, own(projected).bf16(), own(out).encoded());
+  }
+
   void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) override {
     if (batch.rows == 0) return;
     own(out).set_cols(own(projected).bf16().cols / 2);
     cuda::swiglu(gpu(), batch.rows, own(projected).bf16(), own(out).encoded());
   }
 
-  void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected,
-                 bool /*only_outputs*/, Buffer& out) override {
+  void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected, bool only_outputs,
+                 Buffer& out) override {
     if (batch.rows == 0) return;
-    static_cast<CudaAttention&>(layer).apply(view_of(batch), own(projected), own(out));
+    const bool only_stores = only_outputs && batch.step.outputs() == 0;
+    static_cast<CudaAttention&>(layer).apply(view_of(batch), only_stores, own(projected), own(out));
   }
 
   void gated_delta(const ForwardBatch& batch, GatedDelta& layer, Buffer& projected,

@@ -37,6 +37,7 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
                              const AttentionWeights& weights, CacheStore& cache)
     : context_(context),
       rope_frequencies_(context.copy_of(spec.rope_frequencies)),
+      rope_axes_(context.copy_of(spec.rope_axes)),
       q_norm_(context.copy_of(padded_heads(weights.q_norm, spec.head_dim))),
       k_norm_(context.copy_of(padded_heads(weights.k_norm, spec.head_dim))),
       view_{.heads = spec.heads,
@@ -51,6 +52,7 @@ CudaAttention::CudaAttention(Context& context, const AttentionSpec& spec,
             .rope_scale = spec.rope_scale,
             .rope_pairs = static_cast<int>(spec.rope_frequencies.size()),
             .rope_frequencies = rope_frequencies_.data<float>(),
+            .rope_axes = spec.rope_axes.empty() ? nullptr : rope_axes_.data<int>(),
             .q_norm = q_norm_.data<float>(),
             .k_norm = k_norm_.data<float>()} {
   const size_t page_bytes = size_t{2} * view_.half_page_bytes() * spec.kv_heads;
@@ -70,12 +72,14 @@ void CudaAttention::lay_out_scratch(BumpAllocator& allocator) {
   view_.log_weights = allocator.take<float>(averages);
 }
 
-void CudaAttention::apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out) {
+void CudaAttention::apply(const StepView& step, bool only_stores, const CudaBuffer& projected,
+                          CudaBuffer& out) {
   const Gpu& gpu = context_.gpu();
   BumpAllocator scratch = context_.scratch();
   lay_out_scratch(scratch);
   out.set_cols(view_.heads * view_.head_dim);
   prepare_attention(gpu, step, view_, projected.bf16());
+  if (only_stores) return;
   attend(gpu, step, view_);
   finish_attention(gpu, step, view_, projected.bf16(), out.encoded());
 }

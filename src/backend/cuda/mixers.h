@@ -11,13 +11,14 @@ class CudaAttention : public Attention {
   CudaAttention(Context& context, const AttentionSpec& spec, const AttentionWeights& weights,
                 CacheStore& cache);
 
-  void apply(const StepView& step, const CudaBuffer& projected, CudaBuffer& out);
+  void apply(const StepView& step, bool only_stores, const CudaBuffer& projected, CudaBuffer& out);
 
  private:
   void lay_out_scratch(BumpAllocator& allocator);
 
   const Context& context_;
   DeviceMemory rope_frequencies_;
+  DeviceMemory rope_axes_;
   DeviceMemory q_norm_;
   DeviceMemory k_norm_;
   AttentionView view_;

@@ -95,13 +95,15 @@ StepView StepUploader::upload(const Step& step) {
   for (int index = 0; index < sequences; ++index) {
     const StepSequence& sequence = step.sequences[index];
     const int32_t first_position = step.positions[sequence.first_row];
-    const int32_t pages = std::min(ceil_div(first_position + sequence.rows, kPageTokens),
-                                   static_cast<int32_t>(sequence.pages.size));
+    const int32_t pages =
+        std::min(step.last_key(sequence.first_row + sequence.rows - 1) / kPageTokens + 1,
+                 static_cast<int32_t>(sequence.pages.size));
     const int chunks = cut_into_chunks(step, index, arrays.chunk_info + view.chunks);
     arrays.sequence_info[index] = {
         .first_row = sequence.first_row,
         .rows = sequence.rows,
         .first_position = first_position,
+        .stored_keys = step.stored_keys,
         .read_slot = sequence.has_initial_state ? sequence.read_slot : -1,
         .first_page = listed,
         .first_write = listed + pages,
@@ -116,8 +118,14 @@ StepView StepUploader::upload(const Step& step) {
       arrays.lists[listed++] = write.slot;
     }
     for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-      arrays.row_info[row] = {step.tokens[row], step.positions[row], step.rotary_positions[row],
-                              index, step.hidden_rows.empty() ? 0 : step.hidden_rows[row]};
+      const auto [time, height, width] = step.rotary_positions[row];
+      arrays.row_info[row] = {step.tokens[row],
+                              step.positions[row],
+                              time,
+                              height,
+                              width,
+                              index,
+                              step.hidden_rows.empty() ? 0 : step.hidden_rows[row]};
     }
   }
   split_attention(context_.gpu(), std::span(arrays.sequence_info, sequences), view);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <numbers>
 #include <numeric>
 
 #include "base/hadamard.h"
@@ -34,6 +35,25 @@ Row rms_norm(Values x, Values weight, float eps) {
   const double rms = std::sqrt(dot(x, x) / static_cast<double>(x.size()) + eps);
   Row out(x.size());
   for (size_t i = 0; i < x.size(); ++i) out[i] = static_cast<float>(x[i] / rms * weight[i]);
+  return out;
+}
+
+Row layer_norm(Values x, Values weight, Values bias, float eps) {
+  const double mean = std::accumulate(x.begin(), x.end(), 0.0) / static_cast<double>(x.size());
+  Row centred;
+  for (const float value : x) centred.push_back(static_cast<float>(value - mean));
+  Row out = rms_norm(centred, weight, eps);
+  for (size_t i = 0; i < out.size(); ++i) out[i] += bias[i];
+  return out;
+}
+
+Row gelu(Values x, bool by_tanh) {
+  Row out;
+  for (const double value : x) {
+    const double inner = std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * std::pow(value, 3));
+    const double step = by_tanh ? std::tanh(inner) : std::erf(value / std::numbers::sqrt2);
+    out.push_back(static_cast<float>(value * (1 + step) / 2));
+  }
   return out;
 }
 

@@ -16,6 +16,8 @@ inline double silu(double x) { return x * sigmoid(x); }
 
 double dot(Values a, Values b);
 Row rms_norm(Values x, Values weight, float eps);
+Row layer_norm(Values x, Values weight, Values bias, float eps);
+Row gelu(Values x, bool by_tanh);
 Row swiglu(Values gate, Values up);
 Row rounded_to_bf16(Values x);
 

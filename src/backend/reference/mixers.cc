@@ -30,7 +30,8 @@ Row ReferenceAttention::clipped(Row x) const {
   return x;
 }
 
-Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm, int position) const {
+Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm,
+                                        const RotaryPosition& position) const {
   // The weight's length says whether the norm is over each head or over them all.
   for (size_t first = 0; !norm.empty() && first < heads.size(); first += norm.size()) {
     std::ranges::copy(rms_norm(Values(heads).subspan(first, norm.size()), norm, spec_.norm_eps),
@@ -40,7 +41,8 @@ Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm, int position
   const size_t pairs = spec_.rope_frequencies.size();
   for (size_t first = 0; first < heads.size(); first += spec_.head_dim) {
     for (size_t j = 0; j < pairs; ++j) {
-      const double angle = static_cast<float>(position) * spec_.rope_frequencies[j];
+      const double angle =
+          static_cast<float>(position[spec_.rope_axis(j)]) * spec_.rope_frequencies[j];
       const double low = heads[first + j] * spec_.rope_scale;
       const double high = heads[first + j + pairs] * spec_.rope_scale;
       heads[first + j] = static_cast<float>(low * std::cos(angle) - high * std::sin(angle));
@@ -50,8 +52,9 @@ Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm, int position
   return heads;
 }
 
-Row ReferenceAttention::next_token(std::span<const int32_t> pages, int position,
-                                   int rotary_position, Values projected) {
+Row ReferenceAttention::next_token(const Step& step, std::span<const int32_t> pages, int row,
+                                   Values projected) {
+  const RotaryPosition& rotary_position = step.rotary_positions[row];
   const size_t width = spec_.kv_width();
   const auto entry = [&](int at) {
     return std::span(
@@ -64,22 +67,25 @@ Row ReferenceAttention::next_token(std::span<const int32_t> pages, int position,
   queries = norm_and_rotate(queries, q_norm_, rotary_position);
   const Row keys = copy_of(projected.subspan(spec_.key_offset(), spec_.kv_width()));
   const Row values = copy_of(projected.subspan(spec_.value_offset(), spec_.kv_width()));
-  std::ranges::copy(rounded_to_bf16(norm_and_rotate(keys, k_norm_, rotary_position)),
-                    entry(position).begin());
-  std::ranges::copy(rounded_to_bf16(clipped(values)), entry(position).last(width).begin());
+  if (step.stored_keys == 0) {
+    const std::span own = entry(step.positions[row]);
+    std::ranges::copy(rounded_to_bf16(norm_and_rotate(keys, k_norm_, rotary_position)),
+                      own.begin());
+    std::ranges::copy(rounded_to_bf16(clipped(values)), own.last(width).begin());
+  }
 
   Row out;
   for (int head = 0; head < spec_.heads; ++head) {
     const int kv_head = head / (spec_.heads / spec_.kv_heads);
     std::vector<double> scores;
-    for (int past = 0; past <= position; ++past) {
+    for (int past = 0; past <= step.last_key(row); ++past) {
       scores.push_back(spec_.score_scale *
                        dot(head_of(queries, head, dim), head_of(entry(past), kv_head, dim)));
     }
     const double peak = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(dim);
-    for (int past = 0; past <= position; ++past) {
+    for (int past = 0; past <= step.last_key(row); ++past) {
       const double weight = std::exp(scores[past] - peak);
       const Values value = head_of(entry(past).last(width), kv_head, dim);
       total += weight;

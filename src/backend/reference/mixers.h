@@ -12,12 +12,11 @@ class ReferenceAttention : public Attention {
   ReferenceAttention(AttentionSpec spec, const AttentionWeights& weights, CacheStore& cache,
                      int pages);
 
-  Row next_token(std::span<const int32_t> pages, int position, int rotary_position,
-                 Values projected);
+  Row next_token(const Step& step, std::span<const int32_t> pages, int row, Values projected);
 
  private:
   Row clipped(Row x) const;
-  Row norm_and_rotate(Row heads, const Row& norm, int position) const;
+  Row norm_and_rotate(Row heads, const Row& norm, const RotaryPosition& position) const;
 
   AttentionSpec spec_;
   Row q_norm_;

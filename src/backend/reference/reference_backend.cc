@@ -21,6 +21,10 @@ struct RowBuffer : Buffer {
     for (auto row = values.begin(); row != values.end(); row += cols)
       rows.emplace_back(row, row + cols);
   }
+  void overwrite(int first_row, std::span<const float> values) override {
+    for (; !values.empty(); values = values.subspan(rows[first_row++].size()))
+      std::copy_n(values.begin(), rows[first_row].size(), rows[first_row].begin());
+  }
 
   BufferKind kind = BufferKind::kResidual;
   std::vector<Row> rows;
@@ -28,6 +32,7 @@ struct RowBuffer : Buffer {
 
 struct ReferenceNorm : Norm {
   Row weight;
+  Row bias;
   float eps = 0;
 };
 
@@ -66,8 +71,9 @@ void apply_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& resid
   const auto& layer = static_cast<const ReferenceNorm&>(norm);
   const bool gathers = has_row_per_output(static_cast<RowBuffer&>(out).kind);
   fill(batch, out, [&](int row) {
-    return rms_norm(rows(residual)[gathers ? batch.step.output_rows[row] : row], layer.weight,
-                    layer.eps);
+    const Row& x = rows(residual)[gathers ? batch.step.output_rows[row] : row];
+    return layer.bias.empty() ? rms_norm(x, layer.weight, layer.eps)
+                              : layer_norm(x, layer.weight, layer.bias, layer.eps);
   });
 }
 
@@ -98,6 +104,7 @@ class ReferenceOps : public Ops {
   Owned<Norm> load_norm(const Weight& weight, float eps) override {
     auto norm = std::make_unique<ReferenceNorm>();
     norm->weight = weight.read_floats();
+    if (weight.bias) norm->bias = weight.bias->read_floats();
     norm->eps = eps;
     return norm;
   }
@@ -155,6 +162,11 @@ class ReferenceOps : public Ops {
     add_branch(batch, add, [&](int row) { return project(linear, rows(in)[row], 1); });
   }
 
+  void gelu(const ForwardBatch& batch, Gelu form, const Buffer& projected, Buffer& out) override {
+    fill(batch, out,
+         [&](int row) { return reference::gelu(rows(projected)[row], form == Gelu::kTanh); });
+  }
+
   void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) override {
     fill(batch, out, [&](int row) {
       const Values both = rows(projected)[row];
@@ -168,8 +180,7 @@ class ReferenceOps : public Ops {
     for (const StepSequence& sequence : batch.step.sequences) {
       for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
         rows(out)[row] = static_cast<ReferenceAttention&>(layer).next_token(
-            batch.step.pages_of(sequence), batch.step.positions[row],
-            batch.step.rotary_positions[row], rows(projected)[row]);
+            batch.step, batch.step.pages_of(sequence), row, rows(projected)[row]);
       }
     }
   }

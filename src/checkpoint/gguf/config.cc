@@ -111,6 +111,7 @@ const Names& find_architecture(const Fields& metadata) {
 Json rope_settings(const Settings& settings, int head_dim) {
   Json rope = Json::object();
   settings.copy("rope.freq_base", "rope_theta", rope);
+  settings.copy("rope.dimension_sections", "mrope_section", rope);
   // Rounded up, since its product with the size is rounded down.
   const double turned = settings.size("rope.dimension_count", head_dim);
   rope["partial_rotary_factor"] = std::nextafter(turned / head_dim, 1.0);

@@ -1,6 +1,7 @@
 """The real server in a thread, over an engine that says what a test tells it to."""
 
 import asyncio
+import json
 import os
 import threading
 from collections import deque
@@ -97,6 +98,9 @@ class Engine:
 
     def expert_load(self):
         return []
+
+    def plan_json(self):
+        return json.dumps({"vision": {"enabled": False}, "reasons": {"vision.enabled": "no tower"}})
 
     def vocab_size(self):
         return VOCAB_SIZE

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from sluice.multimodal.parts import IMAGE_PARTS, VIDEO_PARTS
 from sluice.server.errors import invalid
 from sluice.server.inputs import UNLIMITED, AnswerFormat, Conversation, GenerateInput, Json
 from sluice.server.protocols.base import ResponseInfo, Writer
@@ -12,6 +13,7 @@ from sluice.server.protocols.chat_writer import ChatWriter
 from sluice.server.protocols.content import (
     CUSTOM_INPUT,
     function_call,
+    media_part,
     past_arguments,
     placeholder,
     text_part,
@@ -28,13 +30,7 @@ from sluice.server.protocols.fields import (
 from sluice.server.protocols.openai import NO_OP_FIELDS, UNSUPPORTED_FIELDS, ChoicesRequest
 from sluice.text.capabilities import Effort
 
-_MEDIA = {
-    "image_url": "image",
-    "input_image": "image",
-    "image": "image",
-    "file": "file",
-    "input_audio": "audio",
-}
+_UNREADABLE = {"file": "file", "input_audio": "audio"}
 
 
 class _Function(Fields):
@@ -182,7 +178,7 @@ class ChatCompletionRequest(ChoicesRequest, ChatFields):
 
 
 def _plain_message(message: Json, where: str, parsing: ParseState) -> Json:
-    """With only text and calls of functions. The text layer reports what is malformed."""
+    """With only text, images and calls of functions. The text layer reports what is malformed."""
     plain = dict(message)
     content, calls = message.get("content"), message.get("tool_calls")
     if isinstance(content, list):
@@ -203,8 +199,10 @@ def _plain_message(message: Json, where: str, parsing: ParseState) -> Json:
 
 def _plain_part(part: Any, where: str, parsing: ParseState) -> Any:
     match part:
-        case {"type": str(kind)} if kind in _MEDIA:
-            return placeholder(_MEDIA[kind], where, parsing)
+        case {"type": str(kind)} if kind in IMAGE_PARTS + VIDEO_PARTS:
+            return media_part(part, where, parsing)
+        case {"type": str(kind)} if kind in _UNREADABLE:
+            return placeholder(_UNREADABLE[kind], where, parsing)
         case {"type": "refusal", "refusal": str(text)}:
             return text_part(text)
     return part

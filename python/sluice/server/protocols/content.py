@@ -7,8 +7,9 @@ from typing import Literal
 
 from pydantic_core import from_json
 
+from sluice.multimodal.parts import VIDEO_PARTS
 from sluice.server.errors import invalid
-from sluice.server.inputs import Json
+from sluice.server.inputs import UNLIMITED, Json
 from sluice.server.protocols.encoding import to_json
 from sluice.server.protocols.fields import Fields, Name, ParseState
 
@@ -53,13 +54,27 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def placeholder(kind: str, where: str, parsing: ParseState) -> Json:
-    """A note in the place of an image or a file, if the server allows that."""
+def media_part(part: Json, where: str, parsing: ParseState) -> Json:
+    """An image or a video in a form that `MediaParts` reads, or else its placeholder."""
+    kind = "video" if part["type"] in VIDEO_PARTS else "image"
+    left = parsing.media_left[kind] = parsing.media_left.get(kind, UNLIMITED) - 1
+    if parsing.image_refusal or left < 0:
+        reason = parsing.image_refusal or "there are more than --limit-mm-per-prompt allows"
+        return placeholder(kind, where, parsing, reason)
+    if part.get("file_id"):
+        return placeholder(kind, where, parsing, "the server stores no files, so send the image")
+    return part | {"field": where}
+
+
+def placeholder(
+    kind: str, where: str, parsing: ParseState, reason: str = "the model reads text and images"
+) -> Json:
+    """A note in the place of what the model cannot read, if the server allows that."""
     if not parsing.image_placeholders:
         raise invalid(
             where,
-            f"{kind} input is not supported, because this server reads only text. "
-            "With `--images placeholder` it puts a note in its place",
+            f"{kind} input is not supported: {reason}. "
+            "With `--images placeholder` the server puts a note in its place",
         )
     parsing.ignored.append(where)
     return text_part(f"[{kind} omitted: this model cannot see it]")

@@ -51,6 +51,8 @@ class ParseState:
     """The state of reading one body."""
 
     image_placeholders: bool
+    image_refusal: str  # why the model takes no images, if it does not
+    media_left: dict[str, int]  # how many more of a kind may come, where the operator has a limit
     ignored: list[str] = field(default_factory=list)  # reported in a header and in the log
 
 

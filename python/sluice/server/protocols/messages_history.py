@@ -14,6 +14,7 @@ from sluice.server.protocols.content import (
     Typed,
     decode_thinking,
     function_call,
+    media_part,
     placeholder,
     readable,
     text_part,
@@ -85,6 +86,21 @@ class _ToolChange(Typed):
 class _Compaction(Fields):
     content: str = ""
     tool_changes: Items[Json] = Field(default_factory=list)
+
+
+class _ImageSource(Fields):
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+    url: str = ""
+    file_id: str = ""
+
+    def part(self) -> Json:
+        url = f"data:;base64,{self.data}" if self.type == "base64" else self.url
+        return {"type": "image", "image": url, "file_id": self.file_id}
+
+
+class _Image(Fields):
+    source: _ImageSource
 
 
 class _DocumentSource(Typed):
@@ -211,13 +227,13 @@ class History:
         return tool_message(result.tool_use_id, parts)
 
     def _parts(self, block: _Block) -> list[Json]:
-        """The text parts that stand for one block."""
+        """The parts that stand for one block."""
         fields, where = block.fields, block.where
         match block.kind:
             case "text":
                 return [text_part(TextPart.read(fields, where).text)]
             case "image":
-                return [placeholder("image", where, self._parsing)]
+                return [media_part(_Image.read(fields, where).source.part(), where, self._parsing)]
             case "container_upload":
                 return [placeholder("file", where, self._parsing)]
             case "browser_state":

@@ -14,6 +14,7 @@ from sluice.server.protocols.content import (
     Typed,
     decode_thinking,
     function_call,
+    media_part,
     note,
     past_arguments,
     placeholder,
@@ -48,9 +49,7 @@ _REFUSED = {
     "compaction": "only the server that wrote it can read it",
     "compaction_trigger": "the client has to summarise the conversation",
 }
-_MEDIA = {
-    "input_image": "image",
-    "computer_screenshot": "image",
+_UNREADABLE = {
     "input_file": "file",
     "input_audio": "audio",
     "input_video_reference": "video",
@@ -219,8 +218,10 @@ class History:
     def _built_in_output(self, item: Json, where: str) -> None:
         content: str | list[Json]
         match item.get("output"):
-            case {"type": "computer_screenshot"} | {"frames": _} | {"audio": _}:
-                content = [placeholder("image", f"{where}.output", self._parsing)]
+            case {"type": "computer_screenshot"}:
+                content = [self._part(item["output"], f"{where}.output")]
+            case {"frames": _} | {"audio": _}:
+                content = [placeholder("video", f"{where}.output", self._parsing)]
             case str(text) if text:
                 content = text
             case _:
@@ -279,8 +280,10 @@ class History:
                 if _CIPHERTEXT.fullmatch(text):
                     raise invalid(where, "only the server that encrypted this can read it")
                 return text_part(text)
-            case kind if kind in _MEDIA:
-                return placeholder(_MEDIA[kind], where, self._parsing)
+            case "input_image" | "computer_screenshot":
+                return media_part(part | {"type": "input_image"}, where, self._parsing)
+            case kind if kind in _UNREADABLE:
+                return placeholder(_UNREADABLE[kind], where, self._parsing)
             case other:
                 raise invalid(f"{where}.type", f"content of type {other!r} is not supported")
 

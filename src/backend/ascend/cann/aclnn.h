@@ -42,6 +42,7 @@ inline constexpr Operator<T, float, float, float, T> kNanToNum{{"NanToNum"}};  /
 inline constexpr Operator<T, T> kExp{{"Exp"}};
 inline constexpr Operator<T, T> kSigmoid{{"Sigmoid"}};
 inline constexpr Operator<T, T> kSilu{{"Silu"}};
+inline constexpr Operator<T, Int, T> kGelu{{"GeluV2"}};                   // 1 for the tanh form
 inline constexpr Operator<T, Scalar, Scalar, T> kSoftplus{{"Softplus"}};  // beta, threshold
 inline constexpr Operator<T, T, T> kGreater{{"GtTensor"}};
 
@@ -131,12 +132,13 @@ inline constexpr Operator<T, T, T, T, T,                  // rows, experts, two 
     kCombine{{"MoeDistributeCombineV2"}};
 
 // Without these nothing runs.
-inline constexpr std::array<const Symbol*, 30> kRequired = {
+inline constexpr std::array<const Symbol*, 31> kRequired = {
     &kCopy,        &kAdd,           &kMul,    &kScale,        &kClamp,     &kNanToNum,
     &kExp,         &kSigmoid,       &kSilu,   &kSoftplus,     &kGreater,   &kSum,
     &kMax,         &kArgMax,        &kCumsum, &kSort,         &kScatter,   &kIndexSelect,
     &kScatterRows, &kRmsNorm,       &kSwiGlu, &kDynamicQuant, &kMatmul,    &kMatmulNz,
-    &kQuantMatmul, &kQuantMatmulNz, &kGating, &kInitRouting,  &kUnpermute, &kGroupedMatmul};
+    &kQuantMatmul, &kQuantMatmulNz, &kGating, &kInitRouting,  &kUnpermute, &kGroupedMatmul,
+    &kGelu};
 // Only some chips and releases have these.
 inline constexpr std::array<const Symbol*, 6> kOptional = {
     &kAttention, &kAttentionV5, &kRecurrentDelta, &kChunkDelta, &kDispatch, &kCombine};

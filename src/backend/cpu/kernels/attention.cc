@@ -1,4 +1,4 @@
-// Causal attention with a running softmax, a page of keys at a time. Pages are packed as BF16
+// Attention with a running softmax, a page of keys at a time. Pages are packed as BF16
 // matrices, so both products run on the matrix tiles.
 
 #include <algorithm>

@@ -16,6 +16,9 @@ void from_wire(WireFormat format, const std::byte* wire, int cols, float* row);
 void encode_int8_wire(DType format, const std::byte* wire, int cols, std::byte* encoded);
 
 void rms_norm(const float* row, const float* weight, int cols, float eps, float* out);
+void layer_norm(const float* row, const float* weight, const float* bias, int cols, float eps,
+                float* out);
+void gelu_tanh(const float* row, int cols, float* out);
 void swiglu(const float* gate, const float* up, int cols, float* out);
 void round_row_to_bf16(const float* row, int cols, float* out);
 void combine(const uint16_t* rows, const float* weights, int active_experts, int cols, float scale,

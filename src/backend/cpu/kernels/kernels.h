@@ -145,6 +145,9 @@ struct Kernels {
   void (*encode_int8_wire)(DType format, const std::byte* wire, int cols, std::byte* encoded);
 
   void (*rms_norm)(const float* row, const float* weight, int cols, float eps, float* out);
+  void (*layer_norm)(const float* row, const float* weight, const float* bias, int cols, float eps,
+                     float* out);
+  void (*gelu_tanh)(const float* row, int cols, float* out);
   void (*swiglu)(const float* gate, const float* up, int cols, float* out);
   void (*round_to_bf16)(const float* row, int cols, float* out);
   // residual += scale * the sum of weights[k] * rows[k], rows being BF16 [active_experts, cols].

@@ -18,6 +18,25 @@ void rms_norm(const float* row, const float* weight, int cols, float eps, float*
   }
 }
 
+void layer_norm(const float* row, const float* weight, const float* bias, int cols, float eps,
+                float* out) {
+  Floats sum{};
+  for (int i = 0; i < cols; i += kLanes) sum += load(row + i, cols - i);
+  const float mean = sum_lanes(sum) / static_cast<float>(cols);
+  for (int i = 0; i < cols; i += kLanes) store(load(row + i, cols - i) - mean, out + i, cols - i);
+  rms_norm(out, weight, cols, eps, out);
+  for (int i = 0; i < cols; i += kLanes)
+    store(load(out + i, cols - i) + load(bias + i, cols - i), out + i, cols - i);
+}
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u.
+void gelu_tanh(const float* row, int cols, float* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    const Floats x = load(row + i, cols - i);
+    store(x * sigmoid(1.59576912F * (x + 0.044715F * x * x * x)), out + i, cols - i);
+  }
+}
+
 void swiglu(const float* gate, const float* up, int cols, float* out) {
   for (int i = 0; i < cols; i += kLanes) {
     store(silu(load(gate + i, cols - i)) * load(up + i, cols - i), out + i, cols - i);

@@ -1,4 +1,4 @@
-// Causal attention over pages, with a running softmax. The queries of a block are (token, head)
+// Attention over pages, with a running softmax. The queries of a block are (token, head)
 // pairs of one sequence and one KV head, 64 for each warpgroup, so decoding reads a page only once.
 
 #include <algorithm>
@@ -160,13 +160,13 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   const QueryTile tile = find_tile(step, group, block_queries, index / layer.kv_heads);
   const SequenceInfo& sequence = tile.sequence;
   const int last_item = min(tile.first_item + block_queries, sequence.rows * group) - 1;
-  const auto position_of = [&](int item) { return sequence.first_position + item / group; };
+  const auto last_key_of = [&](int item) { return sequence.last_key(item / group); };
   const auto query_of = [&](int first_row, int item) {
     return int64_t{first_row + item / group} * layer.heads + kv_head * group + item % group;
   };
   const int first_page = tile.split * sequence.pages_per_split();
   const int end_page =
-      min(first_page + sequence.pages_per_split(), position_of(last_item) / kPageTokens + 1);
+      min(first_page + sequence.pages_per_split(), last_key_of(last_item) / kPageTokens + 1);
   if (last_item < tile.first_item || first_page >= end_page) return;
 
   char* const queries = ptx::dynamic_shared() + uniform(warp_index() / 4) * kTiles * kTileBytes;
@@ -193,8 +193,8 @@ __global__ void __launch_bounds__(kMaxWarpgroups* kWarpgroup, kTiles == 1 ? 2 : 
   __syncthreads();
 
   const int own_item = first_item + warp_index() % 4 * 16 + lane_index() / 4;
-  int last_keys[2] = {position_of(min(own_item, last_item)) - first_page * kPageTokens,
-                      position_of(min(own_item + 8, last_item)) - first_page * kPageTokens};
+  int last_keys[2] = {last_key_of(min(own_item, last_item)) - first_page * kPageTokens,
+                      last_key_of(min(own_item + 8, last_item)) - first_page * kPageTokens};
   RunningSoftmax<kTiles> softmax;
   for (int pages = uniform(end_page - first_page); pages > 0; --pages) {
     float scores[1][32] = {};

@@ -19,7 +19,8 @@ struct AttentionView {
   float rope_scale = 1;
   int rope_pairs = 0;
   const float* rope_frequencies = nullptr;
-  const float* q_norm = nullptr;  // [1 or heads, padded_dim]
+  const int* rope_axes = nullptr;  // null if all are 0
+  const float* q_norm = nullptr;   // [1 or heads, padded_dim]
   const float* k_norm = nullptr;
 
   // [pages, kv_heads, keys | values]. Keys are tiles of [64 tokens, 64 dims], and values tiles of

@@ -86,8 +86,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   const int page = step.lists[sequence.first_page + info.position / kPageTokens];
   const int pairs = layer.rope_pairs;
   for (int pair = thread_index(); pair < pairs; pair += block_threads()) {
+    const int axis = layer.rope_axes != nullptr ? layer.rope_axes[pair] : 0;
+    const int position = axis == 0   ? info.rotary_time
+                         : axis == 1 ? info.rotary_height
+                                     : info.rotary_width;
     // Whole turns are taken off in FP64, which is exact enough and far shorter than sinf's way.
-    const double angle = static_cast<float>(info.rotary_position) * layer.rope_frequencies[pair];
+    const double angle = static_cast<float>(position) * layer.rope_frequencies[pair];
     const double turned = angle * (0.5 * std::numbers::inv_pi);
     const auto half_turns = static_cast<float>(2 * (turned - rint(turned)));
     turns[pair] =
@@ -146,12 +150,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
     }
     if (is_query) {
       store_as(layer.queries + (int64_t{row} * layer.heads + head) * kDim + dim, narrow(x));
-    } else if (exists) {
+    } else if (exists && sequence.stored_keys == 0) {
       char* const tile = layer.keys(page, of_kind) + 2 * dim / kLineBytes * kTileBytes;
       store_as(tile + offset_in_tile(info.position % kPageTokens, 2 * dim % kLineBytes), narrow(x));
     }
   }
-  store_values(layer, sequence, projected, row, info.position, page);
+  if (sequence.stored_keys == 0) store_values(layer, sequence, projected, row, info.position, page);
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
@@ -159,7 +163,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const auto row = static_cast<int>(blockIdx.x);
   const RowInfo info = step.row_info[row];
   const SequenceInfo sequence = step.sequence_info[info.sequence];
-  const int splits = info.position / kPageTokens / sequence.pages_per_split() + 1;
+  const int splits =
+      sequence.last_key(row - sequence.first_row) / kPageTokens / sequence.pages_per_split() + 1;
   await_inputs();
 
   for_each_octet(layer.heads * layer.padded_dim, [&](int col) {

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
-    norm_kernel(const int32_t* picks, Branch branch, Rows<float> residual, RmsNorm norm,
+    norm_kernel(const int32_t* picks, Branch branch, Rows<float> residual, NormView norm,
                 EncodedRows out) {
   const auto out_row = static_cast<int>(blockIdx.x);
   const int row = picks != nullptr ? picks[out_row] : out_row;
@@ -90,6 +90,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   });
   await_inputs();
 
+  float sum = 0;
   float squares = 0;
   for_each_octet(residual.cols, [&](int col) {
     Octet hidden;
@@ -97,24 +98,29 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     updated_stream(branch, residual, row, col, hidden);
     load_octet(weighted + col, values);
     for (int j = 0; j < kOctet; ++j) {
+      sum += hidden[j];
       squares += hidden[j] * hidden[j];
       values[j] *= hidden[j];
     }
     store_octet(weighted + col, values);
   });
-  const float mean = block_reduce(squares, Sum()) / static_cast<float>(residual.cols);
-  const float inverse_rms = rsqrtf(mean + norm.eps);
+  const auto count = static_cast<float>(residual.cols);
+  const float mean = norm.bias != nullptr ? block_reduce(sum, Sum()) / count : 0;
+  const float variance = block_reduce(squares, Sum()) / count - mean * mean;
+  const float inverse_rms = rsqrtf((variance < 0 ? 0 : variance) + norm.eps);
   for_each_octet(residual.cols, [&](int col) {
     Octet values;
     load_octet(weighted + col, values);
     for (float& value : values) value *= inverse_rms;
+    for (int j = 0; norm.bias != nullptr && j < kOctet; ++j)
+      values[j] += norm.bias[col + j] - mean * inverse_rms * norm.weight[col + j];
     store_octet(staged_row() + col, residual.cols - col, values);
   });
   encode_staged_row(out, out_row);
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
-    carry_kernel(StepView step, Rows<float> from, RmsNorm norm, Rows<float> to) {
+    carry_kernel(StepView step, Rows<float> from, NormView norm, Rows<float> to) {
   const float* source = from[step.row_info[blockIdx.x].hidden_row];
   await_inputs();
   float squares = 0;
@@ -124,6 +130,22 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   const float inverse_rms = rsqrtf(mean + norm.eps);
   for (int col = thread_index(); col < from.cols; col += block_threads())
     to[blockIdx.x][col] = source[col] * norm.weight[col] * inverse_rms;
+}
+
+__global__ void __launch_bounds__(kMaxRowThreads)
+    gelu_kernel(bool by_tanh, Rows<Bf16> projected, EncodedRows out) {
+  await_inputs();
+  const auto row = static_cast<int>(blockIdx.x);
+  const int cols = out.values.cols;
+  for_each_octet(cols, [&](int col) {
+    Octet values;
+    load_octet(projected[row] + col, cols - col, values);
+    for (float& x : values)
+      x *= by_tanh ? sigmoid(1.59576912F * (x + 0.044715F * x * x * x))
+                   : erfcf(-0.70710678F * x) / 2;
+    store_octet(staged_row() + col, cols - col, values);
+  });
+  encode_staged_row(out, row);
 }
 
 __global__ void __launch_bounds__(kMaxRowThreads)
@@ -156,16 +178,20 @@ void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> resi
 }
 
 void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const Branch& branch,
-                         Rows<float> residual, RmsNorm norm, const EncodedRows& out) {
+                         Rows<float> residual, NormView norm, const EncodedRows& out) {
   if (rows == 0) return;
   const Grid grid = row_grid(gpu, rows, residual.cols, residual.stride() * 4);
   launch(gpu, norm_kernel, grid, picks, branch, residual, norm, out);
 }
 
-void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm,
+void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, NormView norm,
                  Rows<float> to) {
   if (step.rows == 0) return;
   launch(gpu, carry_kernel, row_grid(gpu, step.rows, from.cols), step, from, norm, to);
+}
+
+void gelu(const Gpu& gpu, int rows, bool by_tanh, Rows<Bf16> projected, const EncodedRows& out) {
+  launch(gpu, gelu_kernel, row_grid(gpu, rows, out.values.cols), by_tanh, projected, out);
 }
 
 void swiglu(const Gpu& gpu, int rows, Rows<Bf16> projected, const EncodedRows& out) {

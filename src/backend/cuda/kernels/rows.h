@@ -24,8 +24,9 @@ struct Branch {
   float scale = 1;  // on the weighted sum
 };
 
-struct RmsNorm {
+struct NormView {
   const float* weight = nullptr;  // padded like a row
+  const float* bias = nullptr;    // likewise, for a layer norm
   float eps = 0;
 };
 
@@ -36,11 +37,12 @@ void add_branch(const Gpu& gpu, int rows, const Branch& branch, Rows<float> resi
 
 // Adds the branch, if there is one. Row i of `out` comes from row picks[i], or i if that is null.
 void add_branch_and_norm(const Gpu& gpu, int rows, const int32_t* picks, const Branch& branch,
-                         Rows<float> residual, RmsNorm norm, const EncodedRows& out);
+                         Rows<float> residual, NormView norm, const EncodedRows& out);
 
-void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, RmsNorm norm,
+void gather_norm(const Gpu& gpu, const StepView& step, Rows<float> from, NormView norm,
                  Rows<float> to);
 
+void gelu(const Gpu& gpu, int rows, bool by_tanh, Rows<Bf16> projected, const EncodedRows& out);
 void swiglu(const Gpu& gpu, int rows, Rows<Bf16> projected, const EncodedRows& out);
 
 }  // namespace sluice::cuda

@@ -75,7 +75,9 @@ struct EncodedRows {
 struct RowInfo {
   Token token = 0;
   int32_t position = 0;
-  int32_t rotary_position = 0;
+  int32_t rotary_time = 0;
+  int32_t rotary_height = 0;
+  int32_t rotary_width = 0;
   int32_t sequence = 0;
   int32_t hidden_row = 0;
 };
@@ -84,6 +86,7 @@ struct SequenceInfo {
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t first_position = 0;
+  int32_t stored_keys = 0;  // see Step
   int32_t read_slot = 0;    // -1: the state starts at zero
   int32_t first_page = 0;   // in `StepView::lists`
   int32_t first_write = 0;  // in `StepView::lists`: pairs of (row of the sequence, slot)
@@ -95,7 +98,10 @@ struct SequenceInfo {
   int32_t first_split = 0;
   int32_t first_split_row = 0;
 
-  constexpr int pages() const { return (first_position + rows - 1) / kPageTokens + 1; }
+  constexpr int last_key(int row) const {
+    return stored_keys > 0 ? stored_keys - 1 : first_position + row;
+  }
+  constexpr int pages() const { return last_key(rows - 1) / kPageTokens + 1; }
   constexpr int pages_per_split() const { return (pages() + splits - 1) / splits; }
   constexpr int split_row(int split, int row) const { return first_split_row + split * rows + row; }
 };

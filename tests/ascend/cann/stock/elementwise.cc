@@ -159,6 +159,14 @@ Work swish(In self, ElementOut out) {
   return unary(self, out, silu);
 }
 
+Work gelu(In self, int64_t approximate, ElementOut out) {
+  REQUIRE(out.type == self.type && (approximate == 0 || approximate == 1));
+  return unary(self, out, [=](float x) {
+    const double inner = std::sqrt(M_2_PI) * (x + 0.044715 * x * x * x);
+    return x * (1 + (approximate == 1 ? std::tanh(inner) : std::erf(x * M_SQRT1_2))) / 2;
+  });
+}
+
 Work softplus(In self, Scalar beta, Scalar threshold, ElementOut out) {
   REQUIRE_GIVEN(beta.present && threshold.present);
   return unary(self, out, [slope = beta.value, linear_from = threshold.value](float x) {
@@ -178,6 +186,7 @@ CANN_OPERATOR(aclnnNanToNum, nan_to_num);
 CANN_OPERATOR(aclnnExp, exponential);
 CANN_OPERATOR(aclnnSigmoid, sigmoid);
 CANN_OPERATOR(aclnnSilu, swish);
+CANN_OPERATOR(aclnnGeluV2, gelu);
 CANN_OPERATOR(aclnnSoftplus, softplus);
 
 }  // namespace stand_in
