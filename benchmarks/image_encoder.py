@@ -48,8 +48,8 @@ def write_checkpoint(folder: Path, depth: int) -> None:
     model.save_pretrained(folder)
 
 
-def sluice_encoder(folder: Path, side: int, threads: int) -> Callable[[], object]:
-    options = core_options({"threads": threads, "max_model_len": side * side // TOKEN_PIXELS})
+def sluice_encoder(folder: Path, side: int, threads: int, quantize: str) -> Callable[[], object]:
+    options = core_options({"threads": threads, "quantize": quantize, "max_model_len": side * side // TOKEN_PIXELS})
     engine = _core.Engine(folder, options, lambda _done, _total: None)
 
     def encode() -> object:
@@ -84,21 +84,22 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=1024, help="in pixels, a multiple of 32")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--quantize", nargs="+", default=["none", "w8a8"])
     parser.add_argument("--dtype", default="float32", help="transformers'; take its fastest")
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     if not args.folder.exists():
         write_checkpoint(args.folder, args.depth)
 
-    encoders = {"sluice": sluice_encoder(args.folder, args.side, args.threads)}
+    shared = args.folder, args.side, args.threads
+    encoders = {f"sluice, {form}": sluice_encoder(*shared, form) for form in args.quantize}
     if args.peer:
-        encoders["transformers"] = transformers_encoder(args.folder, args.side, args.threads, args.dtype)
+        encoders["transformers"] = transformers_encoder(*shared, args.dtype)
     runs = [list(map(seconds, encoders.values())) for _ in range(args.pairs)]
-    for name, times in zip(encoders, zip(*runs, strict=True), strict=True):
-        print(f"{name}: {median(times):.2f} s")
-    if args.peer:
-        print(f"ratio: {median(theirs / ours for ours, theirs in runs):.2f}")
-    else:
+    for index, name in enumerate(encoders):
+        ratio = median(run[-1] / run[index] for run in runs)
+        print(f"{name}: {median(run[index] for run in runs):.2f} s, {ratio:.2f} times the last")
+    if not args.peer:
         print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB")
 
 

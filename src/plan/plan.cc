@@ -173,7 +173,8 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
   plan_experts(checkpoint.spec, options, plan);
   plan_speculation(checkpoint, options, extras.draft_head, plan);
   if (extras.image_tokens > 0)
-    plan.vision = plan_vision(checkpoint.vision.value(), device.profile, extras.image_tokens);
+    plan.vision =
+        plan_vision(checkpoint.vision.value(), device.profile, quantize, extras.image_tokens);
   plan_execution(options, plan);
   plan_sizes(checkpoint, options, plan);
   return plan;

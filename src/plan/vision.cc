@@ -4,7 +4,6 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
-#include "plan/precision.h"
 #include "sluice/error.h"
 
 namespace sluice {
@@ -27,7 +26,8 @@ std::vector<int> image_token_choices(const Checkpoint& checkpoint, const EngineO
   return asked || tokens <= kFewest ? std::vector{tokens} : std::vector{tokens, kFewest};
 }
 
-VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, int max_tokens) {
+VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, Quantize quantize,
+                       int max_tokens) {
   VisionSpec spec = tower.spec;
   if (spec.attention().head_dim > device.max_head_dim || spec.widest_row() > device.max_row_width)
     throw PlanError(concat("the vision tower is too wide for ", device.name));
@@ -36,8 +36,10 @@ VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, 
   const int patches = max_tokens * spec.merged_patches();
   // A chunk of the largest image takes about as long to attend as a step does to prefill.
   const int chunk = round_up(device.default_batched_tokens / 4, spec.merged_patches());
+  // The activations of a vision tower have outliers that INT8 bears only when they are rotated.
+  if (!device.rotates_inputs) quantize = Quantize::kNone;
   return {.spec = spec,
-          .tensors = plan_tensors(tower, device, Quantize::kNone),
+          .tensors = plan_tensors(tower, device, quantize),
           .limits = {.max_model_len = patches,
                      .max_sequences = 1,
                      .max_batched_tokens = std::min(chunk, patches),
@@ -51,6 +53,9 @@ void explain_vision(const Checkpoint& checkpoint, const EngineOptions& options,
   std::string& reason = plan.reasons["vision.enabled"];
   if (plan.vision) {
     reason = "the checkpoint has a vision tower; language_model_only would leave it out";
+    if (options.quantize != "none")
+      reason +=
+          plan.device.profile.rotates_inputs ? "; quantize makes it w8a8" : "; it is not quantised";
     plan.reasons["vision.max_pixels"] =
         options.max_image_pixels ? "as requested, within the context"
         : obstacle.empty()       ? "the image processor's limit, within the context"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/plan.h"
+#include "plan/precision.h"
 
 namespace sluice {
 
@@ -8,7 +8,8 @@ namespace sluice {
 std::vector<int> image_token_choices(const Checkpoint& checkpoint, const EngineOptions& options);
 
 // Throws PlanError if the device cannot run the tower.
-VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, int max_tokens);
+VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, Quantize quantize,
+                       int max_tokens);
 
 // `obstacle` is why the first of the choices was not taken.
 void explain_vision(const Checkpoint& checkpoint, const EngineOptions& options,

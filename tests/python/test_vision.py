@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llama_cpp
-from accuracy import BF16_LIMIT, distance, relative_l2
+from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, relative_l2
 from reference import import_transformers
 from sluice import LLM, PlanError, RequestError, SamplingParams, _core
 from sluice.locate import plan_model
@@ -98,6 +98,12 @@ def distance_from(reference, llm, chats=CHATS):
 def test_logits_match_transformers(vision_model, isa):
     with LLM(vision_model) as llm:
         assert distance_from(Reference(vision_model), llm).within(BF16_LIMIT)
+
+
+def test_a_quantised_tower_stays_near(vision_model):
+    with LLM(vision_model, quantize="w8a8") as llm:
+        assert "makes it w8a8" in llm.plan["reasons"]["vision.enabled"]
+        assert distance_from(Reference(vision_model), llm).within(W8A8_LIMIT)
 
 
 def zero(pattern):

@@ -202,6 +202,7 @@ class TileAttention {
                                   .sums = running(first_row).sums() + panel * kPanelWidth,
                                   .sum_stride = row_bytes_ / sizeof(float),
                                   .accumulate = true,
+                                  .is_half_empty = dim_ - panel * kPanelWidth <= kPanelWidth / 2,
                                   .upcoming = next_values + offset});
     }
   }

@@ -20,6 +20,7 @@ struct PanelProduct {
   float* sums = nullptr;  // [rows, kPanelWidth] of the format's sum type
   size_t sum_stride = 0;
   bool accumulate = false;
+  bool is_half_empty = false;  // the sums of the panel's second half may be left alone
   // As many weights again, which a later product will want. Their prefetches are spread evenly
   // over this one, so that memory and arithmetic are busy at the same time.
   const std::byte* upcoming = nullptr;
@@ -198,6 +199,7 @@ SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int
     constexpr int kHalf = kPanelVectors / 2;
     prefetch.bytes_per_round /= 2;
     multiply_tile<Format, R, kHalf>(product, first_row, 0, prefetch);
+    if (product.is_half_empty) return;
     prefetch.next += prefetch.bytes_per_round * (product.k_steps / kRoundSteps);
     multiply_tile<Format, R, kHalf>(product, first_row, kHalf, prefetch);
   } else {
