@@ -130,7 +130,7 @@ format: .venv/installed-lint
 wheel: .venv/installed-wheel
 	rm -rf build/wheel
 	pip wheel --no-deps --no-build-isolation --config-settings build-dir=build/wheel \
-		--wheel-dir build/wheel/plain .
+		--config-settings wheel.py-api=cp311 --wheel-dir build/wheel/plain .
 	auditwheel repair --wheel-dir build/wheel/repaired build/wheel/plain/*.whl
 	install -D --mode=644 --target-directory=dist build/wheel/repaired/*.whl
 

@@ -147,7 +147,8 @@ def write_docs(results: Results, args: argparse.Namespace, revision: str) -> Non
         f"These are tokens per second at commit `{revision}`, with {args.threads} threads, as "
         f"medians of {args.pairs} [interleaved pairs](../performance.md#method).\n"
         f"The peer is {peers}. It runs Q8_0 beside W8A8 and Q4_0 beside W4A8, and otherwise the "
-        f"same format.\n\n{table(results)}\n\n![The ratios, with a dot for each pair]({plot.name})\n"
+        f"same format.\n\n{table(results)}\n\n"
+        f"![The ratios, with a dot for each pair]({plot.name})\n"
     )
 
 

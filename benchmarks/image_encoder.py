@@ -42,14 +42,16 @@ def write_checkpoint(folder: Path, depth: int) -> None:
     import transformers
 
     config = transformers.Qwen3_5Config(text_config=TEXT, vision_config=TOWER | {"depth": depth})
-    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
     for parameter in model.parameters():
-        parameter.data.normal_(0, 0.02)
+        parameter.data = parameter.data.normal_(0, 0.02).to(torch.bfloat16)
     model.save_pretrained(folder)
 
 
 def sluice_encoder(folder: Path, side: int, threads: int, quantize: str) -> Callable[[], object]:
-    options = core_options({"threads": threads, "quantize": quantize, "max_model_len": side * side // TOKEN_PIXELS})
+    options = core_options(
+        {"threads": threads, "quantize": quantize, "max_model_len": side * side // TOKEN_PIXELS}
+    )
     engine = _core.Engine(folder, options, lambda _done, _total: None)
 
     def encode() -> object:

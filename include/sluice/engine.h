@@ -40,6 +40,7 @@ struct Request {
   // Requests share a cached prefix only if their salts are equal.
   uint64_t cache_salt = 0;
   std::vector<PromptImage> images = {};  // in the order of their offsets
+  int priority = 0;                      // of those that wait, the lowest starts first
 };
 
 struct Logprobs {

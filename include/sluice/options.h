@@ -56,6 +56,10 @@ struct EngineOptions {
 
   bool language_model_only = false;     // leaves the vision tower out
   std::optional<int> max_image_pixels;  // of one image, as the tower takes it
+
+  // Only for plans: they describe a device that is not this machine's.
+  std::optional<std::string> device_memory;     // such as "256GiB"
+  std::optional<std::string> device_bandwidth;  // in a second, such as "400GB"
 };
 
 inline constexpr int kMaxLogprobs = 20;
@@ -78,6 +82,7 @@ struct SamplingParams {
   // Set these to get each token's logprob and this many alternatives, from the model's raw logits.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+  int min_tokens = 0;  // before any stop token, unless a grammar allows nothing else
 };
 
 }  // namespace sluice

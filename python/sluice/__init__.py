@@ -10,7 +10,7 @@ from sluice.errors import (
     QueueFullError,
     RequestError,
 )
-from sluice.options import SamplingParams
+from sluice.options import SamplingParams, StructuredOutputsParams
 from sluice.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from sluice.placement import write_placement
 
@@ -26,6 +26,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "ToolCall",
     "moe",
     "write_placement",

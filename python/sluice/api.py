@@ -6,17 +6,18 @@ import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from sluice import _core
 from sluice.errors import DeviceError, RequestError
-from sluice.generation import PlainPrompt, RequestState, run_requests
+from sluice.generation import PlainPrompt, RequestState, request_states, run_requests
 from sluice.locate import locate_model
-from sluice.multimodal.loader import ImageLoader
 from sluice.multimodal.sources import MediaAccess
 from sluice.options import EngineOptions, SamplingParams, core_options
 from sluice.outputs import CompletionOutput, RequestOutput
-from sluice.progress import loading_bar
+from sluice.progress import loading_bar, progress_bar
+from sluice.text.chat_tokenizer import ChatTokenizer
 from sluice.text.processor import TextProcessor
 from sluice.text.prompt import ChatPrompt
 from sluice.text.template import Message, Tool
@@ -42,7 +43,7 @@ class LLM:
         with loading_bar() as progress:
             # As a string: a Ctrl-C that lands while nanobind converts a Path becomes a TypeError.
             self._engine = _core.Engine(os.fspath(path), native_options, progress)
-        self._text.images = ImageLoader(self.plan, MediaAccess(is_trusted=True))
+        self._text.accept_images(self.plan, MediaAccess(is_trusted=True))
         for warning in self.plan["warnings"]:
             logging.getLogger(__name__).warning("%s", warning)
 
@@ -63,10 +64,15 @@ class LLM:
         return plan
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: BatchParams = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: BatchParams = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continues one prompt or a batch of them, each a string or a list of token ids."""
-        return self._run([self._encode(prompt) for prompt in _as_batch(prompts)], sampling_params)
+        encoded = [self._encode(prompt) for prompt in _as_batch(prompts)]
+        return self._run(encoded, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -75,6 +81,7 @@ class LLM:
         *,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Writes the assistant's next turn for one conversation or a batch of them."""
         is_batch = (
@@ -82,7 +89,7 @@ class LLM:
         )
         chats = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
         prompts = [self._text.chat_prompt(chat, tools, chat_template_kwargs) for chat in chats]
-        return self._run(prompts, sampling_params)
+        return self._run(prompts, sampling_params, use_tqdm)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -102,6 +109,9 @@ class LLM:
         prompt = self._text.chat_prompt(messages, tools, chat_template_kwargs)
         return self._stream(prompt, sampling_params)
 
+    def get_tokenizer(self) -> ChatTokenizer:
+        return ChatTokenizer(self._text)
+
     def logits(self, prompt: Prompt) -> "NDArray[np.float32]":
         """The logits after each token of the prompt: [tokens, vocabulary]."""
         return self._engine.logits(self._encode(prompt).token_ids)
@@ -112,23 +122,31 @@ class LLM:
 
         return np.array(self._engine.expert_load(), np.int64)
 
-    def _run(self, prompts: Sequence[_Encoded], params: BatchParams) -> list[RequestOutput]:
+    def _run(
+        self, prompts: Sequence[_Encoded], params: BatchParams, use_tqdm: bool
+    ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"{len(prompts)} prompts were given {len(each)} sampling_params")
-        states = list(map(self._request_state, prompts, each))
+        groups = list(map(self._request_states, prompts, each))
+        states = [state for group in groups for state in group]
         for state in states:
             state.request.interactive = False  # nobody sees the pace of its tokens
 
         stream = self._engine.submit([state.request for state in states])
-        with closing(run_requests(stream, states)) as updates:
-            for _ in updates:
-                pass
-        results = [state.take_output() for state in states]
-        for index, state in enumerate(states):
-            if state.finish_reason == "error":
+        with (
+            closing(run_requests(stream, states)) as updates,
+            progress_bar("Generating", " outputs", delay=2, shown=use_tqdm) as progress,
+        ):
+            for done in accumulate(state.finish_reason is not None for state in updates):
+                progress(done, len(states))
+        results = [first.take_output() for first, *_ in groups]
+        for result, (_, *others) in zip(results, groups, strict=True):
+            result.outputs += [state.take_output().outputs[0] for state in others]
+        for index, group in enumerate(groups):
+            if failed := next((state for state in group if state.finish_reason == "error"), None):
                 self._check_device()
-                error = RequestError(f"prompt {index} failed: {state.error}")
+                error = RequestError(f"prompt {index} failed: {failed.error}")
                 error.outputs = results
                 raise error
         return results
@@ -136,9 +154,11 @@ class LLM:
     def _stream(
         self, prompt: _Encoded, params: SamplingParams | None
     ) -> Generator[CompletionOutput, None, None]:
-        state = self._request_state(prompt, params)
-        if params and params.prompt_logprobs is not None:
-            raise RequestError("a stream has no place for prompt_logprobs; use generate or chat")
+        state, *others = self._request_states(prompt, params)
+        if others or (params and params.prompt_logprobs is not None):
+            raise RequestError(
+                "a stream has no place for n or prompt_logprobs; use generate or chat"
+            )
         with closing(run_requests(self._engine.submit([state.request]), [state])) as updates:
             for _ in updates:
                 if state.finish_reason == "error":
@@ -150,10 +170,14 @@ class LLM:
         if failure := self._engine.stats().failure:
             raise DeviceError(failure)
 
-    def _request_state(self, prompt: _Encoded, params: SamplingParams | None) -> RequestState:
+    def _request_states(
+        self, prompt: _Encoded, params: SamplingParams | None
+    ) -> list[RequestState]:
         vocab_size = self._engine.vocab_size()
         eos = [token for token in self._text.eos_token_ids if token < vocab_size]
-        return RequestState(self._text, prompt, SamplingParams() if params is None else params, eos)
+        return request_states(
+            self._text, prompt, SamplingParams() if params is None else params, eos
+        )
 
     def _encode(self, prompt: Prompt) -> PlainPrompt:
         if not isinstance(prompt, str):

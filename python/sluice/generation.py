@@ -1,18 +1,19 @@
 """Runs the requests of an `LLM`, and turns their deltas into vLLM's outputs."""
 
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 from sluice import _core
 from sluice.errors import RequestError
-from sluice.options import SamplingParams, core_params, stop_strings
+from sluice.options import SamplingParams, choice_seed, core_params, stop_strings
 from sluice.output_processor import Delta, OutputProcessor
 from sluice.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput, ToolCall
 from sluice.text.events import CallArguments, CallStart, Event, Reasoning, Text
-from sluice.text.grammar.constraints import StrictCalls
+from sluice.text.grammar.constraints import ToolCalls, constraint_for, read_structured_outputs
+from sluice.text.grammar.matcher import Grammar
 from sluice.text.parser import PlainParser, RawTextParser
 from sluice.text.processor import TextProcessor
 from sluice.text.prompt import ChatPrompt
@@ -30,8 +31,36 @@ class PlainPrompt(NamedTuple):
     token_ids: list[int]
 
 
+def request_states(
+    text: TextProcessor,
+    prompt: PlainPrompt | ChatPrompt,
+    params: SamplingParams,
+    eos_token_ids: Sequence[int],
+) -> "list[RequestState]":
+    """One for each of the prompt's `n` outputs."""
+    core_params(params)  # checks them
+    if params.thinking_token_budget is not None and isinstance(prompt, PlainPrompt):
+        raise RequestError("thinking_token_budget needs a chat")
+    chat = prompt if isinstance(prompt, ChatPrompt) else ChatPrompt.plain()
+    given, answer = params.structured_outputs, None
+    if given is not None:
+        answer = read_structured_outputs(
+            given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+        )
+    constraint = constraint_for(answer, ToolCalls(list(chat.tools), strict=chat.strict_tools))
+    grammar = text.grammar(chat, constraint) if constraint else None
+    images = text.load_images(chat)
+    states = [
+        RequestState(text, prompt, params, eos_token_ids, grammar, index)
+        for index in range(params.n)
+    ]
+    for state in states:
+        state.request.images = images
+    return states
+
+
 class RequestState:
-    """One request, and the output that has not been taken from it yet."""
+    """One sequence, and the output that has not been taken from it yet."""
 
     def __init__(
         self,
@@ -39,28 +68,31 @@ class RequestState:
         prompt: PlainPrompt | ChatPrompt,
         params: SamplingParams,
         eos_token_ids: Sequence[int],
+        grammar: Grammar | None,
+        index: int,
     ) -> None:
         native, stops = core_params(params), stop_strings(params)
         if stops and text.tokenizer is None:
             raise RequestError(f"stop strings need a tokenizer, and {text.lack_of_tokenizer}")
+        native.seed = choice_seed(native.seed, index)
         stop_tokens = native.stop_token_ids
         if not native.ignore_eos:
             native.stop_token_ids = [*stop_tokens, *eos_token_ids]
         self.request = _core.Request(prompt.token_ids, native)
 
         parser: PlainParser | RawTextParser
-        matcher = None
         if isinstance(prompt, ChatPrompt):
             parser = RawTextParser(text.require_tokenizer(), prompt, stops, eos_token_ids)
-            self.request.images = text.load_images(prompt)
-            self.request.thinking = prompt.thinking(budget=None)
-            if prompt.strict_tools:
-                matcher = text.grammar(prompt, StrictCalls(prompt.strict_tools)).start()
-                matcher.constrain(self.request)
+            self.request.thinking = prompt.thinking(params.thinking_token_budget)
         else:
             parser = PlainParser(text.tokenizer, prompt.token_ids, stops)
-        self.processor = OutputProcessor(parser, matcher, stop_tokens=stop_tokens)
+        if matcher := grammar.start() if grammar else None:
+            matcher.constrain(self.request)
+        self.processor = OutputProcessor(
+            parser, matcher, stop_tokens=stop_tokens, min_tokens=native.min_tokens
+        )
 
+        self.index = index
         self._tokenizer = text.tokenizer
         self._prompt = prompt
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
@@ -84,7 +116,7 @@ class RequestState:
     def take_output(self) -> RequestOutput:
         """With all that is new since the last call."""
         delta, self._delta = self._delta, Delta(0)
-        piece = CompletionOutput("", delta.tokens, self.finish_reason, delta.stop)
+        piece = CompletionOutput("", delta.tokens, self.finish_reason, delta.stop, index=self.index)
         if isinstance(self.processor.parser, RawTextParser):
             piece.text = self.processor.parser.take_text()
             self._add_chat_parts(piece, delta.parts)

@@ -1,5 +1,6 @@
 """Engine options and sampling parameters. The C++ core checks their values."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,8 @@ from sluice import _core
 from sluice.errors import Error, PlanError, RequestError
 
 Struct = TypeVar("Struct")
+
+_MAX_OUTPUTS = 16384
 
 
 class EngineOptions(TypedDict, total=False):
@@ -40,8 +43,23 @@ class EngineOptions(TypedDict, total=False):
     custom_kernels: bool | None
     language_model_only: bool | None
     max_image_pixels: int | None
+    device_memory: str | None
+    device_bandwidth: str | None
     revision: str | None
     hub: str | None
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the answer must match. Set one field."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema."""
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
 
 
 @dataclass(kw_only=True)
@@ -71,6 +89,13 @@ class SamplingParams:
     """Reports each output token's log-probability, and those of this many of the likeliest."""
     prompt_logprobs: int | None = None
     """The same for the prompt's tokens. With it, `max_tokens` may be 0."""
+    n: int = 1
+    """Outputs for each prompt."""
+    min_tokens: int = 0
+    """No stop ends the output before it has this many."""
+    thinking_token_budget: int | None = None
+    """In a chat, thinking is closed after this many tokens."""
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
 
 def fill(struct: Struct, values: Mapping[str, object], error: type[Error]) -> Struct:
@@ -100,12 +125,27 @@ def core_options(options: EngineOptions) -> _core.EngineOptions:
 
 
 def core_params(params: SamplingParams) -> _core.SamplingParams:
-    """Everything but `stop`, since the core knows nothing of text."""
+    """Of one output, and without what concerns text."""
     if not isinstance(params, SamplingParams):
         raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
     if params.max_tokens == 0 and params.prompt_logprobs is None:
         raise RequestError("max_tokens is 0; it must be at least 1, unless with prompt_logprobs")
-    return fill(_core.SamplingParams(), vars(params) | {"stop": None}, RequestError)
+    if not isinstance(params.n, int) or not 1 <= params.n <= _MAX_OUTPUTS:
+        raise RequestError(f"n is {params.n!r}; it must be from 1 to {_MAX_OUTPUTS}")
+    budget = params.thinking_token_budget
+    if budget is not None and not (isinstance(budget, int) and 0 <= budget < 1 << 31):
+        raise RequestError(f"thinking_token_budget is {budget!r}; it must be a count or None")
+    not_its_own = dict.fromkeys(("stop", "n", "thinking_token_budget", "structured_outputs"))
+    return fill(_core.SamplingParams(), vars(params) | not_its_own, RequestError)
+
+
+def choice_seed(seed: int | None, index: int) -> int | None:
+    """The first choice does not depend on n, and the others share no draws with nearby seeds."""
+    if seed is None:
+        return None
+    if index == 0:
+        return seed % (1 << 64)
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
 
 
 def stop_strings(params: SamplingParams) -> tuple[str, ...]:

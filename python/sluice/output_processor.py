@@ -42,6 +42,7 @@ class OutputProcessor:
     parallel_calls: bool = True
     stop_tokens: Collection[int] = ()  # the client's own, which a delta names
     include_stop: bool = False
+    min_tokens: int = 0  # in so many more, no stop string counts
     tokens_left: int | None = None  # in the context, unless the request's own limit is as low
     _calls: int = field(default=0, init=False)
 
@@ -60,6 +61,8 @@ class OutputProcessor:
                     deltas.append(Delta(output.index))
                 deltas[-1].logprobs.append(logprobs[index])
             deltas[-1].tokens.append(token)
+            self.parser.stops.is_waiting = self.min_tokens > 0
+            self.min_tokens -= 1
             if index != stop_index:
                 self._add(deltas[-1], self.parser.push(token))
             if self._ended_early():

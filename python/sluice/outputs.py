@@ -42,6 +42,8 @@ class CompletionOutput:
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     """In a chat, these three are the parts of the reply, as the server returns them."""
+    index: int = 0
+    """Among the `n` outputs of its prompt."""
 
 
 @dataclass

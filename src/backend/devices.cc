@@ -1,5 +1,7 @@
 #include "backend/devices.h"
 
+#include <strings.h>
+
 #include <algorithm>
 #include <array>
 
@@ -19,7 +21,7 @@ struct DeviceKind {
   std::string_view name;
   Device (*find_device)(int index, bool custom_kernels);
   Backend (*make_backend)(const Plan& plan, Transport* transport);
-  // What NAME:ISA can name for a plan. Their memory is all free.
+  // What NAME:MODEL can name for a plan. Their memory is all free.
   std::vector<Device> (*assumed_devices)();
   void (*run_rank_trial)(Device& device, Transport& transport) = nullptr;
 };
@@ -59,7 +61,16 @@ Device find_device(const std::string& name, int rank, bool custom_kernels) {
     if (name == kind.name) return kind.find_device(accelerator_index(rank), custom_kernels);
     runnable.emplace_back(kind.name);
     for (Device& device : kind.assumed_devices()) {
-      if (assumed.emplace_back(concat(kind.name, ':', device.isa)) != name) continue;
+      if (device.refusal.empty()) assumed.push_back(concat(kind.name, ':', device.models.front()));
+      const auto is_meant = [&](const std::string& model) {
+        return strcasecmp(name.c_str(), concat(kind.name, ':', model).c_str()) == 0;
+      };
+      if (std::ranges::none_of(device.models, is_meant)) continue;
+      if (!device.refusal.empty())
+        throw PlanError(concat("sluice cannot run on ", name, ": ", device.refusal));
+      if (!device.cannot_run.empty())
+        device.warnings.push_back("sluice cannot run here: " + device.cannot_run);
+      device.refusal = device.cannot_run;
       device.host_cpus = usable_cpus();
       device.available_bytes = device.total_bytes;
       device.cannot_run = concat("device ", name, " is only for plans; to run, use ", kind.name);
@@ -68,6 +79,28 @@ Device find_device(const std::string& name, int rank, bool custom_kernels) {
   }
   throw PlanError(concat("device is \"", name, "\"; it must be one of ", join(runnable),
                          ", or for a plan ", join(assumed)));
+}
+
+Device find_target(const EngineOptions& options) {
+  Device device = find_device(options.device, 0, options.custom_kernels);
+  const auto bytes_of = [&](const char* option, const std::string& text) {
+    const std::optional<int64_t> bytes = parse_bytes(text);
+    if (bytes.value_or(0) <= 0)
+      throw PlanError(
+          concat(option, " is \"", text, "\"; expected a size such as 256GiB or 400GB"));
+    device.cannot_run = concat(option, " is only for plans");
+    return bytes.value_or(0);
+  };
+  if (options.device_memory) {
+    device.available_bytes = device.total_bytes = bytes_of("device_memory", *options.device_memory);
+    device.numa_nodes = 1;
+    device.visible = kAnySize;
+  }
+  if (options.device_bandwidth) {
+    const std::string& text = *options.device_bandwidth;
+    device.bytes_per_second = bytes_of("device_bandwidth", text.substr(0, text.rfind("/s")));
+  }
+  return device;
 }
 
 void run_rank_trial(Device& device, Transport& transport) {

@@ -13,6 +13,9 @@ namespace sluice {
 // there is none, or DeviceError if its runtime is missing.
 Device find_device(const std::string& name, int rank = 0, bool custom_kernels = true);
 
+// The same for rank 0, as `device_memory` and `device_bandwidth` would have it.
+Device find_target(const EngineOptions& options);
+
 // For a device that `has_rank_trial`: tries its fused operator between all ranks, which call this
 // together and reach the same verdict.
 void run_rank_trial(Device& device, Transport& transport);

@@ -167,7 +167,9 @@ void bind_options(nb::module_& module) {
       .def_rw("async_scheduling", &EngineOptions::async_scheduling)
       .def_rw("custom_kernels", &EngineOptions::custom_kernels)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
-      .def_rw("max_image_pixels", &EngineOptions::max_image_pixels);
+      .def_rw("max_image_pixels", &EngineOptions::max_image_pixels)
+      .def_rw("device_memory", &EngineOptions::device_memory)
+      .def_rw("device_bandwidth", &EngineOptions::device_bandwidth);
 
   nb::class_<SamplingParams>(module, "SamplingParams")
       .def(nb::init<>())
@@ -184,7 +186,8 @@ void bind_options(nb::module_& module) {
       .def_rw("ignore_eos", &SamplingParams::ignore_eos)
       .def_rw("logit_bias", &SamplingParams::logit_bias)
       .def_rw("logprobs", &SamplingParams::logprobs)
-      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs)
+      .def_rw("min_tokens", &SamplingParams::min_tokens);
 }
 
 std::vector<std::pair<Token, float>> top_pairs(const Logprobs& logprobs) {
@@ -232,7 +235,8 @@ void bind_requests(nb::module_& module) {
       .def_rw("interactive", &Request::interactive)
       .def_rw("grammar_triggers", &Request::grammar_triggers)
       .def_rw("cache_salt", &Request::cache_salt)
-      .def_rw("images", &Request::images);
+      .def_rw("images", &Request::images)
+      .def_rw("priority", &Request::priority);
 
   nb::class_<Logprobs>(module, "Logprobs")
       .def_ro("logprob", &Logprobs::logprob)

@@ -19,8 +19,7 @@
 namespace sluice {
 
 PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& options) {
-  if (!joins_mpirun(options))
-    return {find_device(options.device, 0, options.custom_kernels), options};
+  if (!joins_mpirun(options)) return {find_target(options), options};
   const int ranks = mpi_world_size();
   if (checkpoint.spec.count(FeedForward::kMoe) == 0 && options.tp_size != ranks) {
     throw PlanError(concat("mpirun started ", ranks,
@@ -28,7 +27,7 @@ PlanInputs plan_inputs(const Checkpoint& checkpoint, const EngineOptions& option
                            "--tp-size ",
                            ranks, ", or for a separate engine in each, --ep-size 1"));
   }
-  PlanInputs inputs = {find_device(options.device, 0, options.custom_kernels), options};
+  PlanInputs inputs = {find_target(options), options};
   inputs.options.ep_size = ranks;
   Device& device = inputs.device;
   device.sharing_ranks = mpi_ranks_on_this_host();

@@ -1,11 +1,13 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "plan/advice.h"
 #include "plan/exchange.h"
 #include "plan/execution.h"
 #include "plan/placement_file.h"
@@ -13,6 +15,7 @@
 #include "plan/ranks.h"
 #include "plan/sizing.h"
 #include "plan/speculation.h"
+#include "plan/speed.h"
 #include "plan/support.h"
 #include "plan/vision.h"
 #include "sluice/error.h"
@@ -177,7 +180,46 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
         plan_vision(checkpoint.vision.value(), device.profile, quantize, extras.image_tokens);
   plan_execution(options, plan);
   plan_sizes(checkpoint, options, plan);
+  plan_speed(checkpoint.spec, plan);
   return plan;
+}
+
+Extras requested_extras(const Checkpoint& checkpoint, const EngineOptions& options) {
+  const std::vector<int> choices = image_token_choices(checkpoint, options);
+  return {.image_tokens = options.max_image_pixels && !choices.empty() ? choices.front() : 0};
+}
+
+// With only the parts that were asked for. If it lacks memory, the error says what would not.
+Plan plan_or_advise(const Checkpoint& checkpoint, const Device& device,
+                    const EngineOptions& options) {
+  const auto try_plan = [&](const EngineOptions& changed) {
+    try {
+      plan_model(checkpoint, device, changed, requested_extras(checkpoint, changed));
+      return Fit::kFits;
+    } catch (const MemoryShortfall&) {
+      return Fit::kLacksMemory;
+    } catch (const PlanError&) {
+      return Fit::kRefused;
+    }
+  };
+  try {
+    return plan_model(checkpoint, device, options, requested_extras(checkpoint, options));
+  } catch (const MemoryShortfall& shortfall) {
+    const std::string advice = advise(checkpoint, device, options, try_plan);
+    throw MemoryShortfall(
+        concat(shortfall.what(), ". ",
+               advice.empty() ? "Only more memory or a smaller model would fit" : advice));
+  }
+}
+
+OrderedJson speed_json(const Plan& plan) {
+  const int64_t bandwidth = plan.device.bytes_per_second;
+  const double limit = std::round(10.0 * static_cast<double>(bandwidth) /
+                                  static_cast<double>(plan.bytes_per_token)) /
+                       10;
+  return {{"bytes_per_token", plan.bytes_per_token},
+          {"bytes_per_second", bandwidth > 0 ? OrderedJson(bandwidth) : OrderedJson()},
+          {"decode_limit_tok_s", bandwidth > 0 ? OrderedJson(limit) : OrderedJson()}};
 }
 
 }  // namespace
@@ -189,10 +231,8 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
 // A part that nobody asked for must not cost the model its place, or a useful context.
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
   constexpr int kUsefulContext = 32768;
-  const std::vector<int> image_choices = image_token_choices(checkpoint, options);
-  Extras taken;
-  if (options.max_image_pixels && !image_choices.empty()) taken.image_tokens = image_choices[0];
-  Plan plan = plan_model(checkpoint, device, options, taken);
+  Extras taken = requested_extras(checkpoint, options);
+  Plan plan = plan_or_advise(checkpoint, device, options);
   // Returns why not, if it cannot.
   const auto take = [&](const Extras& extras) -> std::string {
     try {
@@ -207,7 +247,7 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
     }
   };
   std::string obstacle;
-  for (const int tokens : image_choices) {
+  for (const int tokens : image_token_choices(checkpoint, options)) {
     if (plan.vision) break;
     if (std::string problem = take({tokens}); !problem.empty()) obstacle = std::move(problem);
   }
@@ -254,6 +294,7 @@ std::string Plan::json() const {
   json["model"] = {{"type", model_type}, {"layers", layers}, {"parameters", parameters}};
   json["estimate"] = estimate;
   json["fits"] = fits;
+  json["supported"] = device.refusal.empty();
   json["device"] = {{"name", device.profile.name},
                     {"isa", device.isa},
                     {"ep_size", ranks},
@@ -286,13 +327,16 @@ std::string Plan::json() const {
       {"enable_prefix_caching", limits.caches_prefixes},
       {"state_snapshots", limits.state_slots - limits.max_sequences - limits.draft_slots},
       {"kv_pages", limits.kv_pages},
-      {"page_tokens", limits.page_tokens}};
+      {"page_tokens", limits.page_tokens},
+      {"kv_tokens", int64_t{limits.kv_pages} * limits.page_tokens},
+      {"full_length_seqs", limits.full_length_sequences()}};
   json["memory"] = {
       {"weight_bytes", memory.weight_bytes},      {"kv_cache_bytes", memory.kv_cache_bytes},
       {"state_bytes", memory.state_bytes},        {"activation_bytes", memory.activation_bytes},
       {"exchange_bytes", memory.exchange_bytes},  {"vision_bytes", memory.vision_bytes},
       {"total_bytes", memory.total_bytes()},      {"sharing_ranks", memory.sharing_ranks},
       {"available_bytes", device.available_bytes}};
+  json["speed"] = speed_json(*this);
   json["reasons"] = reasons;
   json["warnings"] = warnings;
   return json.dump(2);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -85,6 +86,10 @@ struct Limits {
   int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
   int inter_token_ms = 0;   // 0: prompts take whole steps, even beside decoding
   int page_tokens = kPageTokens;
+
+  int full_length_sequences() const {
+    return std::min(max_sequences, kv_pages / ((std::max(max_model_len, 1) - 1) / page_tokens + 1));
+  }
 };
 
 // The vision tower, which rank 0 runs on a back end of its own.
@@ -132,7 +137,8 @@ struct Plan {
   StatePlan state;
   Limits limits;
   MemoryPlan memory;
-  SamplingParams sampling;  // for what a request leaves unset
+  int64_t bytes_per_token = 0;  // of weights, that decoding one sequence reads from one memory
+  SamplingParams sampling;      // for what a request leaves unset
   Reasons reasons;
   std::vector<std::string> warnings;
 

@@ -1,11 +1,9 @@
 #include "plan/sizing.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/numbers.h"
 #include "base/text.h"
-#include "plan/precision.h"
 #include "plan/stored_sizes.h"
 #include "sluice/error.h"
 #include "spec/step.h"
@@ -220,9 +218,8 @@ class Sizer {
                                      format_bytes(allowed), " of ", format_bytes(total));
     if (room < minimum) {
       const int64_t needed = (besides_caches + minimum) * sharing;
-      const double enough = std::ceil(100 * static_cast<double>(needed) / total) / 100;
-      throw MemoryShortfall(concat("not enough memory: the model needs ", format_bytes(needed),
-                                   ", and ", share, "; raise it to ", enough, " or leave it out"));
+      throw MemoryShortfall(
+          concat("not enough memory: the model needs ", format_bytes(needed), ", and ", share));
     }
     plan_.reasons["memory.available_bytes"] =
         share + (room <= budget ? ", for weights, working memory and caches together"
@@ -235,49 +232,12 @@ class Sizer {
     const int64_t available = plan_.device.available_bytes;
     const int sharing = memory.sharing_ranks;
     const int64_t shortfall = (caches - room) * sharing;
-    const int64_t smallest_caches = pages_for(kShortestContext) * page_bytes_ + state_bytes(1);
-    const auto bytes_with = [&](Quantize quantize) {
-      Plan other = plan_;
-      other.tensors = plan_tensors(checkpoint_.weights, plan_.device.profile, quantize);
-      return stored_weight_bytes(checkpoint_, other);
-    };
-    const int64_t int8_bytes = bytes_with(Quantize::kW8a8);
-    const int64_t int4_bytes =
-        plan_.device.profile.takes(DType::kW4a8) ? bytes_with(Quantize::kW4a8) : int8_bytes;
-
-    std::string advice;
-    if (room >= smallest_caches) {
-      advice =
-          concat("Caches of up to ", format_bytes(room),
-                 " would fit: lower cache_memory, max_model_len or max_num_seqs (a token takes ",
-                 format_bytes(page_bytes_ / limits_.page_tokens), " and a sequence's state ",
-                 format_bytes(slot_bytes_), ")");
-    } else if (room + memory.weight_bytes - int8_bytes >= smallest_caches) {
-      advice = concat("It would fit with --quantize w8a8, whose weights take ",
-                      format_bytes(int8_bytes));
-    } else if (room + memory.weight_bytes - int4_bytes >= smallest_caches) {
-      advice = concat("It would fit with --quantize w4a8, whose weights take ",
-                      format_bytes(int4_bytes));
-    } else if (room + memory.activation_bytes / 2 >= smallest_caches) {
-      advice = "It would fit with a lower max_num_batched_tokens";
-    } else if (sharing > 1) {
-      advice = "Each rank repeats all but the routed experts: lower ep_size, or use more hosts";
-    } else {
-      const int64_t fitting = std::max<int64_t>(0, room + memory.weight_bytes - smallest_caches);
-      advice = concat("Even with --quantize ", int4_bytes < int8_bytes ? "w4a8" : "w8a8",
-                      " its weights take ", format_bytes(int4_bytes), "; a model of up to about ",
-                      fitting / 1'000'000, " million parameters would fit in w8a8");
-    }
-    if (!plan_.device.profile.uses_host_memory) {
-      if (plan_.moe) advice += ". A higher --ep-size spreads the experts over more devices";
-      advice += concat(". ", plan_.device.profile.fallback, " uses the host's memory");
-    }
     const std::string each = sharing > 1 ? concat("on each of ", sharing, " ranks, ") : "";
     throw MemoryShortfall(concat(
         "not enough memory: the model needs ", format_bytes(available + shortfall), " (", each,
         "weights ", format_bytes(memory.weight_bytes), ", caches ", format_bytes(caches),
         ", working memory ", format_bytes(working_bytes()), ") and ", format_bytes(available),
-        " is available, which is ", format_bytes(shortfall), " short. ", advice));
+        " is available, which is ", format_bytes(shortfall), " short"));
   }
 
   // Snapshots get up to a third of what the running sequences' states leave.
@@ -324,11 +284,12 @@ class Sizer {
 
     const int64_t longest = pages_for(limits_.max_model_len);
     const int64_t typical = std::min(longest, pages_for(kTypicalContext));
-    int64_t pages = fills_budget() ? limits_.max_sequences * longest
-                                   : std::max(longest, limits_.max_sequences * typical);
-    explain("kv_pages", fills_budget() ? "enough for every sequence at its longest"
-                                       : concat("enough for the longest sequence, or for all at ",
-                                                typical * limits_.page_tokens, " tokens"));
+    const bool all_are_long = fills_budget() || (options_.max_num_seqs && options_.max_model_len);
+    int64_t pages = all_are_long ? limits_.max_sequences * longest
+                                 : std::max(longest, limits_.max_sequences * typical);
+    explain("kv_pages", all_are_long ? "enough for every sequence at its longest"
+                                     : concat("enough for the longest sequence, or for all at ",
+                                              typical * limits_.page_tokens, " tokens"));
     if (fills_budget() && limits_.caches_prefixes && pages < kMaxCachedPages) {
       pages = kMaxCachedPages;
       explain("kv_pages", "the most that the prefix cache keeps");
@@ -346,6 +307,12 @@ class Sizer {
       explain("max_model_len",
               concat("lowered from ", spec_.max_positions, " to what the KV cache holds"));
     }
+    explain("kv_tokens", concat("each takes ", format_bytes(page_bytes_ / limits_.page_tokens)));
+    explain(
+        "full_length_seqs",
+        limits_.full_length_sequences() < limits_.max_sequences
+            ? "the KV cache holds this many at max_model_len; if more grow so long, some must wait"
+            : "every sequence can reach max_model_len at once");
   }
 
   const Checkpoint& checkpoint_;

@@ -105,7 +105,9 @@ bool process_row(Sequence& sequence, int position, const Samples& row) {
 }  // namespace
 
 LogitsRequest& request_sample(const Sequence& sequence, int position, Step& step) {
-  SamplingMetadata sampling = {sequence.sampling, {}, sequence.biases, {}};
+  const bool is_early = position + 1 < sequence.min_length;
+  SamplingMetadata sampling = {
+      sequence.sampling, {}, is_early ? sequence.early_biases : sequence.biases, {}};
   sampling.draw = uniform_draw(sequence.seed, position + 1);
   if (sampling.has_penalties()) sampling.history = std::span(sequence.tokens).first(position + 1);
   // The MTP head drafts before the grammar has seen the latest token.

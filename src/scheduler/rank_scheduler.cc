@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
 #include <utility>
 
 #include "scheduler/branch_points.h"
@@ -20,8 +21,9 @@ constexpr int kQueueCost = 1024;
 
 bool can_run_ahead(const ScheduledSequence& scheduled) {
   const Sequence& sequence = *scheduled.sequence;
-  const bool is_steered =
-      !sequence.mask.empty() || (sequence.thinking && sequence.thinking->budget);
+  const bool is_steered = !sequence.mask.empty() ||
+                          (sequence.thinking && sequence.thinking->budget) ||
+                          sequence.length() < sequence.min_length;
   return sequence.pending() == 1 && sequence.length() + 1 < sequence.max_length &&
          !sequence.finished() && !sequence.cancelled && !is_steered;
 }
@@ -33,6 +35,13 @@ RankScheduler::RankScheduler(const Limits& limits) : limits_(limits), cache_(lim
   prompts_.reserve(limits.max_sequences);
   state_writes_.reserve(limits.state_slots);
   new_snapshots_.reserve(limits.state_slots);
+}
+
+void RankScheduler::add(Sequence& sequence) {
+  const auto goes_before = [&](const Sequence* other) {
+    return other->priority <= sequence.priority;
+  };
+  waiting_.insert(std::find_if(waiting_.rbegin(), waiting_.rend(), goes_before).base(), &sequence);
 }
 
 int64_t RankScheduler::cost_of(const Sequence& sequence) {
@@ -91,13 +100,14 @@ bool RankScheduler::schedule_ahead(Step& step) {
 void RankScheduler::share_among_submissions() {
   const auto running = [](const Sequence* sequence) { return *sequence->running_siblings; };
   const auto first = std::ranges::min_element(waiting_, {}, [&](const Sequence* sequence) {
-    return std::pair(sequence->awaits_mask(), running(sequence));
+    return std::tuple(sequence->awaits_mask(), sequence->priority, running(sequence));
   });
   if (first == waiting_.end() || (*first)->awaits_mask()) return;
   waiting_.splice(waiting_.begin(), waiting_, first);
   if (std::ssize(running_) < limits_.max_sequences && *first != lacked_pages_) return;
   const auto last = std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running);
-  if (last != running_.rend() && running(*last) > running(*first) + 1)
+  if (last != running_.rend() && running(*last) > running(*first) + 1 &&
+      (*last)->priority >= (*first)->priority)
     preempt(std::prev(last.base()), std::next(first));
 }
 

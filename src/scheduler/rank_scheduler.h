@@ -8,7 +8,8 @@
 
 namespace sluice {
 
-// Decides what each of one group's steps computes. Sequences are admitted in order of arrival.
+// Decides what each of one group's steps computes. Sequences are admitted by priority, and
+// then in order of arrival.
 // Those that decode go first, and then the prompts with the least left to do. When pages run out,
 // the latest to be admitted is preempted, and is later recomputed to the same bits.
 class RankScheduler {
@@ -20,7 +21,7 @@ class RankScheduler {
   RankScheduler(const RankScheduler&) = delete;
   RankScheduler& operator=(const RankScheduler&) = delete;
 
-  void add(Sequence& sequence) { waiting_.push_back(&sequence); }
+  void add(Sequence& sequence);
   // Roughly what the sequence would cost here, in tokens of prefill.
   int64_t cost_of(const Sequence& sequence);
 

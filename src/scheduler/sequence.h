@@ -56,6 +56,9 @@ struct Sequence : SequenceCache {
   int max_length = 0;
   SamplingSettings sampling;  // without its draw
   std::vector<TokenBias> biases;
+  int min_length = 0;
+  std::vector<TokenBias> early_biases;  // until that length: these, and against the stop tokens
+  int priority = 0;
   uint64_t seed = 0;
   std::vector<Token> stop_tokens;       // sorted
   std::vector<Token> grammar_triggers;  // sorted

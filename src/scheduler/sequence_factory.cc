@@ -25,6 +25,19 @@ float within(const char* name, float value, float lowest, float highest) {
   return value;
 }
 
+// The bias is far below any other, and far above a grammar's, which may allow only a stop token.
+void hold_back_stops(int min_tokens, int max_tokens, Sequence& sequence) {
+  constexpr float kAgainst = -1e5F;
+  if (min_tokens < 0 || min_tokens > max_tokens)
+    throw RequestError(concat("min_tokens is ", min_tokens, "; it must be from 0 to ", max_tokens));
+  if (min_tokens == 0) return;
+  sequence.min_length = sequence.prompt_length + std::min(min_tokens, sequence.max_length);
+  std::map<Token, float> biases;
+  for (const auto& [token, bias] : sequence.biases) biases[token] = bias;
+  for (const Token token : sequence.stop_tokens) biases[token] = kAgainst;
+  for (const auto& [token, bias] : biases) sequence.early_biases.push_back({token, bias});
+}
+
 uint64_t random_seed() {
   std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>()(entropy);
@@ -143,6 +156,7 @@ std::unique_ptr<Sequence> SequenceFactory::for_generation(Request request) const
   sequence->seed = params.seed ? *params.seed : random_seed();
   sequence->biases = resolve_biases(params);
   sequence->thinking = request.thinking;
+  sequence->priority = request.priority;
   sequence->interactive = request.interactive;
   if (request.guided && max_tokens > 0) sequence->mask.resize(ceil_div(vocab_size_, 32));
   sequence->grammar_triggers = std::move(request.grammar_triggers);
@@ -162,6 +176,8 @@ std::unique_ptr<Sequence> SequenceFactory::for_generation(Request request) const
   find_branch_points(*sequence, ends, cache_lookahead_);
   sequence->stop_tokens = params.ignore_eos ? params.stop_token_ids : ends;
   std::ranges::sort(sequence->stop_tokens);
+  std::erase_if(sequence->stop_tokens, [&](Token token) { return token >= vocab_size_; });
+  hold_back_stops(params.min_tokens, max_tokens, *sequence);
   return sequence;
 }
 

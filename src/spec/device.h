@@ -138,6 +138,10 @@ struct Device {
   std::string operators = {};
   std::vector<std::string> warnings = {};
   bool has_rank_trial = false;  // `shares_memory` holds only once `run_rank_trial` has left it so
+  // Of a device that is only assumed: what NAME:MODEL may call it, and its maker's bandwidth.
+  std::vector<std::string> models = {};
+  int64_t bytes_per_second = 0;
+  std::string refusal = {};  // why sluice would not run on it
 };
 
 }  // namespace sluice

@@ -109,7 +109,8 @@ TEST_F(Planner, UtilizationIsAShareOfTheWholeDevice) {
                 testing::HasSubstr("0.25 allows 20.0 GiB of 80.0 GiB"));
   }
   options_.gpu_memory_utilization = 0.1;
-  expect_refusal(79 * kGiB, "0.1 allows 8.0 GiB of 80.0 GiB; raise it to 0.1[0-9]");
+  expect_refusal(79 * kGiB,
+                 "0.1 allows 8.0 GiB of 80.0 GiB. It would fit .*without --gpu-memory-utilization");
   EXPECT_FALSE(make_estimate(checkpoint_, device_, options_).fits);
   options_.cache_memory = "20GiB";
   EXPECT_GT(plan_with(79 * kGiB).memory.total_bytes(), 28 * kGiB);
@@ -171,7 +172,7 @@ TEST_F(Planner, CudaCountsHeadsAtTheSizeThatItStores) {
 
 TEST_F(Planner, CudaRefusesWhatItsKernelsCannotDo) {
   device_ = find_device("cuda:sm90");
-  expect_refusal(4 * kGiB, "--device cpu uses the host's memory");
+  expect_refusal(4 * kGiB, "It would fit with --tp-size 11$");
   checkpoint_.weights.layers[1].moe.experts[3].gate.stored = DType::kInt8;
   expect_refusal(64 * kGiB, "needs them alike; use --quantize w8a8");
   options_.quantize = "w8a8";
@@ -219,14 +220,14 @@ TEST_F(Planner, ARankHoldsItsOwnExpertsAndAllTheRest) {
 TEST_F(Planner, RanksOnOneHostMustFitTogether) {
   options_.ep_size = 4;
   EXPECT_LE(4 * plan_with(18 * kGiB).memory.total_bytes(), 18 * kGiB);
-  expect_refusal(7 * kGiB, "on each of 4 ranks, weights 3.7 GiB.*lower ep_size");
+  expect_refusal(7 * kGiB, "on each of 4 ranks, weights 3.7 GiB.*with --quantize w4a8");
   device_.sharing_ranks = 1;
   EXPECT_LE(plan_with(7 * kGiB).memory.total_bytes(), 7 * kGiB);
 }
 
 TEST_F(Planner, EachRankHasAnAcceleratorToItself) {
   device_ = find_device("cuda:sm90");
-  expect_refusal(7 * kGiB, "A higher --ep-size spreads the experts");
+  expect_refusal(7 * kGiB, "with --tp-size 3; or with --ep-size 3$");
   options_.ep_size = 4;
   EXPECT_GT(plan_with(7 * kGiB).memory.total_bytes(), 5 * kGiB);
   device_.sharing_ranks = 4;  // as under mpirun
@@ -247,7 +248,7 @@ TEST_F(Planner, ShrinksItsOwnChoicesToFitAndSaysSo) {
   EXPECT_THAT(plan.reasons.at("limits.max_model_len"), testing::HasSubstr("lowered from 262144"));
 
   options_.max_model_len = 262144;
-  expect_refusal(tight, "short. Caches of up to .* would fit");
+  expect_refusal(tight, "short. It would fit with --max-model-len [0-9]+;");
 }
 
 TEST_F(Planner, SnapshotsGiveWayToWhatTheUserAskedFor) {
@@ -271,7 +272,7 @@ TEST_F(Planner, AdviceForAModelThatIsTooBigWorks) {
   expect_refusal(6 * kGiB, "6.0 GiB is available, which is 2.[0-9] GiB short.*--quantize w8a8");
   options_.quantize = "w8a8";
   EXPECT_LE(plan_with(6 * kGiB).memory.total_bytes(), 6 * kGiB);
-  expect_refusal(2 * kGiB, "a model of up to about 1[0-9]{3} million parameters would fit");
+  expect_refusal(2 * kGiB, "Only more memory or a smaller model would fit");
 }
 
 }  // namespace

@@ -112,6 +112,8 @@ TEST_P(SameBits, FromEveryKindOfSnapshot) {
       return sequence;
     };
     plan.limits.max_batched_tokens = plan.limits.max_outputs = 100;
+    plan.limits.cache_lookahead = 0;  // nothing drafts here
+    plan.speculation = {};
     TinyModel cached(plan, kernels());
     plan.limits.caches_prefixes = false;
     TinyModel cold(plan, kernels());

@@ -20,6 +20,7 @@ class Terminal:
             stdin=other_end,
             stdout=other_end,
             stderr=other_end,
+            env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
             start_new_session=True,
             preexec_fn=_attach,
         )

@@ -10,15 +10,18 @@ from dataclasses import fields
 
 import pytest
 
-from sluice import SamplingParams
-from sluice.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS
+from sluice import LLM, SamplingParams
+from sluice.cli.flags import ENGINE_FLAGS, PLAN_FLAGS, SAMPLING_FLAGS
+from sluice.cli.terminal import printable
 from sluice.options import EngineOptions
 from synthetic.configs import tiny_config
 from synthetic.storage import edit_json
+from synthetic.vision import picture
 from terminal import Terminal
 
 GREEDY_FLAGS = ["--temperature", "0", "--max-tokens", "30"]
 GREEDY = SamplingParams(temperature=0, max_tokens=30)
+PROMPT = "\x1b[?2004h"  # the editor is ready, and asks for pastes to be marked
 CTRL_C, CTRL_D = "\x03", "\x04"
 
 
@@ -36,18 +39,23 @@ def long_model(make_model):
 
 
 def test_every_option_has_a_flag_unless_only_a_program_could_use_it():
-    assert EngineOptions.__annotations__.keys() ^ ENGINE_FLAGS.flags == {"max_queued_requests"}
+    assert EngineOptions.__annotations__.keys() ^ PLAN_FLAGS.flags == {"max_queued_requests"}
     assert {field.name for field in fields(SamplingParams)} ^ SAMPLING_FLAGS.flags.keys() == {
         "logit_bias",
         "logprobs",
         "prompt_logprobs",
+        "n",
+        "structured_outputs",
+        "thinking_token_budget",
     }
 
 
 def test_help_and_version(cli):
     assert re.fullmatch(r"sluice \d+\.\d+\.\d+\n", cli("--version").stdout)
     assert all(name in cli("--help").stdout for name in ("run", "plan", "bench", "selftest"))
-    assert "--no-ignore-eos" in cli("run", "--help").stdout
+    narrow = cli("serve", "-h", env={"COLUMNS": "40"}).stdout
+    assert all(f"--{name.replace('_', '-')}" in narrow for name in ENGINE_FLAGS.flags)
+    assert "--no-ignore-eos" in narrow
 
 
 class TestRun:
@@ -69,6 +77,20 @@ class TestRun:
     def test_raw_prompt_from_standard_input(self, cli, model, llm, saved):
         result = cli("run", model, "-", "--raw", *GREEDY_FLAGS, stdin=saved)
         assert result.stdout == llm.generate("two\nlines", GREEDY)[0].outputs[0].text + "\n"
+
+    def test_piped_text_follows_the_prompt(self, cli, model, llm):
+        result = cli("run", model, "Explain:", "--show-speed", *GREEDY_FLAGS, stdin="a\r\nb")
+        assert result.stdout == answer(llm, user("Explain:\n\na\nb")) + "\n"
+        assert "(30 tokens, first after" in result.stderr
+
+    def test_an_image(self, cli, vision_model, tmp_path):
+        picture(40, 30).save(file := tmp_path / "my photo.JPG")
+        parts = [{"type": "image", "image": file}, {"type": "text", "text": "hi"}]
+        with LLM(vision_model) as llm:
+            expected = answer(llm, user(parts))
+        assert (
+            cli("run", vision_model, "hi", "--image", file, *GREEDY_FLAGS).stdout == expected + "\n"
+        )
 
     def test_chat_remembers_until_cleared(self, cli, model, llm):
         first = answer(llm, user("one"))
@@ -104,21 +126,48 @@ class TestTerminal:
 
     def test_chat_survives_an_interrupt(self, long_model):
         with Terminal("-m", "sluice", "run", long_model, "--ignore-eos") as terminal:
-            terminal.read_until(">>> ")
-            terminal.type("hi\n")
+            terminal.read_until(PROMPT)
+            terminal.type("hi\r")
             terminal.read_until("\ufffd")
             terminal.type(CTRL_C)
             terminal.read_until("left out")
-            terminal.read_until(">>> ")
+            terminal.read_until(PROMPT)
             terminal.type(CTRL_D)
             assert terminal.wait()[0] == 0
 
     def test_chat_survives_a_prompt_that_is_too_long(self, model):
         with Terminal("-m", "sluice", "run", model, "--max-model-len", "40") as terminal:
-            for line, reply in [("x" * 50, "left out"), ("hi", "cut off")]:
-                terminal.read_until(">>> ")
-                terminal.type(line + "\n")
+            for line, reply in [("x" * 50, "The context is full. /clear"), ("hi", "cut off")]:
+                terminal.read_until(PROMPT)
+                terminal.type(line + "\r")
                 terminal.read_until(reply)
+
+    def test_a_paste_is_one_message_which_the_history_recalls(self, model, llm):
+        flags = ["--temperature", "0", "--max-tokens", "12"]
+        expected = printable(
+            answer(
+                llm, user("a\n  b\n\n/clear"), params=SamplingParams(temperature=0, max_tokens=12)
+            )
+        )
+        with Terminal("-m", "sluice", "run", model, *flags) as terminal:
+            for keys, shown in [
+                ("\x1b[200~a\r  b\r\r/clear\x1b[201~\r", expected.replace("\n", "\r\n") + "\r\n"),
+                ("/clear\r", "\n"),
+                ("/help\r", "/undo"),
+            ]:
+                terminal.read_until(PROMPT)
+                terminal.type(keys)
+                terminal.read_until(shown)
+            terminal.read_until(PROMPT)
+            terminal.read_until(">>>")
+            for recalled in ("/help", "clear", "b"):
+                terminal.type("\x1b[A")
+                terminal.read_until(recalled)
+            terminal.type("\r")
+            terminal.read_until(expected.replace("\n", "\r\n"))
+            terminal.read_until(PROMPT)
+            terminal.type("/exit\r")
+            assert terminal.wait()[0] == 0
 
     def test_interrupting_an_answer(self, long_model):
         with Terminal("-m", "sluice", "run", long_model, "hi", "--ignore-eos") as terminal:

@@ -12,7 +12,7 @@ from tokenizers import normalizers
 
 from chat_models import HI, Reply, encode, read_reply, strict_json, text_model, tool
 from sluice import RequestError
-from sluice.text.grammar.constraints import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
+from sluice.text.grammar.constraints import CallsOrAnswer, JsonAnswer, StrictCalls, ToolCalls
 from sluice.text.processor import TextProcessor
 from synthetic.storage import write_json
 from synthetic.text import END_OF_TURN, THINK_END, THINK_START, sentencepiece_tokenizer
@@ -134,7 +134,7 @@ def test_a_named_call_follows_its_schema(kind, name):
 def test_calls_or_an_answer(kind):
     model, rng = text_model(kind, special_tags=True), random.Random(0)
     prompt = model.chat_prompt(HI, TOOLS)
-    grammar = model.grammar(prompt, CallsOrJson(ToolCalls(["ls", "union"]), JsonAnswer(OK)))
+    grammar = model.grammar(prompt, CallsOrAnswer(ToolCalls(["ls", "union"]), JsonAnswer(OK)))
     counts = set()
     for _ in range(40):
         reply = read_reply(model, prompt, walk(model, grammar, rng))

@@ -180,7 +180,8 @@ def test_only_the_chosen_gguf_is_downloaded(hub, sluice, cli, ggufs):
     expected = cli("run", ggufs / "Q8_0", *RUN).stdout
     assert sluice("run", f"{REPO}:q8_0", *RUN).stdout == expected
     assert sluice("run", f"{REPO}:Q8_0", *RUN, HF_HUB_OFFLINE="1").stdout == expected
-    assert hub.downloads == [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    parts = [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    assert hub.downloads == [*parts, "mmproj-F16.gguf"]
     assert "not in the cache" in refusal(sluice("run", f"{REPO}:Q4_K_M", *RUN, HF_HUB_OFFLINE="1"))
 
 

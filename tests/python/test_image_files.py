@@ -13,7 +13,6 @@ from PIL import ExifTags, Image
 from reference import import_transformers
 from sluice import LLM, RequestError, SamplingParams
 from sluice.multimodal.decoding import Sizing, decode, open_image
-from sluice.multimodal.loader import ImageLoader
 from sluice.multimodal.sources import MediaAccess
 from sluice.text.processor import TextProcessor
 from synthetic.vision import IMAGE_PAD, PROCESSOR, TOKENS, VIDEO_PAD, picture, saved
@@ -168,7 +167,7 @@ def test_a_video_is_pairs_of_frames_with_their_times(llm):
 def test_the_published_templates_place_images_alike(llm, vision_model, test_data, name, numbered):
     source = (test_data / "published" / "chat_templates" / f"{name}.jinja").read_text()
     text = TextProcessor(vision_model, source)
-    text.images = ImageLoader(llm.plan, MediaAccess())
+    text.accept_images(llm.plan, MediaAccess())
     call = {"type": "function", "function": {"name": "shot", "arguments": {}}}
     chat = [
         *user(" look ", SMOOTH, SMOOTH, "here"),

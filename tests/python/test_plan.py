@@ -112,7 +112,10 @@ def test_large_published_configs_on_any_number_of_ranks(test_data, tmp_path, nam
         ({"gpu_memory_utilization": 0.0}, "gpu_memory_utilization is 0; it must be above 0"),
         ({"gpu_memory_utilization": 90.0}, "gpu_memory_utilization is 90"),
         ({"gpu_memory_utilization": float("nan")}, "gpu_memory_utilization is nan"),
-        ({"gpu_memory_utilization": 1e-9}, "gpu_memory_utilization of 1e-09 allows .*raise it"),
+        (
+            {"gpu_memory_utilization": 1e-9},
+            "gpu_memory_utilization of 1e-09 allows .*would fit without",
+        ),
         ({"swap_space": 4}, "swap_space"),
     ],
 )

@@ -11,19 +11,42 @@ from sluice.cli.argument_parser import FlexibleCommand
 from sluice.cli.balance import balance
 from sluice.cli.bench import bench
 from sluice.cli.bench_moe import bench_moe
+from sluice.cli.bench_serve import bench_serve
+from sluice.cli.chat import chat
 from sluice.cli.eval import evaluate
 from sluice.cli.plan import plan
+from sluice.cli.pull import pull
 from sluice.cli.quantize import quantize
 from sluice.cli.run import run
+from sluice.cli.run_batch import run_batch
 from sluice.cli.selftest import selftest
 from sluice.cli.serve import serve
 from sluice.cli.serve_args import ServeCommand
 from sluice.cli.terminal import print_error
 from sluice.errors import Error
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, serve, plan, quantize, balance, bench, bench_moe, selftest):
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+for command in (
+    run,
+    chat,
+    serve,
+    run_batch,
+    plan,
+    pull,
+    quantize,
+    balance,
+    bench,
+    bench_moe,
+    selftest,
+):
     app.command(cls=ServeCommand if command is serve else FlexibleCommand)(command)
+app.command("bench serve", cls=FlexibleCommand)(bench_serve)
 app.command("eval", cls=FlexibleCommand)(evaluate)
 
 
@@ -49,8 +72,11 @@ def main() -> None:
     # A prompt saved on Windows must not bring its byte-order mark and carriage returns along.
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    words = sys.argv[1:]
+    if words[:2] == ["bench", "serve"]:
+        words[:2] = ["bench serve"]
     try:
-        app(prog_name="sluice")
+        app(words, prog_name="sluice")
     except (Error, OSError, UnicodeDecodeError) as error:
         print_error(error)
         sys.exit(1)

@@ -138,7 +138,7 @@ def _with_member(line: CommandLine, name: str, path: str, text: str) -> str:
 
 class FlexibleCommand(TyperCommand):
     def specs(self) -> dict[str, FlagSpec]:
-        specs = {"--help": FlagSpec("--help", Nargs.NOTHING)}
+        specs = dict.fromkeys(("--help", "-h"), FlagSpec("--help", Nargs.NOTHING))
         for option in self.params:
             if isinstance(option, TyperOption):
                 name = option.opts[0]
@@ -154,3 +154,15 @@ class FlexibleCommand(TyperCommand):
     # The context's class is private to Typer in some versions, and Click's in others.
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, self.read(ctx, args).words())
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """In their groups, as plain text, in which no name is ever cut."""
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            usual = "Options" if isinstance(parameter, TyperOption) else "Arguments"
+            title = getattr(parameter, "rich_help_panel", None) or usual
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(title, []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)

@@ -15,6 +15,8 @@ Command = Callable[..., None]
 MODEL_HELP = "A checkpoint folder, a GGUF file, or a hub id such as owner/name[:Q4_K_M]."
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP)]
 JsonFlag = Annotated[bool, typer.Option("--json/--no-json", help="Print one JSON object.")]
+ServedModelFlag = Annotated[str | None, typer.Option(help="By default, the first that it lists.")]
+ApiKeyFlag = Annotated[str | None, typer.Option(help="By default, SLUICE_API_KEY.")]
 
 # SGLang's and vLLM's names for the same choices.
 ALIASES = {
@@ -137,6 +139,15 @@ ENGINE_FLAGS = FlagGroup(
     },
 )
 
+PLAN_FLAGS = FlagGroup(
+    "Engine",
+    {
+        "device_memory": (str, "Plan for a device, or a host, with this memory, such as 256GiB."),
+        "device_bandwidth": (str, "Its memory bandwidth in a second, such as 400GB."),
+        **ENGINE_FLAGS.flags,
+    },
+)
+
 SAMPLING_FLAGS = FlagGroup(
     "Sampling (by default, as the checkpoint advises)",
     {
@@ -149,6 +160,7 @@ SAMPLING_FLAGS = FlagGroup(
         "frequency_penalty": (float, "The same, once for each time that it occurs."),
         "seed": (int, "Makes sampling repeatable."),
         "max_tokens": (int, "The longest answer. By default, until the context is full."),
+        "min_tokens": (int, "No stop ends the answer before it has this many tokens."),
         "stop": (list[str], "End the answer at this text. Can be repeated."),
         "stop_token_ids": (list[int], "End the answer at this token. Can be repeated."),
         "ignore_eos": (bool, "Go on past the end-of-sequence token."),

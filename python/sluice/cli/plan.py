@@ -1,23 +1,30 @@
 """`sluice plan`: what would run, why, and in how much memory."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from sluice.cli.flags import ENGINE_FLAGS, JsonFlag, ModelArgument
+import typer
+
+from sluice.cli.flags import PLAN_FLAGS, JsonFlag, ModelArgument
 from sluice.cli.terminal import print_result, print_table
+from sluice.errors import PlanError
 from sluice.locate import plan_model
 from sluice.options import EngineOptions
 from sluice.units import format_bytes, format_parameters
 
 
-@ENGINE_FLAGS.passed_as("engine")
+@PLAN_FLAGS.passed_as("engine")
 def plan(
     model: ModelArgument,
     *,
+    check: Annotated[bool, typer.Option(help="Fail unless the model would run.")] = False,
     as_json: JsonFlag = False,
     engine: EngineOptions,
 ) -> None:
     """Show what would run, why, and in how much memory. Loads no weights."""
-    print_result(plan_model(model, engine), _print_plan, as_json=as_json)
+    result = plan_model(model, engine)
+    print_result(result, _print_plan, as_json=as_json)
+    if check and not (result["fits"] and result["supported"]):
+        raise PlanError("; ".join(result["warnings"]))
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
@@ -45,7 +52,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
     )
 
     values = {
-        f"{section}.{name}": format_bytes(value) if name.endswith("_bytes") else value
+        f"{section}.{name}": format_bytes(value) if "bytes" in name else value
         for section, fields in plan.items()
         if isinstance(fields, dict) and section not in ("model", "reasons")
         for name, value in fields.items()

@@ -6,13 +6,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from sluice.cli.flags import ENGINE_FLAGS, JSON_OBJECT, SAMPLING_FLAGS, FlagGroup, ModelArgument
+from sluice.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, FlagGroup, ModelArgument
+from sluice.cli.request_flags import (
+    CHAT_FLAGS,
+    media_access,
+    strings,
+    template_source,
+    template_variables,
+)
 from sluice.cli.serve_args import VLLM_FLAGS
-from sluice.cli.values import parse_strings
 from sluice.cli.vllm_flags import translate
 from sluice.errors import PlanError
-from sluice.files import read_text
-from sluice.multimodal.sources import MediaAccess
 from sluice.options import EngineOptions
 
 _KEY_VARIABLES = ("SLUICE_API_KEY", "VLLM_API_KEY")
@@ -26,8 +30,6 @@ ACCESS_FLAGS = FlagGroup(
         "allowed_methods": (list[str], "The methods that those pages may use. By default, all."),
         "allowed_headers": (list[str], "The headers that they may send. By default, all."),
         "allow_credentials": (bool, "Let them send cookies and client certificates."),
-        "allowed_local_media_path": (Path, "A folder whose images requests may name."),
-        "allowed_media_domains": (list[str], "The hosts from which images may be fetched."),
     },
 )
 
@@ -39,15 +41,6 @@ TLS_FLAGS = FlagGroup(
         "ssl_ca_certs": (Path, "The authorities that sign clients' certificates."),
         "ssl_cert_reqs": (int, "A client's certificate is 0 not asked for, 1 optional, 2 needed."),
         "ssl_ciphers": (str, "OpenSSL's list of ciphers, for TLS 1.2."),
-    },
-)
-
-CHAT_FLAGS = FlagGroup(
-    "Chat",
-    {
-        "chat_template": (str, "A Jinja file, or its text, to use instead of the checkpoint's."),
-        "default_chat_template_kwargs": (JSON_OBJECT, "Variables for the template."),
-        "thinking": (bool, "Whether the model reasons first, unless a request says."),
     },
 )
 
@@ -83,6 +76,10 @@ def serve(
     shutdown_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
     ] = 30,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        typer.Option(case_sensitive=False, help="Above info, requests are not logged."),
+    ] = "info",
     chat: dict[str, Any],
     access: dict[str, Any],
     tls: dict[str, Any],
@@ -97,10 +94,7 @@ def serve(
     vllm = translate(context.meta[VLLM_FLAGS], model, engine)
     os.environ.update(vllm.environment)
     vllm.engine["max_queued_requests"] = max_queued_requests
-    variables = chat.get("default_chat_template_kwargs", {})
-    if "thinking" in chat:
-        variables["enable_thinking"] = chat["thinking"]
-    keys, template = _api_keys(access.get("api_key")), _template(chat.get("chat_template"))
+    keys, template = _api_keys(access.get("api_key")), template_source(chat)
 
     from sluice.server import main
     from sluice.server.settings import Settings
@@ -110,25 +104,32 @@ def serve(
         model_names=served_model_name or [model],
         root_path=f"/{root_path.strip('/')}".rstrip("/"),
         api_keys=keys,
-        allowed_hosts=_strings(access, "allowed_hosts", []),
-        allowed_origins=list(map(_origin, _strings(access, "allowed_origins", []))),
-        allowed_methods=[method.upper() for method in _strings(access, "allowed_methods", ["*"])],
-        allowed_headers=_strings(access, "allowed_headers", ["*"]),
+        allowed_hosts=strings(access, "allowed_hosts", []),
+        allowed_origins=list(map(_origin, strings(access, "allowed_origins", []))),
+        allowed_methods=[method.upper() for method in strings(access, "allowed_methods", ["*"])],
+        allowed_headers=strings(access, "allowed_headers", ["*"]),
         allow_credentials=access.get("allow_credentials", False),
         tls=tls_context(**tls),
         image_placeholders=images == "placeholder",
-        media_access=_media_access(access),
+        media_access=media_access(chat),
         media_limits=vllm.media_limits,
         sampling=vllm.sampling | sampling,
         max_tokens_cap=vllm.max_tokens_cap,
         checkpoint_limits_tokens=vllm.checkpoint_limits_tokens,
-        template_variables=variables,
+        template_variables=template_variables(chat),
         thinking_budget=thinking_budget,
         stall_seconds=stall_timeout,
         shutdown_seconds=shutdown_timeout,
     )
     main.serve(
-        model, vllm.engine, settings, host=host, port=port, chat_template=template, notes=vllm.notes
+        model,
+        vllm.engine,
+        settings,
+        host=host,
+        port=port,
+        chat_template=template,
+        notes=vllm.notes,
+        log_level=log_level.upper(),
     )
 
 
@@ -140,30 +141,6 @@ def _api_keys(flags: list[str] | None) -> list[str]:
     if not all(map(str.strip, keys)):
         raise PlanError(f"{source} is empty")
     return [key.strip() for key in keys]
-
-
-def _media_access(flags: dict[str, Any]) -> MediaAccess:
-    folder = flags.get("allowed_local_media_path")
-    if folder is not None and not folder.is_dir():
-        raise PlanError(f"--allowed-local-media-path: {folder} is not a folder")
-    domains = [domain.lower() for domain in _strings(flags, "allowed_media_domains", [])]
-    for domain in domains:
-        if "/" in domain or "*" in domain or domain.count(":") == 1:
-            raise PlanError(f"--allowed-media-domains: {domain!r} is not a name like example.com")
-    return MediaAccess(folder and folder.resolve(), domains)
-
-
-def _template(given: str | None) -> str | None:
-    if given is None or ("{" in given and not os.path.exists(given)):
-        return given
-    return read_text(Path(given))
-
-
-def _strings(flags: dict[str, Any], name: str, default: list[str]) -> list[str]:
-    try:
-        return [item for text in flags.get(name, default) for item in parse_strings(text)]
-    except ValueError as error:
-        raise PlanError(f"--{name.replace('_', '-')}: {error}") from None
 
 
 def _origin(given: str) -> str:

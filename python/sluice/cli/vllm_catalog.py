@@ -52,7 +52,7 @@ _IGNORED = {
         enable-prefill-hold prefill-hold-ttft-weight= prefill-hold-max-wait=
     """,
     "there is one scheduler, which --max-num-seqs and --max-num-batched-tokens size": """
-        async-scheduling-depth= scheduling-policy= scheduler-cls=
+        async-scheduling-depth= scheduler-cls=
         scheduler-reserve-full-isl max-num-scheduled-tokens= max-num-active-seqs=
         cache-aware-admission-window= cache-aware-admission-threshold= num-scheduler-steps=
         scheduler-delay-factor= preemption-mode= num-lookahead-slots= multi-step-stream-outputs
@@ -121,9 +121,10 @@ _IGNORED = {
     """,
     "it is always on": """
         enable-prompt-tokens-details enable-request-id-headers enable-tokenizer-info-endpoint
+        scheduling-policy=
     """,
     "the log has one line for each request, and never its text": """
-        enable-log-requests enable-log-outputs enable-log-deltas max-log-len= log-level=
+        enable-log-requests enable-log-outputs enable-log-deltas max-log-len=
         logging-config= log-config-file= log-error-stack disable-log-stats uvicorn-log-level=
         disable-uvicorn-access-log disable-access-log-for-endpoints= aggregate-engine-logging
         enable-logging-iteration-details

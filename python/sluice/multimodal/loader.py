@@ -40,19 +40,16 @@ class Frame:
 class ImageLoader:
     """Any thread may call it."""
 
-    def __init__(self, plan: Mapping[str, Any], access: MediaAccess) -> None:
-        self._vision = plan["vision"]
+    def __init__(self, vision: Mapping[str, Any], access: MediaAccess) -> None:
+        """`vision` is that section of the plan."""
+        self._vision = vision
         self._access = access
-        self.refusal: str = "" if self._vision["enabled"] else plan["reasons"]["vision.enabled"]
-        """Why no image is taken, if none is."""
         self._cache: OrderedDict[bytes, _core.Image] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._decoding = threading.Semaphore(_DECODING_THREADS)
 
     def open(self, source: object, field: str, video_frames: int = 0) -> Frame:
         with _blame(field):
-            if self.refusal:
-                raise ValueError(f"no image can be read: {self.refusal}")
             if isinstance(source, str | os.PathLike):
                 source = self._access.read(source)
             if not isinstance(source, bytes | Image.Image):
@@ -65,7 +62,7 @@ class ImageLoader:
         """Of a picture, or two frames of a video. Only loads with equal salts share the cache."""
         key = _cache_key(frames, salt)
         with self._cache_lock:
-            if key in self._cache:
+            if key is not None and key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key]
         with self._decoding:

@@ -2,14 +2,14 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sluice.errors import RequestError
 from sluice.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from sluice.multimodal.loader import Frame, ImageLoader
+    from sluice.multimodal.loader import Frame
 
 Frames = Sequence["Frame"]  # one picture, or two frames of a video
 
@@ -28,8 +28,10 @@ _IMAGE_PAD, _VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
 class MediaParts:
     """For one conversation. In the template, each part is text that holds a random mark."""
 
-    def __init__(self, loader: "ImageLoader | None", tokenizer: Tokenizer) -> None:
-        self._loader = loader
+    def __init__(
+        self, open_image: "Callable[[object, str, int], Frame]", tokenizer: Tokenizer
+    ) -> None:
+        self._open_image = open_image
         self._tokens = tokenizer.control_tokens
         self._mark = secrets.token_hex(8)
         self._parts: list[tuple[str, str, list[Frames]]] = []  # its kind, its text, its frames
@@ -106,9 +108,7 @@ class MediaParts:
         self._parts.append(("Video", text, groups))
 
     def _open(self, source: object, field: str, video_frames: int = 0) -> "Frame":
-        if self._loader is None:
-            raise RequestError(f"{field}: only text works here")
-        frame = self._loader.open(source, field, video_frames)
+        frame = self._open_image(source, field, video_frames)
         if missing := {_START, _END, _IMAGE_PAD, _VIDEO_PAD} - self._tokens.keys():
             raise RequestError(f"{field}: the model's tokenizer lacks {min(missing)}")
         self._frames += 1

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -24,6 +25,7 @@ from sluice.server.context import (
 from sluice.server.errors import ApiError, unavailable
 from sluice.server.generate import generate
 from sluice.server.inputs import Conversation, Json
+from sluice.server.openapi import describe_api
 from sluice.server.protocols.base import GenerationRequest
 from sluice.server.protocols.chat import ChatCompletionRequest
 from sluice.server.protocols.completions import CompletionRequest
@@ -98,6 +100,10 @@ def _make_routes(state: ServerState) -> FastAPI:
 
     api = APIRouter(dependencies=[Depends(check_key)])
     _add_model_routes(api, state)
+    about = {"version": version("sluice")}
+    document = cache(lambda: describe_api(app.routes))
+    api.add_api_route("/version", lambda: about, name="version")
+    api.add_api_route("/openapi.json", lambda: document(), include_in_schema=False)
     for path, handler in _POST_ROUTES.items():
         api.add_api_route(path, _endpoint(state, handler), methods=["POST"])
     app.include_router(api)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import string
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -27,6 +28,7 @@ B = TypeVar("B", bound=BaseRequest)
 
 CLIENT_LEFT = 499  # only in the log and the metrics
 _RETRY_AFTER_SECONDS = 2
+_MAX_ID_CHARACTERS = 200
 _MAX_REPORTED = 16  # ignored fields
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ def is_anthropic(request: Request) -> bool:
 def error_response(request: Request, error: ApiError, headers: Mapping[str, str]) -> Response:
     protocol = messages_writer if is_anthropic(request) else openai
     response = json_response(to_json(protocol.error_body(error)), error.status, headers)
+    if given := caller_id(request):
+        response.headers["x-request-id"] = given
     if error.status in (429, 503):
         response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
     if error.status == 401:
@@ -55,6 +59,12 @@ def json_response(text: str, status: int, headers: Mapping[str, str]) -> Respons
 def escaped(text: str) -> str:
     """A client's text, fit for a header or the log."""
     return quote(text[:80], safe="/[]:")
+
+
+def caller_id(request: Request) -> str:
+    """The request's X-Request-Id. Only what could not stand in a log's field is escaped."""
+    given = request.headers.get("x-request-id", "")[:_MAX_ID_CHARACTERS]
+    return quote(given, safe=string.punctuation, encoding="latin-1")
 
 
 class ServeContext(Response):
@@ -73,7 +83,7 @@ class ServeContext(Response):
         self.id = new_id("")
         self.parsing = ParseState(
             state.settings.image_placeholders,
-            state.images.refusal,
+            state.text.image_refusal,
             dict(state.settings.media_limits),
         )
         self.notes: dict[str, object] = {}  # for the log
@@ -173,6 +183,8 @@ class ServeContext(Response):
 
     def _reply_headers(self) -> dict[str, str]:
         headers = {"request-id" if is_anthropic(self.request) else "x-request-id": self.id}
+        if given := caller_id(self.request):
+            headers["x-request-id"] = given
         if self.parsing.ignored:
             headers["x-sluice-ignored"] = self._ignored()
         if self._closes:
@@ -183,6 +195,7 @@ class ServeContext(Response):
         route = self.request.scope["route"].path
         self.state.metrics.requests.labels(route, status).inc()
         notes = {"id": self.id, **self.notes, "seconds": f"{time.monotonic() - self.arrival:.3f}"}
+        notes["request_id"] = caller_id(self.request)
         notes["ignored"] = self._ignored()
         if error := self.error:  # the message of a client's error may quote its prompt
             notes |= {"code": error.code, "field": escaped(error.field or "")}

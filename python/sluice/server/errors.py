@@ -7,7 +7,9 @@ import traceback
 from sluice.errors import CheckpointError, Error, QueueFullError, RequestError
 
 _MAX_MESSAGE_LENGTH = 2000  # a message may quote the request
-_LEADING_FIELD = re.compile(r"(messages|tools|tool_choice|chat_template_kwargs)[\w.\[\]]*")
+_LEADING_FIELD = re.compile(
+    r"(messages|tools|tool_choice|chat_template_kwargs|structured_outputs)[\w.\[\]]*"
+)
 
 
 class ApiError(Exception):

@@ -31,8 +31,7 @@ async def generate(kind: type[GenerationRequest], ctx: ServeContext) -> None:
     def prepare(fields: Json) -> tuple[GenerationRequest, EngineInputs | ContextOverflowError]:
         body = ctx.read(kind, fields)
         try:
-            source = body.to_input(ctx.parsing)
-            source.cache_salt = body.cache_salt
+            source = body.whole_input(ctx.parsing)
             if (cap := state.settings.max_tokens_cap) and "max_tokens" in source.sampling:
                 source.sampling["max_tokens"] = min(source.sampling["max_tokens"], cap)
             return body, state.input_processor.process(source, ctx.api_key)

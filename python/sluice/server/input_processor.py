@@ -12,7 +12,7 @@ from typing import Any
 from sluice import _core
 from sluice.errors import RequestError
 from sluice.multimodal.parts import IMAGE_PARTS, VIDEO_PARTS
-from sluice.options import fill
+from sluice.options import choice_seed, fill
 from sluice.output_processor import OutputProcessor
 from sluice.server import limits
 from sluice.server.errors import ContextOverflowError, invalid
@@ -20,7 +20,7 @@ from sluice.server.inputs import UNLIMITED, Conversation, GenerateInput, Json, P
 from sluice.server.protocols.content import without_billing_line
 from sluice.server.settings import Settings
 from sluice.text.capabilities import Effort
-from sluice.text.grammar.constraints import CallsOrJson, JsonAnswer, StrictCalls, ToolCalls
+from sluice.text.grammar.constraints import JsonAnswer, ToolCalls, constraint_for
 from sluice.text.grammar.matcher import Grammar
 from sluice.text.parser import ChatParser, PlainParser
 from sluice.text.processor import TextProcessor
@@ -77,9 +77,11 @@ class InputProcessor:
         else:
             inputs = self._plain_inputs(request, request.source, sampling)
         for sequence in inputs.requests:
-            sequence.cache_salt = salt
+            sequence.cache_salt, sequence.priority = salt, request.priority
+            sequence.interactive = self._settings.interactive
         for processor, prompt in zip(inputs.processors, inputs.prompts, strict=True):
             processor.stop_tokens = sampling.get("stop_token_ids", ())
+            processor.min_tokens = sampling.get("min_tokens", 0)
             processor.include_stop = request.include_stop
             if (left := self._max_model_len - len(prompt)) != sampling["max_tokens"]:
                 processor.tokens_left = left
@@ -127,16 +129,18 @@ class InputProcessor:
     def _chat_inputs(
         self, request: GenerateInput, conversation: Conversation, sampling: Json, salt: int
     ) -> EngineInputs:
-        prompt = self.chat_prompt(conversation, must_fit=True)
+        kept = self._kept_tokens(request, sampling)
+        prompt = self.chat_prompt(conversation, must_fit=not kept)
+        prompt = prompt.truncated(kept) if kept else prompt
         self._check_fits(len(prompt.token_ids), sampling, conversation.field_name)
         _check_total_tokens([prompt.token_ids], request)
         tokenizer = self._text.require_tokenizer()
-        grammar = self._grammar(conversation, prompt)
+        grammar = self._grammar(request, conversation, prompt)
         if grammar:
             conversation.ignored += grammar.unenforced
             if prompt.prefill and not prompt.thinking_open and not grammar.triggers:
                 raise invalid(
-                    conversation.field_name, "a reply that must be JSON or a call cannot be begun"
+                    conversation.field_name, "a reply that must match a grammar cannot be begun"
                 )
         biases = request.logit_bias
         opener = tokenizer.control_tokens.get(prompt.call_format.opener)
@@ -166,21 +170,33 @@ class InputProcessor:
             inputs.processors.append(OutputProcessor(parser, matcher, conversation.parallel_calls))
         return inputs
 
-    def _grammar(self, conversation: Conversation, prompt: ChatPrompt) -> Grammar | None:
+    def _grammar(
+        self, request: GenerateInput, conversation: Conversation, prompt: ChatPrompt
+    ) -> Grammar | None:
         names = conversation.allowed_tools or list(prompt.tools)
         strict = prompt.strict_tools | (conversation.strict_tools & prompt.tools.keys())
         calls = ToolCalls(names, conversation.parallel_calls, strict)
         if conversation.tool_choice == "required":
             return self._text.grammar(prompt, calls)
-        if conversation.answer is None:
-            holds_calls = strict and conversation.tool_choice == "auto"
-            return self._text.grammar(prompt, StrictCalls(strict)) if holds_calls else None
-        answer = JsonAnswer(conversation.answer.schema, conversation.answer.strict)
-        may_call = names and conversation.tool_choice == "auto"
+        answer, asked = request.structured_outputs, conversation.answer
+        if asked and answer:
+            raise invalid("structured_outputs", f"it cannot go with {asked.field}")
+        if asked:
+            answer = JsonAnswer(asked.schema, asked.strict)
+        constraint = constraint_for(answer, calls) if conversation.tool_choice == "auto" else answer
         try:
-            return self._text.grammar(prompt, CallsOrJson(calls, answer) if may_call else answer)
+            return self._text.grammar(prompt, constraint) if constraint else None
         except RequestError as error:
-            raise invalid(conversation.answer.field, str(error)) from None
+            if asked is None:
+                raise
+            raise invalid(asked.field, str(error)) from None
+
+    def _kept_tokens(self, request: GenerateInput, sampling: Json) -> int | None:
+        """-1 leaves room for `max_tokens`, up to half of the context."""
+        if request.kept_prompt_tokens != -1:
+            return request.kept_prompt_tokens
+        reply: int = min(sampling["max_tokens"] or 1, self._max_model_len // 2)
+        return self._max_model_len - reply
 
     def _plain_inputs(
         self, request: GenerateInput, source: Prompts, sampling: Json
@@ -190,7 +206,8 @@ class InputProcessor:
         self._check_size(_characters([p for p in source.items if isinstance(p, str)]), "prompt")
         stops = sampling.get("stop", ())
         tokenizer = self._text.require_tokenizer() if stops else self._text.tokenizer
-        prompts = [self._encode(item, source, sampling) for item in source.items]
+        kept = self._kept_tokens(request, sampling)
+        prompts = [self._encode(item, source, sampling, kept) for item in source.items]
         tokens = _check_total_tokens(prompts, request)
 
         each_params = self._params(request, sampling)
@@ -201,23 +218,35 @@ class InputProcessor:
         for params in each_params:
             params.prompt_logprobs = scored
 
+        answer = request.structured_outputs
+        grammar = self._text.grammar(ChatPrompt.plain(), answer) if answer else None
+
         inputs = EngineInputs(request.n)
         for item, prompt in zip(source.items, prompts, strict=True):
             if source.echo:
-                inputs.echoes += [item if isinstance(item, str) else self._echo(item)] * request.n
+                inputs.echoes += [
+                    item if isinstance(item, str) and not kept else self._echo(prompt)
+                ] * request.n
             for params in each_params:
                 inputs.requests.append(_core.Request(prompt, params))
+                if matcher := grammar.start() if grammar else None:
+                    matcher.constrain(inputs.requests[-1])
                 inputs.prompts.append(prompt)
-                inputs.processors.append(OutputProcessor(PlainParser(tokenizer, prompt, stops)))
+                parser = PlainParser(tokenizer, prompt, stops)
+                inputs.processors.append(OutputProcessor(parser, matcher))
         return inputs
 
-    def _encode(self, item: str | list[int], source: Prompts, sampling: Json) -> list[int]:
+    def _encode(
+        self, item: str | list[int], source: Prompts, sampling: Json, kept: int | None
+    ) -> list[int]:
         if not item:
             raise invalid("prompt", "it is empty")
         if isinstance(item, str):
             tokenizer = self._text.require_tokenizer()
-            self._check_length("prompt", item)
+            if not kept:
+                self._check_length("prompt", item)
             item = tokenizer.encode(item, add_special_tokens=source.add_special_tokens)
+        item = item[-kept:] if kept else item
         self._check_fits(len(item), sampling, "prompt")
         self.check_tokens(item, "prompt")
         return item
@@ -235,7 +264,7 @@ class InputProcessor:
             values["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), *self._eos_tokens]
         if sampling["max_tokens"]:
             values["max_tokens"] = min(sampling["max_tokens"], self._max_model_len)
-        seeds = [_choice_seed(sampling.get("seed"), index) for index in range(request.n)]
+        seeds = [choice_seed(sampling.get("seed"), index) for index in range(request.n)]
         return [fill(_core.SamplingParams(), values | {"seed": s}, RequestError) for s in seeds]
 
     def _check_fits(self, tokens: int, sampling: Json, name: str) -> None:
@@ -258,15 +287,6 @@ def _check_total_tokens(prompts: Sequence[Sequence[int]], request: GenerateInput
     if tokens > limits.BATCH_TOKENS:
         raise invalid("n", f"prompt tokens times n may be at most {limits.BATCH_TOKENS}")
     return tokens
-
-
-def _choice_seed(seed: int | None, index: int) -> int | None:
-    """The first choice does not depend on n, and the others share no draws with nearby seeds."""
-    if seed is None:
-        return None
-    if index == 0:
-        return seed % (1 << 64)
-    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
 
 
 def _hash(values: list[object], key: bytes = b"") -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sluice.text.capabilities import Effort
+from sluice.text.grammar.constraints import Answer
 
 Json = dict[str, Any]
 
@@ -63,3 +64,6 @@ class GenerateInput:
     include_stop: bool = False
     skip_special_tokens: bool = False  # in a chat; a continuation never shows them
     cache_salt: str = ""
+    structured_outputs: Answer | None = None
+    priority: int = 0
+    kept_prompt_tokens: int | None = None  # the last ones; -1 for as many as fit

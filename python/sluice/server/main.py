@@ -42,14 +42,13 @@ def serve(
     port: int,
     chat_template: str | None,
     notes: Sequence[str] = (),
+    log_level: str = "INFO",
 ) -> None:
     """`notes` are for the log."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("sluice").setLevel(logging.INFO)
-    try:
-        Sampling.read(dict(settings.sampling))
-    except ApiError as error:
-        raise PlanError(f"the default for {error.message}") from None
+    logging.getLogger("sluice").setLevel(log_level)
+    logging.getLogger(Listener.__module__).setLevel(logging.INFO)  # scripts wait for "Ready"
+    check_defaults(settings)
     # Under mpirun every rank runs this, and all but the first stay inside the Engine.
     is_front = _core.launcher_rank(core_options(options)) == 0
     listening = reserve_port(host, port) if is_front else None
@@ -80,6 +79,13 @@ def serve(
         elif not settings.api_keys:
             logger.warning("Anyone who can reach %s can use the model; see --api-key", host)
         asyncio.run(_run(engine, text, settings, listening))
+
+
+def check_defaults(settings: Settings) -> None:
+    try:
+        Sampling.read(dict(settings.sampling))
+    except ApiError as error:
+        raise PlanError(f"the default for {error.message}") from None
 
 
 def _without_path(settings: Settings, model: str) -> Settings:

@@ -33,6 +33,7 @@ _COUNTERS = {
     "cached_tokens": "Tokens of prompts that came from the prefix cache.",
     "computed_tokens": "Tokens that went through the model.",
     "generated_tokens": "Tokens sampled.",
+    "encoded_images": "Images that went through the vision tower.",
     "drafted_tokens": "Tokens that speculation guessed.",
     "accepted_tokens": "Guesses that were right.",
     "preemptions": "Times that a sequence gave up its memory to wait.",
@@ -66,6 +67,7 @@ class Metrics:
             registry=self.registry,
         )
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.")
+        self._queue = self._seconds("queue", "From submission to a sequence's first step.")
         self._inter_token = self._seconds("inter_token", "Between the tokens of a sequence.")
         self.duration = self._seconds("request", "From arrival to the end of a generated reply.")
 
@@ -74,6 +76,7 @@ class Metrics:
         if sequence.first_token is None:
             sequence.first_token = sequence.last_token = now
             self._vllm.observe("time_to_first_token_seconds", now - sequence.arrival)
+            self._queue.observe(sequence.queue_seconds)
             gaps -= 1
         for _ in range(gaps):
             seconds = (now - sequence.last_token) / gaps

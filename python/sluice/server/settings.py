@@ -34,8 +34,9 @@ class Settings:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     thinking_budget: int | None = None
 
-    stall_seconds: float
-    shutdown_seconds: float
+    stall_seconds: float = 300
+    shutdown_seconds: float = 0
+    interactive: bool = True  # someone waits for each token
     keep_alive_seconds: float = 3
 
     def check_model(self, name: str) -> None:

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from sluice import _core
-from sluice.multimodal.loader import ImageLoader
 from sluice.server import limits
 from sluice.server.errors import overloaded
 from sluice.server.health import HealthMonitor
@@ -33,9 +32,7 @@ class ServerState:
     def __init__(self, engine: _core.Engine, text: TextProcessor, settings: Settings) -> None:
         self.settings = settings
         self.text = text
-        self.images = text.images = ImageLoader(
-            json.loads(engine.plan_json()), settings.media_access
-        )
+        text.accept_images(json.loads(engine.plan_json()), settings.media_access)
         self.max_model_len = engine.max_model_len()
         self.created = int(time.time())
         self.input_processor = InputProcessor(engine, text, settings)

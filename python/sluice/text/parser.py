@@ -37,13 +37,14 @@ class ChatParser:
         self._reasoning = self._new_reasoning(prompt.prefill) if prompt.thinking_open else None
         scanner = self._new_scanner("" if prompt.thinking_open else prompt.prefill)
         self._answer = _ContentParser(scanner, prompt.call_format.after_text, stops)
+        self.stops = self._answer.stops
         self.reasoning_tokens = 0
         """Between the tags. What closes thinking once its budget is spent does not count."""
 
     @property
     def matched_stop(self) -> str | None:
         """Once it is set, which `finish` can also do, further tokens are ignored."""
-        return self._answer.stops.matched
+        return self.stops.matched
 
     def push(self, token: int) -> list[Event]:
         """Takes any token but the stop token that ends the reply."""
@@ -137,19 +138,19 @@ class PlainParser:
         self, tokenizer: Tokenizer | None, prompt: Sequence[int], stops: Sequence[str]
     ) -> None:
         self._detokenizer = IncrementalDetokenizer(tokenizer, prompt) if tokenizer else None
-        self._scanner = StopChecker(stops)
+        self.stops = StopChecker(stops)
 
     @property
     def matched_stop(self) -> str | None:
-        return self._scanner.matched
+        return self.stops.matched
 
     def push(self, token: int) -> list[Event]:
-        text = self._scanner.push(self._detokenizer.push(token)) if self._detokenizer else ""
+        text = self.stops.push(self._detokenizer.push(token)) if self._detokenizer else ""
         return [Text(text)] if text else []
 
     def finish(self, *, cut: bool) -> list[Event]:
         rest = self._detokenizer.flush() if self._detokenizer else ""
-        text = self._scanner.push(rest) + self._scanner.flush()
+        text = self.stops.push(rest) + self.stops.flush()
         return [Text(text)] if text else []
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sluice import _core
 from sluice.errors import CheckpointError, RequestError
 from sluice.multimodal.parts import MediaParts
+from sluice.multimodal.sources import MediaAccess
 from sluice.text.capabilities import EFFORTS, Effort, TemplateCaps, TemplateProbe, nearest_effort
 from sluice.text.escaping import TokenEscaper
 from sluice.text.gguf_tokenizer import GgufVocabulary
@@ -33,7 +34,7 @@ from sluice.text.tokenizer import Tokenizer
 from sluice.text.tokenizer_config import GgufTokenizerConfig, TokenizerConfig
 
 if TYPE_CHECKING:
-    from sluice.multimodal.loader import ImageLoader
+    from sluice.multimodal.loader import Frame, ImageLoader
     from sluice.text.grammar.compiler import Compiler
 
 _MAX_CACHED_CAPS = 64
@@ -47,8 +48,10 @@ class TextProcessor:
         self.config, self.tokenizer = _read_folder(model) if model.is_dir() else _read_gguf(model)
         if chat_template is not None:
             self._template = ChatTemplate(self.config, chat_template)
-        self.images: ImageLoader | None = None
-        """Set once the model is planned."""
+        self.image_refusal = "only text works here"
+        """Why no image is taken, if none is."""
+        self._vision: Mapping[str, Any] = {}
+        self._media_access = MediaAccess()
         self._caps: dict[bytes, TemplateCaps] = {}  # by a hash of what they were probed with
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
@@ -72,6 +75,11 @@ class TextProcessor:
     def lack_of_tokenizer(self) -> str:
         path = self.config.path
         return f"{path} has no {'tokenizer.json' if path.is_dir() else 'tokenizer'}"
+
+    def accept_images(self, plan: Mapping[str, Any], access: MediaAccess) -> None:
+        """If the plan has a vision tower."""
+        self._vision, self._media_access = plan["vision"], access
+        self.image_refusal = "" if self._vision["enabled"] else plan["reasons"]["vision.enabled"]
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -103,7 +111,7 @@ class TextProcessor:
         }
         probe = TemplateProbe(self._template, variables, with_tools=bool(tools))
         caps = self._cached_caps(key, probe)
-        media = MediaParts(self.images, tokenizer)
+        media = MediaParts(self._open_image, tokenizer)
         turns = read_messages(media.take_from(messages), caps.part_separator)
         if tools and not caps.shows_tools:
             raise RequestError("tools were given, but this model's chat template takes none")
@@ -151,10 +159,9 @@ class TextProcessor:
 
     def load_images(self, prompt: ChatPrompt, salt: int = 0) -> list[_core.PromptImage]:
         """Decodes them, which is slow, so check first that the prompt fits."""
-        if self.images is None:
-            return []
-        load = self.images.load
-        return [_core.PromptImage(offset, load(frames, salt)) for offset, frames in prompt.images]
+        return [
+            _core.PromptImage(at, self._images.load(frames, salt)) for at, frames in prompt.images
+        ]
 
     def grammar(self, prompt: ChatPrompt, constraint: Constraint) -> Grammar:
         """Compiles a constraint on the answer. Slow, but mostly without the GIL.
@@ -171,6 +178,17 @@ class TextProcessor:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.config)
+
+    @cached_property
+    def _images(self) -> "ImageLoader":
+        from sluice.multimodal.loader import ImageLoader  # imports Pillow
+
+        return ImageLoader(self._vision, self._media_access)
+
+    def _open_image(self, source: object, field: str, video_frames: int) -> "Frame":
+        if self.image_refusal:
+            raise RequestError(f"{field}: no image can be read: {self.image_refusal}")
+        return self._images.open(source, field, video_frames)
 
     def _cached_caps(self, key: bytes, probe: TemplateProbe) -> TemplateCaps:
         caps = self._caps.get(key) or probe.caps()

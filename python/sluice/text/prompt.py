@@ -1,11 +1,13 @@
 """A rendered conversation, with what it takes to read or constrain the reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from sluice import _core
+from sluice.errors import RequestError
 from sluice.multimodal.parts import Frames
-from sluice.text.tool_calls.formats import CallFormat, ToolSchemas
+from sluice.text.tool_calls.formats import BARE_JSON, CallFormat, ToolSchemas
 
 THINK_START, THINK_END = "<think>", "</think>"
 
@@ -30,6 +32,19 @@ class ChatPrompt:
     strict_tools: set[str]
     images: Sequence[tuple[int, Frames]] = ()
     """With the offset of each one's first token."""
+
+    @classmethod
+    def plain(cls) -> Self:
+        """What a grammar needs to know of a text that is continued as it is."""
+        return cls("", [], None, None, [], False, True, "", BARE_JSON, {}, set())
+
+    def truncated(self, length: int) -> Self:
+        """With only its last tokens."""
+        cut = max(0, len(self.token_ids) - length)
+        if any(offset < cut < offset + frames[0].tokens for offset, frames in self.images):
+            raise RequestError("truncate_prompt_tokens would cut through an image")
+        images = [(offset - cut, frames) for offset, frames in self.images if offset >= cut]
+        return replace(self, token_ids=self.token_ids[cut:], images=images)
 
     def thinking(self, budget: int | None) -> _core.Thinking | None:
         if self.think_start is None or self.think_end is None:

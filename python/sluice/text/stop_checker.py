@@ -17,6 +17,8 @@ class StopChecker:
         self._prefixes = _automaton(tuple(stops))
         self._held = self._prefixes[0]
         self.matched: str | None = None
+        self.is_waiting = False
+        """Until this is cleared, a stop is text like any other."""
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop."""
@@ -27,7 +29,7 @@ class StopChecker:
         before = prefix = self._held
         for count, char in enumerate(piece, 1):
             prefix = self._prefixes[_next_index(self._prefixes, prefix, char)]
-            if prefix.ends_with is not None:
+            if prefix.ends_with is not None and not self.is_waiting:
                 self.matched, self._held = prefix.ends_with, self._prefixes[0]
                 return _without_end(before, piece[:count], len(prefix.ends_with))
         self._held = prefix

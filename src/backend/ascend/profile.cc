@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "backend/ascend/hccl_limits.h"
 #include "backend/ascend/kernels/launches.h"
@@ -108,6 +109,11 @@ Device describe_chip(std::string_view soc_name, bool has_dispatch_operator) {
 }
 
 std::vector<Device> assumed_devices() {
+  const std::map<std::string, std::vector<std::string>> sold_as = {
+      {"a2", {"910b", "910b1", "910b2", "910b3"}},
+      {"a3", {"910c", "910_93"}},
+      {"a5", {"950", "950dt"}},
+      {"310p", {"300i", "310p3"}}};
   std::vector<Device> devices;
   for (const Chip& chip : chips()) {
     Device& device = devices.emplace_back(describe_chip(chip.soc_prefix));
@@ -116,7 +122,14 @@ std::vector<Device> assumed_devices() {
                chip.gibibytes, " GiB is assumed");
     device.total_bytes = int64_t{chip.gibibytes} << 30;
     device.operators = "CANN's operators and sluice's kernels are assumed";
+    device.models = {device.isa};
+    if (const auto found = sold_as.find(device.isa); found != sold_as.end())
+      std::ranges::copy(found->second, std::back_inserter(device.models));
+    if (device.isa == "a2" || device.isa == "a3") device.bytes_per_second = 1'600'000'000'000;
   }
+  Device& first_generation = devices.emplace_back(devices.back());
+  first_generation.models = {"910a", "910", "310b"};
+  first_generation.refusal = "it lacks the operators that the ascend back end uses";
   return devices;
 }
 

@@ -3,6 +3,7 @@
 // It needs no CUDA, and is built into the engine as well as the plugin.
 
 #include "backend/cuda/kernels/limits.h"
+#include "base/text.h"
 #include "spec/device.h"
 
 namespace sluice::cuda {
@@ -55,12 +56,42 @@ inline DeviceProfile device_profile() {
                        .buffer_bytes = exchange_bytes}};
 }
 
-// For plans without a GPU.
+// For plans without a GPU. The memory is about what the driver leaves.
 inline std::vector<Device> assumed_devices() {
-  return {{.profile = device_profile(),
-           .isa = "sm90",
-           .reason = "an H100 with 80 GB is assumed",
-           .total_bytes = 79LL << 30}};
+  struct Model {
+    std::vector<std::string> names;
+    int capability;
+    int64_t gibibytes = 0;
+    int64_t gigabytes_per_second = 0;
+  };
+  const std::vector<Model> models = {{{"h100", "sm90", "h800"}, 90, 79, 3350},
+                                     {{"h200"}, 90, 139, 4800},
+                                     {{"h20"}, 90, 95, 4000},
+                                     {{"a100", "sm80", "a800"}, 80, 79, 2039},
+                                     {{"a100-40gb"}, 80, 39, 1555},
+                                     {{"l40s", "l40"}, 89, 44, 864},
+                                     {{"l4"}, 89, 22, 300},
+                                     {{"a10", "a10g"}, 86, 22, 600},
+                                     {{"rtx3090", "3090"}, 86, 23, 936},
+                                     {{"rtx4090", "4090"}, 89, 23, 1008},
+                                     {{"rtx5090", "5090"}, 120, 31, 1792},
+                                     {{"t4", "sm75", "rtx2080ti"}, 75},
+                                     {{"v100", "sm70"}, 70},
+                                     {{"p40"}, 61}};
+  std::vector<Device> devices;
+  for (const Model& model : models) {
+    Device& device = devices.emplace_back();
+    device.profile = device_profile();
+    device.isa = model.capability == 90 ? "sm90" : "sm80";
+    device.reason = concat(model.names.front(), " with ", model.gibibytes, " GiB is assumed");
+    device.total_bytes = model.gibibytes << 30;
+    device.models = model.names;
+    device.bytes_per_second = model.gigabytes_per_second * 1'000'000'000;
+    if (model.capability < 80)
+      device.refusal = concat("its compute capability is ", model.capability / 10.0,
+                              ", and 8 or later is needed");
+  }
+  return devices;
 }
 
 }  // namespace sluice::cuda

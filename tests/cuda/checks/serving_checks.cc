@@ -121,8 +121,9 @@ void check_serving(const Target& target, const Report& report) {
   int tokens = 0;
   for (int turn = 0; turn < 2; ++turn) {
     const auto reply = server.answer(request);
-    request.prompt = reply->tokens;
-    Request scoring = {.prompt = reply->tokens, .params = {}, .images = request.images};
+    request.prompt.insert(request.prompt.end(), reply->tokens.begin() + reply->prompt_length,
+                          reply->tokens.end());
+    Request scoring = {.prompt = request.prompt, .params = {}, .images = request.images};
     scoring.params.max_tokens = scoring.params.prompt_logprobs = 0;
     const auto scored = cpu.answer(scoring);
     auto expected = scored->prompt_logprobs.entries.begin() + reply->prompt_length - 1;

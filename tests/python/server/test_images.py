@@ -148,11 +148,10 @@ def test_nothing_else_is_read(server, folder, site):
 
 
 def test_by_default_no_file_and_no_host_is_allowed(folder, site):
-    plan = {"vision": {"enabled": True}}
     seen = len(site.hosts)
     for source in (str(folder / "a.png"), f"http://127.0.0.1:{site.server_port}/a.png"):
         with pytest.raises(RequestError, match="send the image as a data URL"):
-            ImageLoader(plan, MediaAccess()).open(source, "image")
+            ImageLoader({}, MediaAccess()).open(source, "image")
     assert len(site.hosts) == seen
 
 

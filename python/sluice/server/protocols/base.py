@@ -4,13 +4,16 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from sluice.output_processor import Delta
 from sluice.server.errors import ApiError
 from sluice.server.inputs import GenerateInput, Json
 from sluice.server.protocols.encoding import json_pieces
 from sluice.server.protocols.fields import Options, ParseState, Sampling
+from sluice.text.grammar.constraints import read_structured_outputs
 from sluice.text.tokenizer import Tokenizer
 
 
@@ -83,6 +86,18 @@ class GenerationRequest(BaseRequest, Sampling):
 
     stream: bool = False
     cache_salt: str = ""
+    structured_outputs: Json | None = None
+    priority: Annotated[int, Field(ge=-(1 << 31), lt=1 << 31)] = 0
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+
+    def whole_input(self, parsing: ParseState) -> GenerateInput:
+        """`to_input`, with the fields that all routes have."""
+        request = self.to_input(parsing)
+        request.cache_salt, request.priority = self.cache_salt, self.priority
+        request.kept_prompt_tokens = self.truncate_prompt_tokens
+        if self.structured_outputs is not None:
+            request.structured_outputs = read_structured_outputs(self.structured_outputs)
+        return request
 
     @abstractmethod
     def to_input(self, parsing: ParseState) -> GenerateInput: ...

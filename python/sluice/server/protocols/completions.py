@@ -26,7 +26,7 @@ class CompletionRequest(ChoicesRequest):
     NO_OP = NO_OP_FIELDS
     UNSUPPORTED: ClassVar = UNSUPPORTED_FIELDS | {
         "suffix": ("", "write the model's fill-in-the-middle tokens in the prompt"),
-        "response_format": ({"type": "text"}, "use /v1/chat/completions"),
+        "response_format": ({"type": "text"}, "use structured_outputs"),
     }
 
     prompt: str | Items[Token] | Items[str] | Items[Items[Token]]

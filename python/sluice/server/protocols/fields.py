@@ -113,6 +113,7 @@ class Sampling(Fields):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     seed: _Seed | None = None
     max_tokens: PositiveTokenLimit | None = None
+    min_tokens: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     stop: Stops | None = None
     stop_token_ids: Annotated[Items[Token], Field(max_length=limits.STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None

@@ -33,7 +33,7 @@ NO_OP_FIELDS = frozenset(
 )
 
 _REMEMBERED_TOKENS = 1024
-_USE_RESPONSE_FORMAT = (None, "use a JSON schema in the response_format of a chat")
+_USE_STRUCTURED_OUTPUTS = (None, "use structured_outputs")
 
 # Mostly vLLM's.
 UNSUPPORTED_FIELDS: dict[str, tuple[object, str]] = {
@@ -41,22 +41,18 @@ UNSUPPORTED_FIELDS: dict[str, tuple[object, str]] = {
     "bad_words": ([], "logit_bias can ban tokens"),
     "best_of": (1, "ask for n choices with logprobs"),
     "chat_template": (None, "start the server with --chat-template"),
-    "grammar": _USE_RESPONSE_FORMAT,
-    "guided_choice": _USE_RESPONSE_FORMAT,
-    "guided_grammar": _USE_RESPONSE_FORMAT,
-    "guided_json": _USE_RESPONSE_FORMAT,
-    "guided_regex": _USE_RESPONSE_FORMAT,
-    "json_schema": _USE_RESPONSE_FORMAT,
-    "structured_outputs": _USE_RESPONSE_FORMAT,
+    "grammar": _USE_STRUCTURED_OUTPUTS,
+    "guided_choice": _USE_STRUCTURED_OUTPUTS,
+    "guided_grammar": _USE_STRUCTURED_OUTPUTS,
+    "guided_json": _USE_STRUCTURED_OUTPUTS,
+    "guided_regex": _USE_STRUCTURED_OUTPUTS,
+    "json_schema": _USE_STRUCTURED_OUTPUTS,
     "length_penalty": (1, "there is no beam search"),
     "logits_processors": ([], ""),
-    "min_tokens": (0, "ignore_eos runs on to max_tokens"),
     "moderation": (None, ""),
-    "priority": (0, ""),
     "prompt_embeds": (None, ""),
     "prompt_logprobs": (None, "use echo and logprobs on /v1/completions"),
     "skip_special_tokens": (True, "return_token_ids shows every token"),
-    "truncate_prompt_tokens": (None, ""),
     "use_beam_search": (False, ""),
 }
 

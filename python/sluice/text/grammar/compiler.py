@@ -1,5 +1,6 @@
 """Compiles constraints with llguidance."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,18 +8,24 @@ from functools import partial
 from typing import Any
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 from sluice.errors import CheckpointError, RequestError
 from sluice.text.grammar.constraints import (
-    CallsOrJson,
+    Answer,
+    CallsOrAnswer,
+    ChoiceAnswer,
     Constraint,
+    GrammarAnswer,
     JsonAnswer,
+    RegexAnswer,
     StrictCalls,
     ToolCalls,
 )
 from sluice.text.grammar.lark import LarkWriter
 from sluice.text.grammar.matcher import Grammar, Vocabulary, summary
 from sluice.text.grammar.relaxing import SchemaRelaxer
+from sluice.text.grammar.strings import one_of, regex
 from sluice.text.prompt import ChatPrompt
 from sluice.text.schema import TooComplexError
 from sluice.text.tokenizer import Tokenizer
@@ -27,7 +34,8 @@ MAX_SECONDS = 20  # of the thread's own CPU time, for all the schemas of a reque
 
 # The defaults bound the work of compiling and of each mask. Verbose errors would quote the reply.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_UNENFORCEABLE = (RequestError, TooComplexError, ValueError, RecursionError)  # as from a deep const
+# The last comes from a deep const, for one.
+_UNENFORCEABLE = (RequestError, TooComplexError, ValueError, RecursionError)
 
 Schema = Mapping[str, Any]
 Rule = Callable[[LarkWriter, Schema], str]
@@ -63,16 +71,16 @@ class Compiler:
         build = _Build(self._tokenizer, self._control_tokens, prompt)
         triggers: Sequence[int] = ()
         match constraint:
-            case JsonAnswer():
-                matchers = [build.answer(constraint)]
             case ToolCalls():
                 matchers = [build.calls(constraint)]
-            case CallsOrJson(calls, answer):
+            case CallsOrAnswer(calls, answer):
                 # Apart, since one grammar cannot begin with two rules for whitespace.
                 matchers = [build.calls(calls), build.answer(answer)]
             case StrictCalls():
                 matchers = [build.opened_call(constraint)]
                 triggers = self._tokens_with[">" if prompt.call_format.opener else "{"]
+            case _:
+                matchers = [build.answer(constraint)]
         return Grammar(matchers, prompt, self._vocabulary, triggers, build.unenforced)
 
 
@@ -89,7 +97,23 @@ class _Build:
         self._deadline = time.thread_time() + MAX_SECONDS
         self.unenforced: list[str] = []
 
-    def answer(self, answer: JsonAnswer) -> llguidance.LLMatcher:
+    def answer(self, answer: Answer) -> llguidance.LLMatcher:
+        if isinstance(answer, JsonAnswer):
+            return self._json_answer(answer)
+        with _errors_of("structured_outputs"):
+            match answer:
+                case RegexAnswer(pattern):
+                    lark = f"start: {regex(pattern)}"
+                case ChoiceAnswer(choices):
+                    lark = f"start: CHOICE\nCHOICE: {one_of(choices)}"
+                case GrammarAnswer(source):
+                    lark = _as_lark(source)
+            # Newlines are framing only after thinking; elsewhere they would be part of the answer.
+            framed = LarkWriter({}).flush("@answer", after_thinking=self._prompt.thinking_open)
+            grammars = [{"lark_grammar": framed}, {"name": "answer", "lark_grammar": lark}]
+            return self._compiled(json.dumps({"grammars": grammars}))
+
+    def _json_answer(self, answer: JsonAnswer) -> llguidance.LLMatcher:
         writer = LarkWriter(self._control_tokens)
         schema = {"type": "object"} if answer.schema is None else answer.schema
         with _errors_of("the response format's schema"):
@@ -160,7 +184,9 @@ class _Build:
         self._matcher(writer.flush(rule(writer, schema)))
 
     def _matcher(self, grammar: str) -> llguidance.LLMatcher:
-        source = llguidance.LLMatcher.grammar_from_lark(grammar)
+        return self._compiled(llguidance.LLMatcher.grammar_from_lark(grammar))
+
+    def _compiled(self, source: str) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults only show here
         if matcher.is_error():
@@ -185,6 +211,13 @@ class _TokenizerAdapter:
         if b"".join(self.tokens[token] for token in token_ids) == text:
             return token_ids
         return [self.byte_tokens[byte] for byte in text]
+
+
+def _as_lark(source: str) -> str:
+    try:
+        return any_to_lark(source)
+    except Exception as error:  # the converter of GBNF raises nothing more specific
+        raise RequestError(summary(str(error))) from None
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`sluice run-batch`: a file of requests in OpenAI's batch format, answered offline."""
