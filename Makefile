@@ -73,8 +73,10 @@ build-sanitized: .venv/installed
 	$(CONFIGURE_SANITIZED) -B build/sanitized -DSLUICE_SANITIZE=address,undefined
 	cmake --build build/sanitized
 
+# These repeat, on the other emulated GPU, what its ops and the sm90 runs have put to the sanitizers.
+SLOW_REPEATS = (ModelMatchesTheCpu|RanksGiveTheBitsOfOneRank|OnlyTheSpeed|CachesPrefixes)/sm86
 test-sanitized: build-sanitized
-	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitized
+	UBSAN_OPTIONS=print_stacktrace=1 $(CTEST) --test-dir build/sanitized -E '$(SLOW_REPEATS)'
 
 build-races: .venv/installed
 	tools/require.sh googletest

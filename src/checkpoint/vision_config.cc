@@ -10,7 +10,7 @@ namespace {
 
 void require_setting(const Fields& fields, const char* key, const Json& implemented) {
   if (fields.has(key) && *fields.find(key) != implemented)
-    fields.refuse(key, concat("only ", implemented, " is implemented"));
+    fields.refuse(key, concat("only ", implemented.dump(), " is implemented"));
 }
 
 void read_channels(const Fields& processor, const char* key,

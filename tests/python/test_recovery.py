@@ -7,6 +7,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -126,14 +127,20 @@ def test_fifty_kills_under_load_change_no_reply_and_leak_nothing(folder):
         expected = llm.generate(prompts, params)
     choices = random.Random(0)
 
+    def kill_until_noticed(llm, restarts):
+        """The victim may be the corpse of the last one, which counts for nothing."""
+        with suppress(ProcessLookupError):
+            os.kill(choices.choice(sorted(children())), signal.SIGKILL)
+        for _ in range(1000):
+            if llm._engine.stats().rank_restarts > restarts:
+                return True
+            time.sleep(0.001)
+        return False
+
     def kill_workers(llm):
         for count in range(50):
             # Every third kill lands while the one before it is being mended.
-            restarts = llm._engine.stats().rank_restarts
-            with suppress(ProcessLookupError):
-                os.kill(choices.choice(sorted(children())), signal.SIGKILL)
-            while llm._engine.stats().rank_restarts == restarts and not llm._engine.stats().failure:
-                time.sleep(0.001)
+            eventually(partial(kill_until_noticed, llm, llm._engine.stats().rank_restarts))
             if count % 3 == 0:
                 time.sleep(choices.uniform(0.005, 0.02))
                 continue

@@ -152,7 +152,10 @@ def test_sandbox(folder, source):
         (["hi"], r"messages\[0\]"),
         ([*HI, {"content": "hi"}], r"messages\[1\].*role"),
         ([{"role": "wizard", "content": "hi"}], "unknown role wizard"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "only text"),
+        (
+            [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}],
+            "no image can be read",
+        ),
         ([{"role": "user", "content": object()}], "JSON"),
     ],
 )

@@ -125,7 +125,7 @@ def test_token_bytes(byte_level, sentencepiece):
 
 def run_scripted(tokenizer, stops, groups, finish):
     prompt, params = PlainPrompt(None, [1]), SamplingParams(stop=stops)
-    state = RequestState(SimpleNamespace(tokenizer=tokenizer), prompt, params, [])
+    state = RequestState(SimpleNamespace(tokenizer=tokenizer), prompt, params, [], None, 0)
     text, token_ids = "", []
     for count, group in enumerate(groups, 1):
         reason = finish if count == len(groups) else FinishReason.NONE

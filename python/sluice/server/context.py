@@ -83,7 +83,7 @@ class ServeContext(Response):
         self.id = new_id("")
         self.parsing = ParseState(
             state.settings.image_placeholders,
-            state.text.image_refusal,
+            not state.text.image_refusal,
             dict(state.settings.media_limits),
         )
         self.notes: dict[str, object] = {}  # for the log

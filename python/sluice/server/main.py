@@ -143,6 +143,8 @@ def _log_plan(plan: Json, settings: Settings) -> None:
     for section in ("device", "moe", "vision", "limits"):
         if chosen := [f"{k}={v}" for k, v in plan[section].items() if v is not None]:
             logger.info("Plan for %s: %s", section, " ".join(chosen))
+    if not plan["vision"]["enabled"]:
+        logger.info("No images are taken: %s", plan["reasons"]["vision.enabled"])
     # The engine takes a filter to mean sampling, even if the checkpoint is greedy.
     has_filter = not settings.sampling.keys().isdisjoint({"top_k", "top_p", "min_p"})
     temperature = plan["sampling"]["temperature"] or int(has_filter)

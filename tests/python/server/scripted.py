@@ -94,7 +94,7 @@ class Engine:
         return stream
 
     def stats(self):
-        return SimpleNamespace(step_seconds=self.step_seconds, failure=self.failure)
+        return SimpleNamespace(step_seconds=self.step_seconds, failure=self.failure, recovering="")
 
     def expert_load(self):
         return []

@@ -21,7 +21,7 @@ from server.samples import (
 )
 from server.scripted import serve_scripted
 from sluice import LLM, SamplingParams, ToolCall
-from sluice.generation import RequestState
+from sluice.generation import request_states
 from synthetic.configs import EOS
 from synthetic.storage import edit_json, write_json
 from synthetic.text import CALL_START, CHAT_TEMPLATE, END_OF_TURN, THINK_END, write_text_files
@@ -130,7 +130,7 @@ def test_the_library_parses_a_reply_as_the_server_does(scripted):
     body = request(CHAT, tools=tools, enable_thinking=True)
     message = scripted.post(CHAT, body).json["choices"][0]["message"]
     text = scripted.text
-    state, pieces = RequestState(text, text.latest, SamplingParams(), [END_OF_TURN]), []
+    [state], pieces = request_states(text, text.latest, SamplingParams(), [END_OF_TURN]), []
     for output in scripted.engine.script:
         state.update(output)
         pieces += state.take_output().outputs

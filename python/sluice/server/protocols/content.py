@@ -58,9 +58,10 @@ def media_part(part: Json, where: str, parsing: ParseState) -> Json:
     """An image or a video in a form that `MediaParts` reads, or else its placeholder."""
     kind = "video" if part["type"] in VIDEO_PARTS else "image"
     left = parsing.media_left[kind] = parsing.media_left.get(kind, UNLIMITED) - 1
-    if parsing.image_refusal or left < 0:
-        reason = parsing.image_refusal or "there are more than --limit-mm-per-prompt allows"
-        return placeholder(kind, where, parsing, reason)
+    if not parsing.takes_images:  # the plan's reason may name the server's files
+        return placeholder(kind, where, parsing, "no vision tower is loaded; see the server's log")
+    if left < 0:
+        return placeholder(kind, where, parsing, "there are more than --limit-mm-per-prompt allows")
     if part.get("file_id"):
         return placeholder(kind, where, parsing, "the server stores no files, so send the image")
     return part | {"field": where}

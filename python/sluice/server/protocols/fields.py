@@ -51,7 +51,7 @@ class ParseState:
     """The state of reading one body."""
 
     image_placeholders: bool
-    image_refusal: str  # why the model takes no images, if it does not
+    takes_images: bool
     media_left: dict[str, int]  # how many more of a kind may come, where the operator has a limit
     ignored: list[str] = field(default_factory=list)  # reported in a header and in the log
 
