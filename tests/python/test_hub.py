@@ -185,6 +185,13 @@ def test_only_the_chosen_gguf_is_downloaded(hub, sluice, cli, ggufs):
     assert "not in the cache" in refusal(sluice("run", f"{REPO}:Q4_K_M", *RUN, HF_HUB_OFFLINE="1"))
 
 
+def test_pull_downloads_for_a_later_run(hub, sluice, cli, ggufs):
+    path = sluice("pull", f"{REPO}:Q4_K_M", "--language-model-only").stdout.strip()
+    assert hub.downloads == ["tiny-Q4_K_M.gguf"]
+    expected = cli("run", ggufs / "tiny-Q4_K_M.gguf", *RUN).stdout
+    assert cli("run", path, *RUN).stdout == expected != ""
+
+
 def test_a_choice_of_ggufs_is_listed(hub, sluice, ggufs):
     hub.claimed_sizes["tiny-BF16.gguf"] = 1 << 50
     listing = rf"{REPO}:Q4_K_M .* MiB +fits\n.*:Q8_0 .*fits\n.*:BF16 .*TiB +needs more memory"

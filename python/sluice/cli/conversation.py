@@ -1,6 +1,7 @@
 """A chat in the terminal, with a model in this process or behind a server."""
 
 import base64
+import mimetypes
 import os
 import select
 import stat
@@ -172,8 +173,8 @@ def _image_part(file: Path) -> dict[str, Any]:
         data = base64.b64encode(file.read_bytes()).decode()
     except OSError as error:
         raise RequestError(f"cannot read {file}: {error.strerror}") from None
-    url = f"data:image/{file.suffix[1:].lower()};base64,{data}"
-    return {"type": "image_url", "image_url": {"url": url}, "field": str(file)}
+    url = f"data:{mimetypes.guess_type(file)[0] or 'image/png'};base64,{data}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _typed_messages() -> Iterator[str]:
