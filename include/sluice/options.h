@@ -57,6 +57,10 @@ struct EngineOptions {
   bool language_model_only = false;     // leaves the vision tower out
   std::optional<int> max_image_pixels;  // of one image, as the tower takes it
 
+  // Where a model's n-gram table is kept: "disk", "memory", or with "auto" memory if it is
+  // plentiful.
+  std::string ngram_table = "auto";
+
   // Only for plans: they describe a device that is not this machine's.
   std::optional<std::string> device_memory;     // such as "256GiB"
   std::optional<std::string> device_bandwidth;  // in a second, such as "400GB"

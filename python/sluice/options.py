@@ -43,6 +43,7 @@ class EngineOptions(TypedDict, total=False):
     custom_kernels: bool | None
     language_model_only: bool | None
     max_image_pixels: int | None
+    ngram_table: str | None
     device_memory: str | None
     device_bandwidth: str | None
     revision: str | None

@@ -6,6 +6,7 @@
 #include "backend/collectives.h"
 #include "backend/op_times.h"
 #include "backend/ops.h"
+#include "backend/stream_ops.h"
 #include "moe/exchange_log.h"
 #include "spec/dispatch.h"
 
@@ -69,6 +70,7 @@ struct Backend {
   std::unique_ptr<Sampler> sampler;
   std::unique_ptr<ExpertBackend> experts;
   std::unique_ptr<Collectives> collectives = {};  // null unless `tp_size` is above 1
+  std::unique_ptr<StreamOps> streams = {};        // null if the device lacks those ops
 
   // For benchmarks. The rates take a second or two, and the others are null if work is queued.
   std::function<DeviceRates()> measure_rates = {};

@@ -46,8 +46,10 @@ struct Norm : Handle {};        // a norm's weight, bias and epsilon
 struct Linear : Handle {};      // packed matrices that share an input
 struct Attention : Handle {};   // one layer's q and k norms, and its pool of KV pages
 struct GatedDelta : Handle {};  // one layer's convolution, gates and norm, and its pool of states
-struct Experts : Handle {};     // one layer's experts, the shared one included
-struct Routing : Handle {};     // per token: its experts and their weights
+struct HyperConnection : Handle {};  // a norm and the gates' matrices
+struct Ple : Handle {};              // one layer's norms and convolution, and its pool of histories
+struct Experts : Handle {};          // one layer's experts, the shared one included
+struct Routing : Handle {};          // per token: its experts and their weights
 
 // One layer's router and shared-expert gate.
 struct Router : Handle {

@@ -17,14 +17,13 @@ enum class Op {
   kRoute,
   kSample,
   kRows,
-  kGather
+  kGather,
+  kStreams
 };
 
-inline constexpr std::array<std::string_view, 9> kOpNames = {"linear",      "dispatch_ffn_combine",
-                                                             "head",        "attention",
-                                                             "gated_delta", "route",
-                                                             "sample",      "rows",
-                                                             "all_gather"};
+inline constexpr std::array<std::string_view, 10> kOpNames = {
+    "linear", "dispatch_ffn_combine", "head",   "attention", "gated_delta", "route", "sample",
+    "rows",   "all_gather",           "streams"};
 
 template <typename T>
 struct ByOp : std::array<T, kOpNames.size()> {

@@ -66,7 +66,8 @@ class Ops {
   // Each of the next three may overwrite `projected`.
   // out = silu(gate) * up, from rows of [gate | up].
   virtual void swiglu(const ForwardBatch& batch, Buffer& projected, Buffer& out) = 0;
-  // Norms, RoPE, the KV write, attention and the output gate. With `only_outputs`, the rows
+  // Norms, RoPE, the KV write, any indexer, attention and the output gate. Of blocks that the
+  // indexer scores equally, it prefers the earlier. With `only_outputs`, the rows
   // of `out` that are not outputs may be left undefined.
   virtual void attention(const ForwardBatch& batch, Attention& layer, Buffer& projected,
                          bool only_outputs, Buffer& out) = 0;

@@ -167,6 +167,7 @@ void bind_options(nb::module_& module) {
       .def_rw("async_scheduling", &EngineOptions::async_scheduling)
       .def_rw("custom_kernels", &EngineOptions::custom_kernels)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
+      .def_rw("ngram_table", &EngineOptions::ngram_table)
       .def_rw("max_image_pixels", &EngineOptions::max_image_pixels)
       .def_rw("device_memory", &EngineOptions::device_memory)
       .def_rw("device_bandwidth", &EngineOptions::device_bandwidth);

@@ -54,7 +54,8 @@ void check_is_model_folder(const fs::path& folder) {
 // Only those who send images need hear of a damaged tower.
 void find_tower(const Fields& config, FunctionRef<VisionWeights()> describe,
                 Checkpoint& checkpoint) {
-  if (!checkpoint.spec.type.starts_with("qwen3_5")) return;
+  const std::string& type = checkpoint.spec.type;
+  if (!type.starts_with("qwen3_5") && !type.starts_with("qwen4")) return;
   try {
     VisionWeights tower = describe();
     read_rope_axes(text_config(config), checkpoint.spec.attention);
@@ -157,7 +158,8 @@ Checkpoint open_folder(const fs::path& folder, Weights weights,
     checkpoint.weights = describe_weights(checkpoint.spec, tensors);
     tensors.check_all_taken();
     read_samples(checkpoint.weights);
-    if (tensors.has("mtp.fc.weight")) find_draft_head(describe_draft_head, tensors, checkpoint);
+    if (tensors.has("mtp.fc.weight") || tensors.has("mtp.fc_hidden.weight"))
+      find_draft_head(describe_draft_head, tensors, checkpoint);
     find_declared_tower(config, folder, tensors, checkpoint);
   }
   return checkpoint;

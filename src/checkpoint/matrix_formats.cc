@@ -107,6 +107,11 @@ class MatrixDescriber {
 
   void fp8() {
     values_are(DType::kFp8, shape_);
+    // The shards of an n-gram table have one scale between them.
+    if (const size_t shard = name_.rfind(".shard_"); shard != std::string::npos) {
+      if (const StoredTensor* scale = take_(name_.substr(0, shard) + ".weight_scale"))
+        return scales_are(*scale, /*grouped=*/false);
+    }
     const StoredTensor* inverse = take_(name_ + "_scale_inv");  // a multiplier, despite its name
     const bool is_inverse = inverse != nullptr || declared_.is_block_fp8();
     const StoredTensor& scales = require(name_ + (is_inverse ? "_scale_inv" : "_scale"));

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "checkpoint/config_overrides.h"
+#include "checkpoint/qwen4_config.h"
 #include "checkpoint/rope_config.h"
 #include "sluice/error.h"
 
@@ -33,9 +34,13 @@ struct Family {
   bool sparse_layers = false;  // obeys mlp_only_layers and decoder_sparse_step
   bool renormalize = true;     // the default of norm_topk_prob
   bool always_renormalize = false;
+  bool qwen4 = false;  // see qwen4_config.h
 };
 
 constexpr std::array kFamilies = {
+    Family{.type = "qwen4_exp", .hybrid = true, .head_dim = 256, .moe = true, .qwen4 = true},
+    Family{.type = "qwen4_moe", .hybrid = true, .head_dim = 256, .moe = true, .qwen4 = true},
+    Family{.type = "qwen4", .hybrid = true, .head_dim = 256, .qwen4 = true},
     Family{.type = "qwen3_5_moe",
            .hybrid = true,
            .head_dim = 256,
@@ -96,8 +101,8 @@ void refuse_unimplemented(const Fields& config, const Family& family) {
     config.refuse("hidden_act", "only silu is implemented");
   }
   const std::string gate = config.text("output_gate_type", "silu");
-  if (gate != "silu" && gate != "swish")
-    config.refuse("output_gate_type", "only silu is implemented");
+  if (gate != "silu" && gate != "swish" && !(family.qwen4 && gate == "sigmoid"))
+    config.refuse("output_gate_type", concat("that is not implemented for ", family.type));
 
   if (config.flag("use_sliding_window", false)) {
     config.refuse("use_sliding_window", "sliding-window attention is not implemented");
@@ -139,7 +144,8 @@ std::vector<LayerSpec> read_layers(const Fields& config, const Family& family) {
     if (types != nullptr) {
       const Json& type = (*types)[index];
       const std::string name = type.is_string() ? type.get<std::string>() : "";
-      attends = name == "full_attention" || name == "attention";
+      attends = name == "full_attention" || name == "attention" ||
+                (family.qwen4 && name == "indexed_attention");
       const bool known =
           attends || (family.hybrid && (name == "linear_attention" || name == "mamba"));
       if (!known) {
@@ -233,6 +239,7 @@ ModelSpec read_text_model(const Fields& text, const Family& family) {
     spec.dense_bias = text.flag("mlp_bias", false);
   }
   spec.declares_draft_head = family.hybrid && text.integer("mtp_num_hidden_layers", 0, 64, 0) > 0;
+  if (family.qwen4) read_qwen4_settings(text, spec);
   if (family.type == "granitemoe") read_granite_multipliers(text, spec);
   return spec;
 }

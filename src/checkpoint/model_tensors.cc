@@ -62,7 +62,7 @@ ModelTensors find_model_tensors(const std::filesystem::path& folder, const Field
   ModelTensors found;
   found.index = by_published_name(stored, nested, "");
 
-  std::vector<SidePart> parts = {{is_in_draft_head, "mtp.fc."}, {is_in_tower, "model.visual."}};
+  std::vector<SidePart> parts = {{is_in_draft_head, "mtp.fc"}, {is_in_tower, "model.visual."}};
   if (!has_tied_head(config)) parts.push_back({is_in_head, "lm_head."});
   std::set<std::string> shards;
   for (const auto& entry : stored) shards.insert(entry.second.shard->name());

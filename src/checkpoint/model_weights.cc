@@ -1,8 +1,10 @@
 #include "checkpoint/model_weights.h"
 
+#include <algorithm>
 #include <initializer_list>
 #include <utility>
 
+#include "base/numbers.h"
 #include "base/text.h"
 
 namespace sluice {
@@ -30,7 +32,7 @@ class Describer {
     for (size_t index = 0; index < spec_.layers.size(); ++index) {
       weights.layers.push_back(layer(concat(trunk, "layers.", index, '.'), spec_.layers[index]));
     }
-    weights.final_norm = norm(trunk + "norm", hidden_);
+    weights.head_input = head_input(trunk);
     // As in transformers, a stored head wins even where the config says that it is tied.
     if (!spec_.tied_head || tensors_.has("lm_head.weight")) {
       weights.head = linear("lm_head", spec_.vocab_size, hidden_, Role::kHead);
@@ -40,13 +42,20 @@ class Describer {
 
   DraftWeights draft_head() {
     const std::string prefix = "mtp.";
-    const Weight both = linear(prefix + "fc", hidden_, 2 * hidden_, Role::kAttention);
-    return {.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_),
-            .hidden_norm = norm(prefix + "pre_fc_norm_hidden", hidden_),
-            .token_in = both.slice_cols(0, hidden_),
-            .hidden_in = both.slice_cols(hidden_, hidden_),
-            .layer = layer(prefix + "layers.0.", spec_.draft_layer()),
-            .final_norm = norm(prefix + "norm", hidden_)};
+    DraftWeights weights;
+    weights.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_);
+    weights.hidden_norm = norm(prefix + "pre_fc_norm_hidden", spec_.residual_width());
+    if (spec_.hyper.streams > 0) {
+      weights.token_in = linear(prefix + "fc_embedding", hidden_, hidden_, Role::kAttention);
+      weights.hidden_in = linear(prefix + "fc_hidden", hidden_, hidden_, Role::kAttention);
+    } else {
+      const Weight both = linear(prefix + "fc", hidden_, 2 * hidden_, Role::kAttention);
+      weights.token_in = both.slice_cols(0, hidden_);
+      weights.hidden_in = both.slice_cols(hidden_, hidden_);
+    }
+    weights.layer = layer(prefix + "layers.0.", spec_.draft_layer());
+    weights.head_input = head_input(prefix);
+    return weights;
   }
 
  private:
@@ -72,15 +81,71 @@ class Describer {
     return weight;
   }
 
+  InputWeights input(const std::string& plain, const std::string& module, bool injects = true) {
+    const HyperConnectionSpec& spec = spec_.hyper;
+    if (spec.streams == 0) return {norm(plain, hidden_)};
+    const auto matrix = [&](const char* name, int rows, int cols) {
+      return linear(module + name, rows, cols, Role::kHyperConnection);
+    };
+    return {norm(module + ".hc_norm", spec.width()),
+            matrix(".input_mix_weight_down", spec.rank, spec.width()),
+            matrix(".input_mix_weight_up", spec.width(), spec.rank),
+            injects ? matrix(".block_inject_weight", spec.streams, spec.width()) : Weight()};
+  }
+
+  InputWeights head_input(const std::string& prefix) {
+    return input(prefix + "norm", prefix + "hyper_connection_mixer", /*injects=*/false);
+  }
+
+  PleWeights ple(const std::string& prefix) {
+    const PleSpec& spec = spec_.ple;
+    const int width = spec_.hyper.width();
+    PleWeights weights;
+    // As in transformers, stored constants win over those that the config implies.
+    const std::string embedding = prefix + "ple_embedding.";
+    NgramHash& hash = weights.hash = implied_ngram_hash(spec, spec_.vocab_size, ple_layers_++);
+    const int rows = hash.table_rows(spec);
+    for (const auto& [name, values] : {std::pair("layer_multipliers", &hash.multipliers),
+                                       std::pair("ngram_heads_vocab_sizes", &hash.head_rows),
+                                       std::pair("ngram_heads_offsets", &hash.head_offsets)}) {
+      auto stored = tensors_.take_integers(embedding + name, static_cast<int>(values->size()));
+      if (!stored.empty()) *values = std::move(stored);
+    }
+    hash.check(embedding + "ngram_embedding", rows);
+    weights.table = ngram_table(embedding + "ngram_embedding", rows);
+    weights.key = linear(prefix + "key_proj", width, spec.embed_dim, Role::kPle);
+    weights.value = linear(prefix + "value_proj", hidden_, spec.embed_dim, Role::kPle);
+    weights.key_norm = norm(prefix + "norm_key", width);
+    weights.query_norm = norm(prefix + "norm_query", width);
+    weights.conv_norm = norm(prefix + "norm_conv", width);
+    weights.conv =
+        tensors_.take(prefix + "conv1d.weight", {width, 1, spec.conv_width}, Role::kVector);
+    return weights;
+  }
+
+  std::vector<Weight> ngram_table(const std::string& module, int rows) {
+    const int cols = spec_.ple.head_dim();
+    if (tensors_.has(module + ".weight")) return {linear(module, rows, cols, Role::kNgramTable)};
+    const auto per_shard = static_cast<int>(ceil_div<int64_t>(rows, spec_.ple.shards));
+    std::vector<Weight> shards;
+    for (int left = rows; left > 0; left -= per_shard) {
+      shards.push_back(linear(concat(module, ".shard_", shards.size()), std::min(per_shard, left),
+                              cols, Role::kNgramTable));
+    }
+    return shards;
+  }
+
   LayerWeights layer(const std::string& prefix, const LayerSpec& kind) {
     LayerWeights layer;
-    layer.mixer_norm = norm(prefix + "input_layernorm", hidden_);
+    if (kind.has_ple) layer.ple = ple(prefix + "ple.");
+    layer.mixer_input = input(prefix + "input_layernorm", prefix + "attn_hyper_connection");
     if (kind.mixer == Mixer::kAttention) {
       layer.attention = attention(prefix + "self_attn.");
     } else {
       layer.delta = delta(prefix + "linear_attn.");
     }
-    layer.feed_forward_norm = norm(prefix + "post_attention_layernorm", hidden_);
+    layer.feed_forward_input =
+        input(prefix + "post_attention_layernorm", prefix + "mlp_hyper_connection");
     if (kind.feed_forward == FeedForward::kMoe) {
       const bool granite = spec_.type == "granitemoe";
       layer.moe = moe(prefix + (granite ? "block_sparse_moe." : "mlp."));
@@ -104,6 +169,14 @@ class Describer {
       const bool per_head = spec.qk_norm == QkNorm::kPerHead;
       weights.q_norm = norm(prefix + "q_norm", per_head ? spec.head_dim : spec.output_width());
       weights.k_norm = norm(prefix + "k_norm", per_head ? spec.head_dim : spec.kv_width());
+    }
+    if (const IndexerSpec& indexer = spec.indexer; indexer.heads > 0) {
+      const Weight both = linear(prefix + "indexer.index_qk_proj", indexer.projected_width(),
+                                 hidden_, Role::kIndexer);
+      weights.index_q = both.slice_rows(0, both.rows - indexer.head_dim);
+      weights.index_k = both.slice_rows(weights.index_q.rows, indexer.head_dim);
+      weights.index_q_norm = norm(prefix + "indexer.q_layernorm", indexer.head_dim);
+      weights.index_k_norm = norm(prefix + "indexer.k_layernorm", indexer.head_dim);
     }
     return weights;
   }
@@ -192,6 +265,7 @@ class Describer {
   const ModelSpec& spec_;
   TensorProvider& tensors_;
   int hidden_;
+  int ple_layers_ = 0;  // described so far
 };
 
 template <typename Visit, typename... Weights>
@@ -200,13 +274,24 @@ void visit_present(Visit visit, Weights&... weights) {
 }
 
 // These are templates only so that one body serves const and mutable weights.
+template <typename Input, typename Visit>
+void visit_input(Input& input, Visit visit) {
+  visit_present(visit, input.norm, input.down, input.up, input.inject);
+}
+
 template <typename Layer, typename Visit>
 void visit_layer(Layer& layer, Visit visit) {
   const auto visit_ffn = [&](auto& ffn) { visit_present(visit, ffn.gate, ffn.up, ffn.down); };
   auto& attention = layer.attention;
   auto& delta = layer.delta;
-  visit_present(visit, layer.mixer_norm, layer.feed_forward_norm, layer.moe.router,
-                layer.moe.shared_gate);
+  auto& ple = layer.ple;
+  for (auto& shard : ple.table) visit(shard);
+  visit_present(visit, ple.key, ple.value, ple.key_norm, ple.query_norm, ple.conv_norm, ple.conv);
+  visit_input(layer.mixer_input, visit);
+  visit_input(layer.feed_forward_input, visit);
+  visit_present(visit, layer.moe.router, layer.moe.shared_gate);
+  visit_present(visit, attention.index_q, attention.index_k, attention.index_q_norm,
+                attention.index_k_norm);
   visit_present(visit, attention.q, attention.k, attention.v, attention.out, attention.q_norm,
                 attention.k_norm);
   visit_present(visit, delta.q, delta.k, delta.v, delta.z, delta.b, delta.a, delta.out);
@@ -218,14 +303,15 @@ void visit_layer(Layer& layer, Visit visit) {
 
 template <typename Model, typename Visit>
 void visit_model(Model& model, Visit visit) {
-  visit_present(visit, model.embedding, model.final_norm, model.head);
+  visit_present(visit, model.embedding, model.head);
+  visit_input(model.head_input, visit);
   for (auto& layer : model.layers) visit_layer(layer, visit);
 }
 
 template <typename Head, typename Visit>
 void visit_draft_head(Head& head, Visit visit) {
-  visit_present(visit, head.token_norm, head.hidden_norm, head.token_in, head.hidden_in,
-                head.final_norm);
+  visit_present(visit, head.token_norm, head.hidden_norm, head.token_in, head.hidden_in);
+  visit_input(head.head_input, visit);
   visit_layer(head.layer, visit);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
+#include "checkpoint/ngram_hash.h"
 #include "checkpoint/weight.h"
 #include "spec/model_spec.h"
 
@@ -13,6 +14,7 @@ namespace sluice {
 struct AttentionWeights {
   Weight q, k, v, out;
   Weight q_norm, k_norm;
+  Weight index_q, index_k, index_q_norm, index_k_norm;
 };
 
 struct DeltaWeights {
@@ -37,12 +39,28 @@ struct MoeWeights {
   FfnWeights shared;
 };
 
+// What makes a block's input from the residual. Only hyper-connections have the matrices, and the
+// last of them injects nothing.
+struct InputWeights {
+  Weight norm;
+  Weight down = {}, up = {}, inject = {};
+};
+
+struct PleWeights {
+  NgramHash hash;
+  std::vector<Weight> table;  // in shards, none longer than the first
+  Weight key, value;
+  Weight key_norm, query_norm, conv_norm;
+  Weight conv;  // [channels, width]; the last tap is the current token's
+};
+
 // Holds one mixer and one feed-forward, as its LayerSpec says; the others are not present.
 struct LayerWeights {
-  Weight mixer_norm;
+  PleWeights ple;
+  InputWeights mixer_input;
   AttentionWeights attention;
   DeltaWeights delta;
-  Weight feed_forward_norm;
+  InputWeights feed_forward_input;
   FfnWeights dense;
   MoeWeights moe;
 
@@ -53,7 +71,7 @@ struct LayerWeights {
 struct ModelWeights {
   Weight embedding;
   std::vector<LayerWeights> layers;
-  Weight final_norm;
+  InputWeights head_input;
   Weight head;  // not present if the embedding serves
 
   void for_each(FunctionRef<void(const Weight&)> visit) const;
@@ -63,9 +81,9 @@ struct ModelWeights {
 // The MTP head. From a position's hidden state and the next token, it predicts the token after.
 struct DraftWeights {
   Weight token_norm, hidden_norm;
-  Weight token_in, hidden_in;  // the halves of one matrix over both
+  Weight token_in, hidden_in;
   LayerWeights layer;
-  Weight final_norm;
+  InputWeights head_input;
 
   void for_each(FunctionRef<void(const Weight&)> visit) const;
   void update_each(FunctionRef<void(Weight&)> update);
@@ -80,6 +98,10 @@ class TensorProvider {
   virtual bool has(const std::string& name) const = 0;
   // The tensor as a matrix whose columns are its last axis. Throws unless it has this shape.
   virtual Weight take(const std::string& name, const Shape& shape, Role role) = 0;
+  // Empty if they are not stored.
+  virtual std::vector<int64_t> take_integers(const std::string& /*name*/, int /*count*/) {
+    return {};
+  }
 };
 
 // These cut DeltaNet's projections out of the matrices that hold several. By key head, a matrix has

@@ -66,7 +66,7 @@ void keep_partition(const ModelSpec& spec, const Partition& partition, ModelWeig
 
 void keep_partition(const ModelSpec& spec, const Partition& partition, DraftWeights& weights) {
   keep_rows(weights.token_in, partition.hidden);
-  keep_rows(weights.hidden_in, partition.hidden);
+  if (spec.hyper.streams == 0) keep_rows(weights.hidden_in, partition.hidden);
   keep_layer(spec, partition, weights.layer);
 }
 

@@ -410,7 +410,8 @@ bool DeclaredQuantization::lacks_symmetric_weights() const {
 }
 
 const DeclaredQuantization::Scheme* DeclaredQuantization::scheme_for(const Weight& weight) const {
-  if (weight.role == Role::kEmbedding || weight.role == Role::kHead || weight.role == Role::kRouter)
+  if (weight.role == Role::kEmbedding || weight.role == Role::kHead ||
+      weight.role == Role::kRouter || weight.role == Role::kNgramTable)
     return nullptr;
   const std::string module = weight.name.substr(0, weight.name.rfind('.'));
   const std::string nested = nested_name(module);

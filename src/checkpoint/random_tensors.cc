@@ -142,7 +142,7 @@ Weight RandomTensors::take(const std::string& name, const Shape& shape, Role rol
   const auto draw = [&](float deviation, float mean = 0) {
     return random_weight(name, role, rows, cols, dtype_of_(name, role), deviation, mean);
   };
-  if (role == Role::kEmbedding) return draw(1);
+  if (role == Role::kEmbedding || role == Role::kNgramTable) return draw(1);
   if (name.ends_with("dt_bias")) return draw(0.5F, -2);
   if (name.ends_with("A_log")) return draw(0.1F, -0.7F);
   if (name.ends_with("linear_attn.norm.weight")) return draw(0.1F, 1);

@@ -191,6 +191,20 @@ void Shard::read(int64_t offset, int64_t bytes, void* out) const {
   }
 }
 
+// Linux reads no more for one call than its read-ahead, which is this much by default.
+void Shard::prefetch(int64_t offset, int64_t bytes) const {
+  constexpr int64_t kPieceBytes = 128 << 10;
+  for (int64_t done = 0; done < bytes; done += kPieceBytes)
+    posix_fadvise(descriptor_, offset + done, std::min(kPieceBytes, bytes - done),
+                  POSIX_FADV_WILLNEED);
+}
+
+void StoredTensor::prefetch(int64_t first_row, int count, int64_t rows) const {
+  const double stride = static_cast<double>(bytes) / static_cast<double>(rows);
+  shard->prefetch(offset + static_cast<int64_t>(stride * static_cast<double>(first_row)),
+                  static_cast<int64_t>(stride * count));
+}
+
 int64_t Shard::next_hole(int64_t offset) const {
   const int64_t found = lseek(descriptor_, offset, SEEK_HOLE);
   return found < 0 ? size() : found;

@@ -20,6 +20,7 @@ class Shard {
   std::string name() const { return path_.string(); }
   int64_t size() const;
   void read(int64_t offset, int64_t bytes, void* out) const;
+  void prefetch(int64_t offset, int64_t bytes) const;
   // Where the next hole of a sparse file, or the next data, starts from `offset` on; else the size.
   int64_t next_hole(int64_t offset) const;
   int64_t next_data(int64_t offset) const;
@@ -30,6 +31,9 @@ class Shard {
 };
 
 struct StoredTensor {
+  // Prefetches what holds those of its `rows` rows.
+  void prefetch(int64_t first_row, int count, int64_t rows) const;
+
   std::string name;
   std::string dtype;  // as safetensors spells it
   std::vector<int64_t> shape;

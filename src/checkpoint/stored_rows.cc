@@ -120,6 +120,12 @@ class FileRows : public RowSource {
     for (const FixedTensor& fixed : matrix_.fixed) check_fixed(fixed, matrix_);
   }
 
+  void prefetch(int64_t first_row, int count) const override {
+    matrix_.values.prefetch(first_row, count, matrix_.rows);
+    if (matrix_.scales) matrix_.scales->tensor.prefetch(first_row, count, matrix_.rows);
+    if (matrix_.zero_points) matrix_.zero_points->tensor.prefetch(first_row, count, matrix_.rows);
+  }
+
  private:
   void read_plain(int64_t first_row, int count, uint8_t* out) const {
     const StoredTensor& tensor = matrix_.values;

@@ -48,7 +48,7 @@ Weight StoredTensors::take(const std::string& name, const Shape& shape, Role rol
   weight.stored_scaling = matrix.scaling;
   weight.is_transposed = matrix.is_transposed();
   weight.remark = matrix.remark;
-  if (is_quantized(matrix.dtype) && declared_.rotation() > 0) {
+  if (is_quantized(matrix.dtype) && declared_.rotation() > 0 && role != Role::kNgramTable) {
     weight.stored_rotation = weight.rotation = declared_.rotation();
     if (weight.cols % weight.rotation != 0) {
       refuse_tensor(matrix.values, concat("has ", weight.cols,
@@ -59,6 +59,18 @@ Weight StoredTensors::take(const std::string& name, const Shape& shape, Role rol
   }
   weight.source = read_rows_of(std::move(matrix));
   return weight;
+}
+
+std::vector<int64_t> StoredTensors::take_integers(const std::string& name, int count) {
+  const auto found = index_.find(name);
+  if (found == index_.end()) return {};
+  taken_.insert(name);
+  const StoredTensor& tensor = found->second;
+  if (tensor.dtype != "I64" || tensor.shape != Shape{count})
+    refuse_tensor(tensor, concat("must hold ", count, " values of I64"));
+  std::vector<int64_t> values(count);
+  tensor.shard->read(tensor.offset, tensor.bytes, values.data());
+  return values;
 }
 
 void StoredTensors::check_all_taken() const {

@@ -17,6 +17,7 @@ class StoredTensors : public TensorProvider {
 
   bool has(const std::string& name) const override;
   Weight take(const std::string& name, const Shape& shape, Role role) override;
+  std::vector<int64_t> take_integers(const std::string& name, int count) override;
 
   const TensorIndex& index() const { return index_; }
   bool is_taken(const std::string& name) const { return taken_.contains(name); }

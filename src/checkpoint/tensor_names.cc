@@ -14,7 +14,7 @@ namespace {
 // What torch.compile, FSDP and activation checkpointing insert anywhere in a name.
 constexpr std::array kWrapperModules = {"_orig_mod", "_fsdp_wrapped_module",
                                         "_checkpoint_wrapped_module"};
-constexpr std::array kDecoderModules = {"embed_tokens", "layers", "norm"};
+constexpr std::array kDecoderModules = {"embed_tokens", "layers", "norm", "hyper_connection_mixer"};
 constexpr std::array kTopModules = {"lm_head", "mtp"};
 constexpr std::array kTowerNames = {"visual", "vision_tower", "vision_model"};
 constexpr std::array kTowerModules = {"blocks", "merger", "patch_embed", "pos_embed"};

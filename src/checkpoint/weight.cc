@@ -49,9 +49,10 @@ void for_each_float_row(const Weight& weight, int first_row, int count, int rota
 }  // namespace
 
 std::string_view role_name(Role role) {
-  constexpr std::array<std::string_view, 10> kNames = {
+  constexpr std::array kNames = {
       "embedding", "attention", "delta_net",     "delta_gates", "dense_ffn",
-      "router",    "experts",   "shared_expert", "head",        "vectors"};
+      "router",    "experts",   "shared_expert", "head",        "hyper_connections",
+      "indexer",   "ple",       "ngram_table",   "vectors"};
   return kNames[static_cast<int>(role)];
 }
 

@@ -26,6 +26,10 @@ enum class Role {
   kExperts,
   kSharedExpert,
   kHead,
+  kHyperConnection,
+  kIndexer,
+  kPle,
+  kNgramTable,
   kVector,  // norms, biases and the like, always used as floats
 };
 
@@ -40,6 +44,8 @@ class RowSource {
   virtual ~RowSource() = default;
   // Fills values [count, cols] and, if they are quantised, scales [count, scales per row].
   virtual void read(int64_t first_row, int count, void* values, float* scales) const = 0;
+  // Starts the disk on rows that will soon be read, and does not wait.
+  virtual void prefetch(int64_t /*first_row*/, int /*count*/) const {}
 };
 
 // A described matrix [rows, cols], one row per output. Nothing is read until it is asked for.

@@ -26,16 +26,27 @@ class GatheredRows : public RowSource {
         run_at_(std::move(run_at)) {}
 
   void read(int64_t first_row, int count, void* values, float* scales) const override {
+    for_each_run(first_row, count, [&](int64_t first, int rows, int done) {
+      whole_->read(first, rows, static_cast<std::byte*>(values) + done * row_bytes_,
+                   scales + done * row_scales_);
+    });
+  }
+
+  void prefetch(int64_t first_row, int count) const override {
+    for_each_run(first_row, count,
+                 [&](int64_t first, int rows, int) { whole_->prefetch(first, rows); });
+  }
+
+ private:
+  void for_each_run(int64_t first_row, int count, auto use) const {
     for (int done = 0; done < count;) {
       const RowRun run = run_at_(first_row + done);
       const auto rows = static_cast<int>(std::min<int64_t>(count - done, run.count));
-      whole_->read(run.first, rows, static_cast<std::byte*>(values) + done * row_bytes_,
-                   scales + done * row_scales_);
+      use(run.first, rows, done);
       done += rows;
     }
   }
 
- private:
   std::shared_ptr<const RowSource> whole_;
   int64_t row_bytes_;
   int64_t row_scales_;

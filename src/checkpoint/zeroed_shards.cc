@@ -29,7 +29,9 @@ bool is_weight_matrix(const StoredTensor& tensor) {
 bool has_a_row_per_token(const StoredTensor& tensor) {
   return tensor.name.find("embed_tokens.") != std::string::npos ||
          tensor.name.find("lm_head.") != std::string::npos || tensor.name == "token_embd.weight" ||
-         tensor.name == "output.weight";
+         tensor.name == "output.weight" ||
+         tensor.name.find(".ngram_embedding.") != std::string::npos ||
+         tensor.name == "per_layer_token_embd.weight";
 }
 
 // Each of a stack of experts is a matrix of its own.

@@ -25,6 +25,10 @@ class TakenTensors : public TensorProvider {
     return taken.emplace_back(source_.take(name, shape, role), shape).first;
   }
 
+  std::vector<int64_t> take_integers(const std::string& name, int count) override {
+    return source_.take_integers(name, count);
+  }
+
   std::vector<std::pair<Weight, Shape>> taken;
 
  private:
@@ -41,7 +45,13 @@ class TakenTensors : public TensorProvider {
 // quantisation their releases leave out too.
 bool stays_float(const Weight& weight) {
   return weight.role == Role::kEmbedding || weight.role == Role::kHead ||
+         weight.role == Role::kHyperConnection || weight.role == Role::kPle ||
          is_in_draft_head(weight.name);
+}
+
+// It is copied as it is, with its scale and its hash.
+bool is_of_ngram_table(const std::string& name) {
+  return name.find(".ple_embedding.") != std::string::npos;
 }
 
 // For the module of this weight in any layer, under whatever prefix an engine gives the model.
@@ -92,7 +102,10 @@ Export::Export(const ModelSpec& spec, StoredTensors& source, Quantize quantize, 
   describe_weights(spec, model);
   source.check_all_taken();
   if (spec.count(FeedForward::kMoe) == 0) quantize_ = Quantize::kW8a8;
-  for (const auto& [weight, shape] : model.taken) add(weight, shape, source);
+  if (spec.hyper.streams > 0) ignored_.insert({"re:.*hyper_connection.*", "re:.*\\.ple\\..*"});
+  for (const auto& [weight, shape] : model.taken) {
+    if (!is_of_ngram_table(weight.name)) add(weight, shape, source);
+  }
 
   // Outside the model, what the source quantised goes back to floats: the new config ignores it.
   for (const auto& [name, tensor] : source.index()) {
@@ -105,7 +118,7 @@ Export::Export(const ModelSpec& spec, StoredTensors& source, Quantize quantize, 
       add(source.take(name, tensor.shape, Role::kHead), tensor.shape, source);
   }
   for (const auto& [name, tensor] : source.index()) {
-    if (!source.is_taken(name)) add_copy(name, tensor);
+    if (!source.is_taken(name) || is_of_ngram_table(name)) add_copy(name, tensor);
   }
   if (rotate) rotate_quantized();
 }

@@ -29,8 +29,11 @@ struct Measurement {
 // keep the routing spread, where a greedy loop could settle on a few experts.
 class Workload {
  public:
-  Workload(EngineCore& core, const Plan& plan)
-      : core_(core), vocab_size_(plan.vocab_size), runs_ahead_(plan.execution.async_scheduling) {}
+  Workload(EngineCore& core, const Plan& plan, const IndexerSpec& indexer)
+      : core_(core),
+        indexer_(indexer),
+        vocab_size_(plan.vocab_size),
+        runs_ahead_(plan.execution.async_scheduling) {}
 
   Measurement prefill(int tokens) {
     Measurement measurement;
@@ -103,6 +106,24 @@ class Workload {
     return stats.computed_tokens - stats.drafted_tokens + stats.accepted_tokens;
   }
 
+  void count_rows(const ScheduledSequence& scheduled, Work& work) const {
+    const int end = scheduled.sequence->computed;
+    const auto scored_blocks = [&](int position) {
+      return position < indexer_.first_sparse_position() ? 0 : position / indexer_.compress_ratio;
+    };
+    ++work.sequences;
+    work.rows += scheduled.rows;
+    work.outputs += scheduled.outputs;
+    work.keys_read += indexer_.attended_keys(end - 1);
+    work.blocks_read += scored_blocks(end - 1);
+    for (int position = end - scheduled.rows; position < end; ++position) {
+      work.keys_attended += indexer_.attended_keys(position);
+      work.blocks_scored += scored_blocks(position);
+      if (position >= end - scheduled.outputs)
+        work.keys_of_outputs += indexer_.attended_keys(position);
+    }
+  }
+
   void timed_step(Measurement& measurement) {
     const auto load_before = core_.executor->expert_load();
     const ByOp<double> ops_before = op_seconds();
@@ -116,15 +137,7 @@ class Workload {
     work.tokens += kept_rows() - std::exchange(kept_rows_, kept_rows());
     ++work.steps;
     for (const RankScheduler& rank : core_.scheduler.ranks()) {
-      for (const ScheduledSequence& scheduled : rank.batch()) {
-        const int64_t end = scheduled.sequence->computed;
-        ++work.sequences;
-        work.rows += scheduled.rows;
-        work.outputs += scheduled.outputs;
-        work.keys_read += end;
-        work.keys_attended += scheduled.rows * (2 * end - scheduled.rows + 1) / 2;
-        work.keys_of_outputs += scheduled.outputs * (2 * end - scheduled.outputs + 1) / 2;
-      }
+      for (const ScheduledSequence& scheduled : rank.batch()) count_rows(scheduled, work);
     }
     const auto load = core_.executor->expert_load();
     for (size_t layer = 0; layer < load.size(); ++layer) {
@@ -136,6 +149,7 @@ class Workload {
   }
 
   EngineCore& core_;
+  IndexerSpec indexer_;
   int vocab_size_;
   bool runs_ahead_;
   uint64_t draws_ = 0;
@@ -347,7 +361,7 @@ std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& ben
     EngineCore core(plan, ranks->load(std::move(checkpoint), planned, plan, progress));
     const ScopedAffinity pinned = ranks->pin_to_own_node();
     load_seconds = seconds_since(start);
-    Workload workload(core, plan);
+    Workload workload(core, plan, spec.attention.indexer);
     const int longest = std::ranges::max(benchmarks, {}, &BenchmarkOptions::prefill).prefill;
     workload.prefill(std::clamp(longest, 1, plan.limits.max_batched_tokens));  // warms up
     for (const BenchmarkOptions& benchmark : benchmarks) {

@@ -17,6 +17,8 @@ Op op_that_reads(Role role) {
     case Role::kExperts:
     case Role::kSharedExpert:
       return Op::kExperts;
+    case Role::kHyperConnection:
+      return Op::kStreams;
     default:
       return Op::kLinear;
   }
@@ -24,13 +26,16 @@ Op op_that_reads(Role role) {
 
 // How much of a role's work in the whole model comes after the last layer's mixer.
 double share_after_last_mixer(Role role, const ModelSpec& spec, double parameters) {
-  const auto [mixer, feed_forward] = spec.layers.back();
+  const Mixer mixer = spec.layers.back().mixer;
+  const FeedForward feed_forward = spec.layers.back().feed_forward;
   if (role == Role::kAttention || role == Role::kDeltaNet) {
     const bool attends = mixer == Mixer::kAttention;
     if (attends != (role == Role::kAttention)) return 0;
     const double width = attends ? spec.attention.output_width() : spec.delta.output_width();
     return std::min(1.0, width * spec.hidden_size / parameters);
   }
+  if (role == Role::kHyperConnection) return 2.0 / static_cast<double>(2 * spec.layers.size() + 1);
+  if (role == Role::kIndexer || role == Role::kPle) return 0;
   const bool is_dense = role == Role::kDenseFfn;
   if (role == Role::kDeltaGates || is_dense != (feed_forward == FeedForward::kDense)) return 0;
   return 1.0 / spec.count(feed_forward);
@@ -46,7 +51,9 @@ ByOp<Cost> min_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
   };
   const bool has_head = std::ranges::count(plan.modules, Role::kHead, &ModulePlan::role) > 0;
   for (const ModulePlan& module : plan.modules) {
-    if (module.role == Role::kVector || (module.role == Role::kEmbedding && has_head)) continue;
+    if (module.role == Role::kVector || module.role == Role::kNgramTable ||
+        (module.role == Role::kEmbedding && has_head))
+      continue;
     const Op op = op_that_reads(module.role);
     const double for_outputs =
         op == Op::kHead ? 1
@@ -75,6 +82,11 @@ ByOp<Cost> min_costs(const Work& work, const ModelSpec& spec, const Plan& plan,
       rates.float_ops_per_second,
       keys_and_values * spec.attention.kv_width() * dtype_bytes(plan.state.kv_dtype) *
           as_double(work.keys_read));
+  const IndexerSpec& indexer = spec.attention.indexer;
+  const double index_values = spec.count(Mixer::kAttention) * indexer.head_dim;
+  add(Op::kAttention, index_values * indexer.heads * as_double(work.blocks_scored),
+      rates.float_ops_per_second,
+      index_values * dtype_bytes(plan.state.kv_dtype) * as_double(work.blocks_read));
   const double state_values =
       as_double(spec.count(Mixer::kGatedDelta)) * spec.delta.key_dim * spec.delta.output_width();
   add(Op::kGatedDelta, 3 * state_values * as_double(work.rows), rates.float_ops_per_second,

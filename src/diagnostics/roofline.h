@@ -18,6 +18,8 @@ struct Work {
   int64_t keys_attended = 0;    // by every row
   int64_t keys_of_outputs = 0;  // by the output rows alone
   int64_t keys_read = 0;        // once per sequence
+  int64_t blocks_scored = 0;    // by the indexer, for every row
+  int64_t blocks_read = 0;      // once per sequence
   int64_t experts_hit = 0;      // over all MoE layers
 };
 

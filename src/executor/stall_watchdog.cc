@@ -26,6 +26,7 @@ class ProgressRowSource : public RowSource {
     rows_->read(first_row, count, values, scales);
     note_progress();
   }
+  void prefetch(int64_t first_row, int count) const override { rows_->prefetch(first_row, count); }
 
  private:
   std::shared_ptr<const RowSource> rows_;

@@ -8,9 +8,8 @@ namespace sluice {
 
 Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
                  const LoadProgress& progress)
-    : ops_(*backend.ops),
-      cache_(*backend.cache),
-      experts_(*backend.experts),
+    : backend_(backend),
+      ops_(*backend.ops),
       spec_(checkpoint.spec),
       parallel_(backend, spec_, plan.tp_size) {
   ModelWeights& weights = checkpoint.weights;
@@ -31,43 +30,47 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
   std::span<const Placement> placements = plan.placements();
   for (size_t index = 0; index < spec_.layers.size(); ++index) {
     report(done);
-    layers_.push_back(load_layer(spec_.layers[index], weights.layers[index], placements));
+    layers_.push_back(load_layer(spec_.layers[index], weights.layers[index], plan, placements));
     weights.layers[index].for_each(count);
   }
   report(done);
-  final_norm_ = load_norm(weights.final_norm);
+  final_input_ = {backend, spec_, weights.head_input};
   if (weights.head.present()) head_ = load_linear({weights.head});
+  make_buffers();
   if (plan.speculation.uses_head)
     load_draft_head(checkpoint.draft.value(), plan.speculation.output_head_of(weights), plan);
-  make_buffers();
   report(total);
 }
 
 Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& weights,
-                                   std::span<const Placement>& placements) {
+                                   const Plan& plan, std::span<const Placement>& placements) {
   const Partition& partition = parallel_.partition();
   const AttentionWeights& attention = weights.attention;
   const DeltaWeights& delta = weights.delta;
   const bool attends = kind.mixer == Mixer::kAttention;
   Layer layer;
-  layer.mixer_norm = load_norm(weights.mixer_norm);
+  layer.mixer_input = {backend_, spec_, weights.mixer_input};
+  if (kind.has_ple) layer.mixer_input.add_ple(backend_, spec_, weights.ple, plan);
   if (attention.q.present()) {
-    layer.mixer_in = load_linear({attention.q, attention.k, attention.v});
-    layer.attention = ops_.load_attention(partition.attention, attention, cache_);
+    std::vector parts = {attention.q, attention.k, attention.v};
+    if (attention.index_q.present())
+      parts.insert(parts.end(), {attention.index_q, attention.index_k});
+    layer.mixer_in = load_linear(parts);
+    layer.attention = ops_.load_attention(partition.attention, attention, *backend_.cache);
   } else if (delta.q.present()) {
     layer.mixer_in = load_linear({delta.q, delta.k, delta.v, delta.z, delta.b, delta.a});
-    layer.delta = ops_.load_gated_delta(partition.delta, delta, cache_);
+    layer.delta = ops_.load_gated_delta(partition.delta, delta, *backend_.cache);
   }
   layer.mixer_columns = attends ? &Partition::attention_out : &Partition::delta_out;
   layer.mixer_out = load_linear({attends ? attention.out : delta.out});
 
-  layer.feed_forward_norm = load_norm(weights.feed_forward_norm);
+  layer.feed_forward_input = {backend_, spec_, weights.feed_forward_input};
   FfnWeights ffn = weights.dense;
   if (kind.feed_forward == FeedForward::kMoe) {
     MoeWeights moe = weights.moe;
     if (parallel_.is_divided()) ffn = std::exchange(moe.shared, {});
     layer.router = ops_.load_router(spec_.moe, moe);
-    layer.experts = experts_.load(spec_.moe, moe, placements.front());
+    layer.experts = backend_.experts->load(spec_.moe, moe, placements.front());
     placements = placements.subspan(1);
   }
   if (ffn.gate.present()) {
@@ -86,18 +89,18 @@ void Decoder::load_draft_head(DraftWeights& weights, const Weight& output_head, 
                 .hidden_norm = load_norm(weights.hidden_norm),
                 .token_in = load_linear({weights.token_in}),
                 .hidden_in = load_linear({weights.hidden_in}),
-                .layer = load_layer(spec_.draft_layer(), weights.layer, placements),
-                .final_norm = load_norm(weights.final_norm),
+                .layer = load_layer(spec_.draft_layer(), weights.layer, plan, placements),
+                .final_input = {backend_, spec_, weights.head_input},
                 .output_head = output_head.present() ? load_linear({output_head}) : nullptr,
-                .hidden = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size),
-                .residual = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size)});
+                .hidden = ops_.make_buffer(BufferKind::kResidual, spec_.residual_width()),
+                .residual = {backend_, spec_, *mixed_, *projected_}});
 }
 
 void Decoder::make_buffers() {
-  residual_ = ops_.make_buffer(BufferKind::kResidual, spec_.hidden_size);
   normed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.hidden_size);
   projected_ = ops_.make_buffer(BufferKind::kProjection, spec_.widest_projection());
   mixed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.widest_branch());
+  residual_ = std::make_unique<Residual>(backend_, spec_, *mixed_, *projected_);
   head_input_ = ops_.make_buffer(BufferKind::kHeadInput, spec_.hidden_size);
   logits_ = ops_.make_buffer(BufferKind::kLogits, spec_.vocab_size);
   if (spec_.count(FeedForward::kMoe) == 0) return;
@@ -107,7 +110,8 @@ void Decoder::make_buffers() {
 }
 
 Buffer& Decoder::forward(const Step& step) {
-  for (const PageCopy& copy : step.page_copies) cache_.copy(CacheKind::kPage, copy.from, copy.to);
+  for (const PageCopy& copy : step.page_copies)
+    backend_.cache->copy(CacheKind::kPage, copy.from, copy.to);
   const char* graph_key =
       step.image_rows.empty() ? &graph_keys_[static_cast<int>(step.pass)] : nullptr;
   ops_.run(step, graph_key, [&](const ForwardBatch& batch) {
@@ -117,47 +121,58 @@ Buffer& Decoder::forward(const Step& step) {
 }
 
 void Decoder::run_model(ForwardBatch batch) {
-  parallel_.embed(batch, *embedding_, spec_.embedding_scale, *residual_);
+  for (const Layer& layer : layers_) {
+    if (layer.mixer_input.ngrams) layer.mixer_input.ngrams->prefetch(batch.step);
+  }
+  Residual& residual = *residual_;
+  parallel_.embed(batch, *embedding_, spec_.embedding_scale, residual.sum());
   for (const float* given = batch.step.image_embeddings.data();
        const Slice& rows : batch.step.image_rows) {
     const size_t values = rows.size * spec_.hidden_size;
-    residual_->overwrite(static_cast<int>(rows.first),
-                         {std::exchange(given, given + values), values});
+    residual.sum().overwrite(static_cast<int>(rows.first),
+                             {std::exchange(given, given + values), values});
   }
-  ops_.norm(batch, *layers_.front().mixer_norm, *residual_, *normed_);
+  residual.start(batch, layers_.front().mixer_input, *normed_);
   for (size_t next = 1; next < layers_.size(); ++next) {
     mix(batch, layers_[next - 1], /*only_outputs=*/false);
-    feed_forward(batch, layers_[next - 1], *residual_, *layers_[next].mixer_norm, *normed_);
+    feed_forward(batch, layers_[next - 1], residual, layers_[next].mixer_input, *normed_);
   }
   // Once the last layer's caches are written only the outputs matter, unless the MTP head wants
   // every row's hidden state.
   const bool only_outputs = !draft_ && batch.step.outputs() < batch.rows;
   mix(batch, layers_.back(), only_outputs);
-  if (only_outputs) batch.rows = ops_.keep_output_rows(batch, *mixed_, *residual_);
-  feed_forward(batch, layers_.back(), *residual_, *final_norm_, *head_input_);
+  if (only_outputs) batch.rows = residual.keep_output_rows(batch, *mixed_);
+  feed_forward(batch, layers_.back(), residual, final_input_, *head_input_);
   compute_logits(batch);
 }
 
+// The head starts from the streams themselves, but from the final norm of a plain residual.
 void Decoder::run_draft_head(const ForwardBatch& batch) {
   DraftHead& head = *draft_;
-  Buffer& residual = *head.residual;
-  if (batch.step.pass == Pass::kLaterDraft) {
-    ops_.gather_norm(batch, *head.final_norm, residual, *head.hidden);
+  Residual& residual = head.residual;
+  const bool is_later = batch.step.pass == Pass::kLaterDraft;
+  Residual& earlier = is_later ? residual : *residual_;
+  if (const Buffer* streams = earlier.streams()) {
+    ops_.gather_norm(batch, *head.hidden_norm, *streams, *head.hidden);
   } else {
-    ops_.gather_norm(batch, *final_norm_, *residual_, *head.hidden);
+    ops_.gather_norm(batch, *(is_later ? head.final_input : final_input_).norm, earlier.sum(),
+                     *head.hidden);
   }
-  parallel_.embed(batch, *embedding_, spec_.embedding_scale, residual);
-  ops_.norm(batch, *head.token_norm, residual, *normed_);
-  ops_.embed(batch, *embedding_, /*tokens=*/{}, 1, residual);  // clears it
-  parallel_.add_linear(batch, *head.token_in, *normed_, {residual});
-  ops_.norm(batch, *head.hidden_norm, *head.hidden, *normed_);
-  parallel_.add_linear(batch, *head.hidden_in, *normed_,
-                       {residual, 1, head.layer.mixer_norm.get(), normed_.get()});
+  parallel_.embed(batch, *embedding_, spec_.embedding_scale, residual.sum());
+  ops_.norm(batch, *head.token_norm, residual.sum(), *normed_);
+  ops_.embed(batch, *embedding_, /*tokens=*/{}, 1, residual.sum());  // clears it
+  parallel_.add_linear(batch, *head.token_in, *normed_, {residual.sum()});
+  residual.add(batch, 1, head.layer.mixer_input, *normed_, [&](const ResidualAdd& add) {
+    if (residual.streams() != nullptr)
+      return residual.project(batch, *head.hidden_in, *head.hidden);
+    ops_.norm(batch, *head.hidden_norm, *head.hidden, *normed_);
+    parallel_.add_linear(batch, *head.hidden_in, *normed_, add);
+  });
 
   const bool only_keys = batch.step.pass == Pass::kDraftKeys;
   mix(batch, head.layer, /*only_outputs=*/only_keys);
   if (only_keys) return;
-  feed_forward(batch, head.layer, residual, *head.final_norm, *head_input_);
+  feed_forward(batch, head.layer, residual, head.final_input, *head_input_);
   compute_logits(batch);
 }
 
@@ -174,30 +189,37 @@ void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
   }
 }
 
-void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
-                           const Norm& next_norm, Buffer& next_input) {
+void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Residual& residual,
+                           BlockInput& next, Buffer& next_input) {
   const float scale = spec_.residual_scale;
-  const bool divides_shared = layer.experts && layer.gate_up;
-  Buffer& input = divides_shared ? *shared_input_ : *normed_;
-  parallel_.add_linear(batch, *layer.mixer_out,
-                       parallel_.gather(batch, layer.mixer_columns, *mixed_),
-                       {residual, scale, layer.feed_forward_norm.get(), &input});
-  const ResidualAdd add = {residual, scale, &next_norm, &next_input};
-  if (!layer.experts) {
-    parallel_.add_linear(batch, *layer.down, swiglu(batch, layer, input, &Partition::dense), add);
-  } else if (!parallel_.is_divided()) {
-    run_experts(batch, layer, nullptr, add);
-  } else {
-    const Buffer* shared = nullptr;
-    if (divides_shared) {
-      const Buffer& hidden = swiglu(batch, layer, input, &Partition::shared);
-      shared = &parallel_.shared_results(batch, *layer.down, hidden, *projected_);
+  Buffer& input = layer.experts && layer.gate_up ? *shared_input_ : *normed_;
+  residual.add(batch, scale, layer.feed_forward_input, input, [&](const ResidualAdd& add) {
+    parallel_.add_linear(batch, *layer.mixer_out,
+                         parallel_.gather(batch, layer.mixer_columns, *mixed_), add);
+  });
+  residual.add(batch, scale, next, next_input, [&](const ResidualAdd& add) {
+    if (!layer.experts) {
+      parallel_.add_linear(batch, *layer.down, swiglu(batch, layer, input, &Partition::dense), add);
+    } else if (parallel_.is_divided()) {
+      run_divided_experts(batch, layer, residual, add);
+    } else {
+      run_experts(batch, layer, nullptr, add);
     }
-    parallel_.on_own_tokens(batch, add, [&](const ForwardBatch& own, const ResidualAdd& own_add) {
-      ops_.norm(own, *layer.feed_forward_norm, own_add.residual, *normed_);
-      run_experts(own, layer, shared, own_add);
-    });
+  });
+}
+
+void Decoder::run_divided_experts(const ForwardBatch& batch, Layer& layer, Residual& residual,
+                                  const ResidualAdd& add) {
+  const Buffer* shared = nullptr;
+  if (layer.gate_up) {
+    const Buffer& hidden = swiglu(batch, layer, *shared_input_, &Partition::shared);
+    shared = &parallel_.shared_results(batch, *layer.down, hidden, *projected_);
   }
+  parallel_.on_own_tokens(
+      batch, add, [&](const ForwardBatch& own, int first_row, const ResidualAdd& own_add) {
+        residual.repeat_input(own, first_row, own_add.residual, layer.feed_forward_input, *normed_);
+        run_experts(own, layer, shared, own_add);
+      });
 }
 
 const Buffer& Decoder::swiglu(const ForwardBatch& batch, const Layer& layer, const Buffer& in,
@@ -210,7 +232,8 @@ const Buffer& Decoder::swiglu(const ForwardBatch& batch, const Layer& layer, con
 void Decoder::run_experts(const ForwardBatch& batch, Layer& layer, const Buffer* shared_results,
                           const ResidualAdd& add) {
   ops_.route(batch, *layer.router, *normed_, *routing_);
-  experts_.dispatch_ffn_combine(batch, *layer.experts, {*normed_, *routing_, shared_results}, add);
+  backend_.experts->dispatch_ffn_combine(batch, *layer.experts,
+                                         {*normed_, *routing_, shared_results}, add);
 }
 
 void Decoder::compute_logits(const ForwardBatch& batch) {

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "model/residual.h"
 #include "model/tensor_parallel.h"
 #include "plan/plan.h"
 #include "sluice/engine.h"
@@ -30,14 +31,14 @@ class Decoder {
 
  private:
   struct Layer {
-    Owned<Norm> mixer_norm;
+    BlockInput mixer_input;
     Owned<Linear> mixer_in;      // null if this rank has none of the heads
     Owned<Attention> attention;  // this or `delta`
     Owned<GatedDelta> delta;
     Range Partition::*mixer_columns = nullptr;
     Owned<Linear> mixer_out;
 
-    Owned<Norm> feed_forward_norm;
+    BlockInput feed_forward_input;
     Owned<Router> router;
     Owned<Experts> experts;
     Owned<Linear> gate_up;  // of a dense layer, or of a shared expert that ranks divide
@@ -50,15 +51,15 @@ class Decoder {
     Owned<Linear> token_in;
     Owned<Linear> hidden_in;
     Layer layer;
-    Owned<Norm> final_norm;
+    BlockInput final_input;
     Owned<Linear> output_head;  // null if the model's serves
 
     Owned<Buffer> hidden;  // the hidden states that a pass starts from
-    Owned<Buffer> residual;
+    Residual residual;
   };
 
   // An MoE layer uses up the first of the placements.
-  Layer load_layer(const LayerSpec& kind, const LayerWeights& weights,
+  Layer load_layer(const LayerSpec& kind, const LayerWeights& weights, const Plan& plan,
                    std::span<const Placement>& placements);
   Owned<Linear> load_linear(const std::vector<Weight>& parts) { return ops_.load_linear(parts); }
   Owned<Norm> load_norm(const Weight& weight) { return ops_.load_norm(weight, spec_.norm_eps); }
@@ -69,9 +70,11 @@ class Decoder {
   void run_draft_head(const ForwardBatch& batch);
   // From `normed_` up to the input of the mixer's last matrix, in `mixed_`.
   void mix(const ForwardBatch& batch, Layer& layer, bool only_outputs);
-  // The rest of the layer, which ends in the norm of whatever comes next.
-  void feed_forward(const ForwardBatch& batch, Layer& layer, Buffer& residual,
-                    const Norm& next_norm, Buffer& next_input);
+  // The rest of the layer, which ends in the input of whatever comes next.
+  void feed_forward(const ForwardBatch& batch, Layer& layer, Residual& residual, BlockInput& next,
+                    Buffer& next_input);
+  void run_divided_experts(const ForwardBatch& batch, Layer& layer, Residual& residual,
+                           const ResidualAdd& add);
   // Returns the input of `down`.
   const Buffer& swiglu(const ForwardBatch& batch, const Layer& layer, const Buffer& in,
                        Range Partition::*columns);
@@ -79,19 +82,18 @@ class Decoder {
                    const ResidualAdd& add);
   void compute_logits(const ForwardBatch& batch);
 
+  Backend& backend_;
   Ops& ops_;
-  CacheStore& cache_;
-  ExpertBackend& experts_;
   ModelSpec spec_;
   TensorParallel parallel_;
   Owned<Linear> embedding_;
   std::vector<Layer> layers_;
-  Owned<Norm> final_norm_;
+  BlockInput final_input_;
   Owned<Linear> head_;  // null if the embedding serves
   std::unique_ptr<DraftHead> draft_;
   std::array<char, 4> graph_keys_ = {};  // an address to stand for each kind of pass
 
-  Owned<Buffer> residual_;
+  std::unique_ptr<Residual> residual_;
   Owned<Buffer> normed_;
   Owned<Buffer> shared_input_;
   Owned<Buffer> projected_;

@@ -74,9 +74,9 @@ void TensorParallel::on_own_tokens(const ForwardBatch& batch, const ResidualAdd&
   const Gather all = by_rows(batch.rows);
   const Range own = all.pieces[rank_].rows;
   collectives_->copy_rows(add.residual, own, *part_);
-  run({batch.step, own.size, batch.metadata}, {*part_, add.scale});
+  run({batch.step, own.size, batch.metadata}, own.first, {*part_, add.scale});
   collectives_->all_gather(all, *part_, add.residual);
-  ops_.norm(batch, *add.norm, add.residual, *add.normed);
+  if (add.norm != nullptr) ops_.norm(batch, *add.norm, add.residual, *add.normed);
 }
 
 void TensorParallel::logits(const ForwardBatch& batch, const Linear& head, int wanted_tokens,

@@ -24,9 +24,9 @@ class TensorParallel {
   // The shared expert's last matrix. Returns the results of this rank's tokens, in `spare`.
   const Buffer& shared_results(const ForwardBatch& batch, const Linear& down, const Buffer& in,
                                Buffer& spare);
-  // The ranks divide the tokens for the experts: `run` gets this rank's, and adds to their
-  // residual.
-  using Experts = FunctionRef<void(const ForwardBatch&, const ResidualAdd&)>;
+  // The ranks divide the tokens for the experts: `run` gets this rank's and where they begin, and
+  // adds to their residual.
+  using Experts = FunctionRef<void(const ForwardBatch&, int first_row, const ResidualAdd&)>;
   void on_own_tokens(const ForwardBatch& batch, const ResidualAdd& add, Experts run);
   // Only the group's first rank, which samples, gets them.
   void logits(const ForwardBatch& batch, const Linear& head, int wanted_tokens, const Buffer& in,

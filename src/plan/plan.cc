@@ -10,6 +10,7 @@
 #include "plan/advice.h"
 #include "plan/exchange.h"
 #include "plan/execution.h"
+#include "plan/ngram_table.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/ranks.h"
@@ -179,7 +180,9 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
     plan.vision =
         plan_vision(checkpoint.vision.value(), device.profile, quantize, extras.image_tokens);
   plan_execution(options, plan);
+  plan_ngram_table(checkpoint, options, plan);
   plan_sizes(checkpoint, options, plan);
+  use_spare_memory_for_table(options, plan);
   plan_speed(checkpoint.spec, plan);
   return plan;
 }
@@ -283,6 +286,7 @@ std::string Plan::json() const {
   int64_t parameters = 0;
   for (const ModulePlan& module : modules) {
     parameters += module.parameters;
+    if (module.role == Role::kNgramTable) continue;
     module_list.push_back({{"role", role_name(module.role)},
                            {"stored", module.stored_name},
                            {"computed", dtype_name(module.computed)},
@@ -311,6 +315,11 @@ std::string Plan::json() const {
     json["vision"].update({{"pixels_per_side", vision->spec.pixels_per_side()},
                            {"min_pixels", vision->spec.min_pixels},
                            {"max_pixels", vision->spec.max_pixels}});
+  }
+  if (ngram_table.bytes > 0) {
+    json["ngram_table"] = {{"location", ngram_table.in_memory ? "memory" : "disk"},
+                           {"parameters", ngram_table.parameters},
+                           {"bytes", ngram_table.bytes}};
   }
   json["execution"] = {{"graphs", execution.graphs},
                        {"overlap_launches", execution.overlap_launches},

@@ -84,6 +84,7 @@ struct Limits {
   int draft_slots = 0;    // of the state slots, those that drafts may use to roll back
   bool caches_prefixes = false;
   int cache_lookahead = 0;  // later tokens that a position's keys depend on: 1 with an MTP head
+  int previous_tokens = 0;  // earlier tokens that a step must know of, for n-grams
   int inter_token_ms = 0;   // 0: prompts take whole steps, even beside decoding
   int page_tokens = kPageTokens;
 
@@ -99,6 +100,13 @@ struct VisionPlan {
   Limits limits;  // in patches
 
   int max_tokens() const { return spec.max_pixels / spec.pixels_per_token(); }  // of one image
+};
+
+// The n-gram tables of all PLE layers. Every rank looks up the rows that it needs.
+struct NgramTablePlan {
+  int64_t parameters = 0;
+  int64_t bytes = 0;  // that it takes if it is in memory
+  bool in_memory = false;
 };
 
 // Of the rank that needs the most.
@@ -133,6 +141,7 @@ struct Plan {
   std::optional<MoePlan> moe;
   SpeculationPlan speculation;
   std::optional<VisionPlan> vision;
+  NgramTablePlan ngram_table;
   ExecutionPlan execution;
   StatePlan state;
   Limits limits;

@@ -14,13 +14,15 @@ namespace {
 // int32 holds any sum of this many products of two bytes.
 constexpr int kMaxInt8Columns = 1 << 16;
 
-// Routers and DeltaNet gates are small, and their errors steer everything after them.
+// Routers, indexers and DeltaNet gates are small, and their errors steer everything after them.
 bool is_large(Role role) {
-  return role != Role::kRouter && role != Role::kDeltaGates && role != Role::kVector;
+  return role != Role::kRouter && role != Role::kIndexer && role != Role::kDeltaGates &&
+         role != Role::kVector;
 }
 
 DType choose_format(const Weight& weight, const DeviceProfile& device, Quantize quantize) {
   if (weight.role == Role::kVector) return DType::kF32;
+  if (weight.role == Role::kNgramTable) return weight.stored;  // the host only looks it up
   DType format = quantized_format(weight, quantize);
   if (!device.takes(format)) format = format == DType::kW4a8 ? DType::kInt8 : device.half_dtype();
   if (format == DType::kInt8 && weight.cols > kMaxInt8Columns) {
@@ -190,7 +192,7 @@ void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan)
   plan.tensors = plan_tensors(checkpoint.weights, device, quantize);
   plan.modules = summarize(checkpoint.weights, plan.tensors);
   for (const ModulePlan& module : plan.modules) {
-    if (module.role == Role::kVector) continue;
+    if (module.role == Role::kVector || module.role == Role::kNgramTable) continue;
     std::string& reason = plan.reasons[concat("modules.", role_name(module.role))];
     reason += concat(reason.empty() ? "" : "; for other matrices, ",
                      explain_format(module, device, quantize), explain_rotation(module, device),

@@ -40,19 +40,25 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
   const int64_t mixed = spec.widest_branch();
   // The residual and its norm, a projection, a mixer's output, and a matrix's encoded input.
   const int64_t dense =
-      (2 * hidden + projected + mixed + std::max(hidden, mixed)) * device.activation_bytes;
+      (2 * hidden + projected + mixed + std::max<int64_t>(spec.residual_width(), mixed)) *
+      device.activation_bytes;
   const int64_t expert_values = std::max(spec.moe.width, spec.moe.shared_width);
   const int64_t per_expert =
       hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
   const int64_t moe = spec.moe.active_experts() * per_expert + int64_t{spec.moe.experts} * 4;
-  const int64_t draft = plan.speculation.uses_head ? 2 * hidden * 4 : 0;
+  // The streams and their mix, and each PLE layer's embeddings.
+  const int64_t streams = spec.hyper.streams > 0 ? (spec.hyper.width() + hidden) * 4 : 0;
+  const int64_t ngrams = int64_t{spec.ple_layers()} * spec.ple.embed_dim * 4;
+  const int64_t draft =
+      plan.speculation.uses_head ? (hidden + spec.residual_width()) * 4 + streams : 0;
   // Logprobs are taken from a copy of the logits on the host.
   const int64_t logits = int64_t{spec.vocab_size} * (device.uses_host_memory ? 2 : 1);
   const int64_t mixers = device.mixer_workspace_bytes
                              ? device.mixer_workspace_bytes(spec, limits.max_model_len,
                                                             limits.max_batched_tokens, plan.threads)
                              : 0;
-  return device.runtime_bytes + mixers + limits.max_batched_tokens * (dense + moe + draft) +
+  return device.runtime_bytes + mixers +
+         limits.max_batched_tokens * (dense + moe + streams + ngrams + draft) +
          limits.max_outputs * (logits + hidden) * 4;
 }
 
@@ -131,6 +137,7 @@ class Sizer {
     limits_.draft_slots = limits_.has_state ? plan_.speculation.tokens : 0;
     limits_.caches_prefixes = options_.enable_prefix_caching;
     limits_.cache_lookahead = plan_.speculation.uses_head ? 1 : 0;
+    limits_.previous_tokens = std::max(0, spec_.ple.ngram_size - 1);
     limits_.inter_token_ms = checked("inter_token_latency_ms", options_.inter_token_latency_ms,
                                      device.default_inter_token_ms, 3'600'000, /*lowest=*/0);
     explain("inter_token_latency_ms",

@@ -11,6 +11,7 @@ void plan_speed(const ModelSpec& spec, Plan& plan) {
   const bool has_own_memory = !plan.device.profile.uses_host_memory;
   const bool has_head = std::ranges::count(plan.modules, Role::kHead, &ModulePlan::role) > 0;
   for (const ModulePlan& module : plan.modules) {
+    if (module.role == Role::kNgramTable) continue;
     if (module.role == Role::kExperts) {
       plan.bytes_per_token += module.bytes / spec.moe.experts *
                               ceil_div(spec.moe.top_k, has_own_memory ? plan.ranks : 1);

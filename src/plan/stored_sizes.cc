@@ -39,6 +39,7 @@ int64_t layer_state_bytes(const DeltaSpec& delta, const Plan& plan) {
 }
 
 int64_t padded_bytes(const Plan& plan, Weight weight) {
+  if (weight.role == Role::kNgramTable) return 0;
   pad_weight(plan, weight);
   return weight.bytes(weight.format);
 }
@@ -93,7 +94,7 @@ int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan) {
     const int64_t own = partition_bytes(spec, plan, partition, weights, draft);
     for (int rank = first_rank++; rank < plan.ranks; rank += plan.tp_size) bytes[rank] += own;
   }
-  return std::ranges::max(bytes);
+  return std::ranges::max(bytes) + (plan.ngram_table.in_memory ? plan.ngram_table.bytes : 0);
 }
 
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {
@@ -104,8 +105,11 @@ int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {
   int kv_heads = 0;
   for (const Partition& partition : partition_model(spec, plan.tp_size))
     kv_heads = std::max(kv_heads, partition.kv_heads.size);
-  return layers * device.page_tokens * kv_heads * (key_dim + value_dim) *
-         dtype_bytes(plan.state.kv_dtype);
+  int64_t bytes = int64_t{device.page_tokens} * kv_heads * (key_dim + value_dim) *
+                  dtype_bytes(plan.state.kv_dtype);
+  if (spec.attention.indexer.heads > 0)
+    bytes += static_cast<int64_t>(device.indexer_page_bytes(spec.attention.indexer));
+  return layers * bytes;
 }
 
 int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan) {
@@ -115,7 +119,9 @@ int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan) {
     if (partition.value_heads.size > 0)
       bytes = std::max(bytes, layer_state_bytes(partition.delta, plan));
   }
-  return layers * bytes;
+  const int64_t ple_values =
+      int64_t{spec.ple_layers()} * spec.ple.conv_history() * spec.hyper.width();
+  return layers * bytes + ple_values * dtype_bytes(plan.state.conv_dtype);
 }
 
 int64_t stored_vision_bytes(const Checkpoint& checkpoint, const Plan& plan) {

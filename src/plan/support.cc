@@ -6,6 +6,14 @@
 namespace sluice {
 namespace {
 
+void check_ops(const ModelSpec& spec, const DeviceProfile& device) {
+  std::vector<std::string_view> lacking = spec.optional_ops();
+  std::erase_if(lacking, [&](std::string_view op) { return device.optional_ops.contains(op); });
+  if (lacking.empty()) return;
+  throw PlanError(concat(spec.type, " needs ops that ", device.name, " lacks: ", join(lacking),
+                         "; it runs with --device cpu"));
+}
+
 void check_sizes(const ModelSpec& spec, const DeviceProfile& device) {
   const auto check = [&](const char* what, int size, int limit) {
     if (size <= limit) return;
@@ -48,6 +56,7 @@ void check_alike(const Weight& one, const Weight& other, const DeviceProfile& de
 
 void check_support(const Checkpoint& checkpoint, const Plan& plan) {
   const DeviceProfile& device = plan.device.profile;
+  check_ops(checkpoint.spec, device);
   check_sizes(checkpoint.spec, device);
   if (device.mixes_gate_and_up) return;
   ModelWeights weights = checkpoint.weights;

@@ -258,6 +258,11 @@ void RankScheduler::append_to_step(const ScheduledSequence& scheduled, Step& ste
   step.add_sequence(std::span(sequence.tokens).subspan(sequence.computed, scheduled.rows),
                     sequence.computed, sequence.pages, sequence.read_slot, state_writes_);
   sequence.images.add_to_step(step);
+  const int previous = std::min(sequence.computed, limits_.previous_tokens);
+  step.sequences.back().previous_tokens = Slice::appended(
+      step.previous_tokens, std::span(sequence.tokens).first(sequence.computed).last(previous));
+  sequence.images.restore_placeholders(sequence.computed - previous,
+                                       std::span(step.previous_tokens).last(previous));
   request_logits(scheduled, step);
 }
 

@@ -108,6 +108,9 @@ struct DeviceProfile {
   // Whether a rank can go on with a new process in another's place. If not, all load again.
   bool outlives_peers = false;
 
+  std::set<std::string_view> optional_ops = {};  // those that it has; see ModelSpec
+  size_t (*indexer_page_bytes)(const IndexerSpec& spec) = nullptr;
+
   bool takes(DType format) const;
   // BF16 if its kernels take that, or else F16.
   DType half_dtype() const;

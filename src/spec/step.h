@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -52,6 +53,7 @@ struct StepSequence {
   int32_t read_slot = 0;
   Slice pages;
   Slice state_writes;
+  Slice previous_tokens = {};  // the last few before its rows, for n-grams
 };
 
 // Lets a sequence go on from the middle of another's page. The copy's later tokens are finite.
@@ -85,6 +87,9 @@ struct Step {
   int rows() const { return static_cast<int>(tokens.size()); }
   int outputs() const { return static_cast<int>(output_rows.size()); }
   int last_key(int row) const { return stored_keys > 0 ? stored_keys - 1 : positions[row]; }
+  const StepSequence& sequence_of(int row) const {
+    return *(std::ranges::upper_bound(sequences, row, {}, &StepSequence::first_row) - 1);
+  }
   // Entry i holds positions from i times the size of a page.
   std::span<const int32_t> pages_of(const StepSequence& sequence) const {
     return sequence.pages.of(page_tables);
@@ -128,7 +133,8 @@ struct Step {
       (visit(arrays), ...);
     }(step.tokens, step.positions, step.rotary_positions, step.hidden_rows, step.sequences,
       step.page_copies, step.output_rows, step.logits_requests, step.page_tables, step.state_writes,
-      step.token_lists, step.biases, step.masks, step.image_rows, step.image_embeddings);
+      step.token_lists, step.biases, step.masks, step.image_rows, step.image_embeddings,
+      step.previous_tokens);
   }
   void clear() {
     for_each_array(*this, [](auto& array) { array.clear(); });
@@ -162,6 +168,7 @@ struct Step {
   std::vector<Token> token_lists;  // histories and stop tokens
   std::vector<TokenBias> biases;
   std::vector<uint32_t> masks;
+  std::vector<Token> previous_tokens;
 };
 
 // What a step gives, in the order of its outputs.

@@ -63,10 +63,10 @@ TEST_F(Stalls, TasksAndReadsAreProgress) {
     EXPECT_TRUE(take_progress());
   }
   Checkpoint checkpoint = random_checkpoint(test::tiny_config());
-  const std::vector<float> norm = checkpoint.weights.final_norm.read_floats();
+  const std::vector<float> norm = checkpoint.weights.head_input.norm.read_floats();
   note_progress_on_reads(checkpoint);
   EXPECT_FALSE(take_progress());
-  EXPECT_EQ(checkpoint.weights.final_norm.read_floats(), norm);
+  EXPECT_EQ(checkpoint.weights.head_input.norm.read_floats(), norm);
   EXPECT_TRUE(take_progress());
 }
 

@@ -11,11 +11,15 @@ def import_transformers():
     return pytest.importorskip("transformers", reason=reason)
 
 
-def reference_model(folder):
-    """A function from tokens to their logits, in float32.
+def assert_all_loaded(loading):
+    """But for an n-gram table's hash, which is derived if it is not stored."""
+    derived = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+    missing = [key for key in loading["missing_keys"] if not key.endswith(derived)]
+    assert not any((loading | {"missing_keys": missing}).values()), loading
 
-    transformers reads the files itself, and must find just what it expects.
-    """
+
+def load_reference(folder):
+    """In float32. transformers reads the files itself, and must find just what it expects."""
     transformers = import_transformers()
     import torch
 
@@ -27,7 +31,16 @@ def reference_model(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not any(loading.values()), loading
+    assert_all_loaded(loading)
+    return model
+
+
+def reference_model(folder, change=None):
+    """A function from tokens to their logits."""
+    model = load_reference(folder)
+    if change:
+        change(model)
+    import torch
 
     @torch.inference_mode()
     def forward(tokens):

@@ -1,6 +1,7 @@
 """A lost worker is replaced, and requests see only a pause."""
 
 import ctypes
+import gc
 import os
 import random
 import signal
@@ -107,6 +108,7 @@ def test_a_request_that_kills_a_rank_twice_fails_alone(folder):
 
 def resources():
     """Of this process and its workers."""
+    gc.collect()  # the engines of earlier tests
     processes = ["self", *children()]
     held = {
         kind: sum(len(os.listdir(f"/proc/{pid}/{kind}")) for pid in processes)
@@ -159,5 +161,5 @@ def test_fifty_kills_under_load_change_no_reply_and_leak_nothing(folder):
         assert replies == [expected] * len(replies)
         eventually(lambda: has_recovered(llm, 50))
         assert llm.generate(prompts, params) == expected
-        assert resources() == held
+        assert {kind: count for kind, count in resources().items() if count > held[kind]} == {}
         assert resident_mib() < memory + 25  # a leak of the queues alone would be 50

@@ -8,7 +8,7 @@ import pytest
 
 import llama_cpp
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, relative_l2
-from reference import import_transformers
+from reference import assert_all_loaded, import_transformers
 from sluice import LLM, PlanError, RequestError, SamplingParams, _core
 from sluice.locate import plan_model
 from stand_in import Machine
@@ -66,7 +66,7 @@ class Reference:
             experts_implementation="eager",
             output_loading_info=True,
         )
-        assert not any(loading.values()), loading
+        assert_all_loaded(loading)
         self.tower = self.model.model.visual
         self.processor = transformers.Qwen2VLImageProcessorPil(**PROCESSOR)
 

@@ -18,7 +18,7 @@ _DEFAULTS = _core.BenchmarkOptions()
 WORKLOAD_FLAGS = FlagGroup(
     "Workload",
     {
-        "shape": (str, "Instead of MODEL, random weights of this shape: qwen3.5-35b-a3b."),
+        "shape": (str, "Instead of MODEL, random weights: qwen3.5-35b-a3b or qwen3.8-flash-next."),
         "layers": (int, "Build only this many layers of the shape."),
         "prefill": (int, f"Tokens of the timed prompt; 0 skips it. Default: {_DEFAULTS.prefill}."),
         "decode": (int, f"Timed decode steps; 0 skips them. Default: {_DEFAULTS.decode}."),

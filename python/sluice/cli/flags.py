@@ -126,6 +126,7 @@ ENGINE_FLAGS = FlagGroup(
             "Draft up to this many tokens ahead: by default 4 with an MTP head, and 0 is off.",
         ),
         "language_model_only": (bool, "Leave the vision tower out, and refuse images."),
+        "ngram_table": (str, "Where Qwen4's n-gram table is kept: disk, memory or auto."),
         "max_image_pixels": (COUNT, "Scale larger images down to this many pixels, such as 1M."),
         "ep_size": (int, "Ranks in all, over which the experts are spread."),
         "tp_size": (int, "Ranks that share each sequence. Alone, it sets --ep-size too."),

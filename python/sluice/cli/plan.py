@@ -30,7 +30,10 @@ def plan(
 def _print_plan(plan: dict[str, Any]) -> None:
     model = plan["model"]
     size = format_parameters(model["parameters"])
-    print(f"{model['type']}: {model['layers']} layers, {size} parameters")
+    summary = f"{model['type']}: {model['layers']} layers, {size} parameters"
+    if table := plan.get("ngram_table"):
+        summary += f", {format_parameters(table['parameters'])} of them in the n-gram table"
+    print(summary)
     if plan["estimate"]:
         print("This is an estimate from the metadata, since the weights are not here.")
     for warning in plan["warnings"]:

@@ -1,7 +1,6 @@
 #include "backend/cpu/attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 namespace sluice::cpu {
@@ -10,6 +9,13 @@ namespace {
 // Enough for a few rows at the greatest depth, or for many more at a usual one.
 size_t partial_capacity(const AttentionSpec& spec, int max_model_len) {
   return size_t{4} * spec.heads * ceil_div(max_model_len, kSegmentTokens);
+}
+
+// Those at a sequence's start whose results nobody wants.
+int skipped_rows(const Step& step, const StepSequence& sequence, bool only_outputs) {
+  const auto output = std::ranges::lower_bound(step.output_rows, sequence.first_row);
+  const int first_output = output == step.output_rows.end() ? step.rows() : *output;
+  return only_outputs ? first_output - sequence.first_row : 0;
 }
 
 }  // namespace
@@ -39,6 +45,11 @@ CpuAttention::CpuAttention(Context& context, const AttentionSpec& spec,
   const size_t query_rows = static_cast<size_t>(limits.max_batched_tokens) * spec.heads;
   tiles_.reserve(static_cast<size_t>(limits.max_sequences) * spec.kv_heads +
                  query_rows / kMaxAttentionRows + context.pool.size());
+  if (spec.indexer.heads == 0) return;
+  indexer_ = std::make_unique<CpuIndexer>(context, spec, weights, cache);
+  sparse_rows_.reserve(limits.max_batched_tokens);
+  tiles_.reserve(tiles_.capacity() +
+                 static_cast<size_t>(limits.max_batched_tokens) * spec.kv_heads);
 }
 
 void CpuAttention::apply(const Step& step, bool only_outputs, CpuBuffer& projected,
@@ -47,12 +58,25 @@ void CpuAttention::apply(const Step& step, bool only_outputs, CpuBuffer& project
   const bool stores = step.stored_keys == 0;
   if (stores) clear_new_pages(step);
   context_.for_each_row(step.rows(), [&](int row, int thread) {
-    const auto after = std::ranges::upper_bound(step.sequences, row, {}, &StepSequence::first_row);
-    norm_and_rotate(projected.row(row), step.rotary_positions[row],
-                    context_.scratch<float>(thread));
-    if (stores) append(projected.row(row), step.pages_of(*(after - 1)), step.positions[row]);
+    const Rope rope(spec_, step.rotary_positions[row], context_.scratch<float>(thread));
+    norm_and_rotate(projected.row(row), rope);
+    if (stores)
+      append(projected.row(row), step.pages_of(step.sequence_of(row)), step.positions[row]);
+    if (indexer_) indexer_->add_row(step, row, projected.row(row), rope);
   });
+  if (indexer_) choose_blocks(step, only_outputs, projected);
   attend(step, only_outputs, projected, out);
+}
+
+void CpuAttention::choose_blocks(const Step& step, bool only_outputs, const CpuBuffer& projected) {
+  sparse_rows_.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    for (int row = skipped_rows(step, sequence, only_outputs); row < sequence.rows; ++row) {
+      if (is_sparse(step, sequence.first_row + row))
+        sparse_rows_.push_back(sequence.first_row + row);
+    }
+  }
+  indexer_->choose(step, sparse_rows_, projected);
 }
 
 KvHead CpuAttention::kv_head(int head) const {
@@ -78,8 +102,7 @@ void CpuAttention::clear_new_pages(const Step& step) {
   });
 }
 
-void CpuAttention::norm_and_rotate(float* row, const RotaryPosition& position,
-                                   float* scratch) const {
+void CpuAttention::norm_and_rotate(float* row, const Rope& rope) const {
   const auto norm = [&](float* values, const std::vector<float>& weight) {
     context_.kernels.rms_norm(values, weight.data(), static_cast<int>(weight.size()),
                               spec_.norm_eps, values);
@@ -97,24 +120,7 @@ void CpuAttention::norm_and_rotate(float* row, const RotaryPosition& position,
   if (const float clip = spec_.clip; clip > 0) {
     for (int i = 0; i < spec_.projected_width(); ++i) row[i] = std::clamp(row[i], -clip, clip);
   }
-
-  const size_t pairs = spec_.rope_frequencies.size();
-  float* cosines = scratch;
-  float* sines = scratch + pairs;
-  for (size_t j = 0; j < pairs; ++j) {
-    const float angle =
-        static_cast<float>(position[spec_.rope_axis(j)]) * spec_.rope_frequencies[j];
-    cosines[j] = std::cos(angle) * spec_.rope_scale;
-    sines[j] = std::sin(angle) * spec_.rope_scale;
-  }
-  for_each_head([&](float* head, const auto&) {
-    for (size_t j = 0; j < pairs; ++j) {
-      const float low = head[j];
-      const float high = head[j + pairs];
-      head[j] = low * cosines[j] - high * sines[j];
-      head[j + pairs] = high * cosines[j] + low * sines[j];
-    }
-  });
+  for_each_head([&](float* head, const auto&) { rope.rotate(head); });
 }
 
 void CpuAttention::append(const float* row, std::span<const int32_t> pages, int position) {
@@ -150,13 +156,15 @@ size_t CpuAttention::cut_into_tiles(const Step& step, bool only_outputs, size_t 
   for (const StepSequence& sequence : step.sequences) {
     const size_t max_segments =
         step.last_key(sequence.first_row + sequence.rows - 1) / kSegmentTokens + 1;
-    const auto output = std::ranges::lower_bound(step.output_rows, sequence.first_row);
-    const int first_output = output == step.output_rows.end() ? step.rows() : *output;
-    const int skipped = only_outputs ? first_output - sequence.first_row : 0;
+    const int skipped = skipped_rows(step, sequence, only_outputs);
+    const int dense =
+        std::clamp(spec_.indexer.first_sparse_position() - step.positions[sequence.first_row], 0,
+                   sequence.rows);
     for (int head = 0; head < spec_.kv_heads; ++head) {
-      for (int first = skipped * group; first < sequence.rows * group; first += height) {
-        const int rows = std::min(height, sequence.rows * group - first);
-        const int last_position = step.last_key(sequence.first_row + (first + rows - 1) / group);
+      for (int first = skipped * group, rows = 0; first < sequence.rows * group; first += rows) {
+        // After the dense tokens, each sees keys of its own.
+        rows = std::min(height, std::max(dense, first / group + 1) * group - first);
+        const int last_position = last_key(step, sequence.first_row + (first + rows - 1) / group);
         tiles_.push_back(
             {&sequence, head, first, rows, last_position / kSegmentTokens + 1, partials});
         partials += rows * max_segments;
@@ -214,8 +222,9 @@ void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer
     const int head = tile.kv_head * group + (tile.first + i) % group;
     queries[i] = projected.row(row) + head * spec_.query_stride();
     outputs[i] = out.row(row) + head * spec_.head_dim;
-    positions[i] = step.last_key(row);
+    positions[i] = last_key(step, row);
   }
+  const int first_row = tile.sequence->first_row + tile.first / group;
   const size_t partial_floats = context_.kernels.attention_partial_floats(spec_.head_dim);
   use({.kv = kv_head(tile.kv_head),
        .pages = step.pages_of(*tile.sequence).data(),
@@ -227,7 +236,9 @@ void CpuAttention::with_tile(const Step& step, const Tile& tile, const CpuBuffer
        .gated = spec_.output_gate,
        .scratch = context_.scratch(thread),
        .partials = context_.between_stages.data<float>() +
-                   std::min(tile.first_partial, max_partials_) * partial_floats});
+                   std::min(tile.first_partial, max_partials_) * partial_floats,
+       .blocks = is_sparse(step, first_row) ? indexer_->blocks_of(first_row) : nullptr,
+       .block_tokens = spec_.indexer.compress_ratio});
 }
 
 }  // namespace sluice::cpu

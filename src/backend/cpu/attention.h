@@ -1,8 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
-#include "backend/cpu/context.h"
+#include "backend/cpu/indexer.h"
 
 namespace sluice::cpu {
 
@@ -29,8 +30,16 @@ class CpuAttention : public Attention {
 
   KvHead kv_head(int head) const;
   void clear_new_pages(const Step& step);
-  void norm_and_rotate(float* row, const RotaryPosition& position, float* scratch) const;
+  void norm_and_rotate(float* row, const Rope& rope) const;
   void append(const float* row, std::span<const int32_t> pages, int position);
+  bool is_sparse(const Step& step, int row) const {
+    return step.positions[row] >= spec_.indexer.first_sparse_position();
+  }
+  // Counted among those that the row sees.
+  int last_key(const Step& step, int row) const {
+    return spec_.indexer.attended_keys(step.last_key(row)) - 1;
+  }
+  void choose_blocks(const Step& step, bool only_outputs, const CpuBuffer& projected);
   // Returns how many partial results the tiles would have if their keys were split.
   size_t cut_into_tiles(const Step& step, bool only_outputs, size_t tallest);
   void attend(const Step& step, bool only_outputs, const CpuBuffer& projected, CpuBuffer& out);
@@ -47,6 +56,8 @@ class CpuAttention : public Attention {
   size_t max_partials_;
   std::vector<int32_t> new_pages_;
   std::vector<Tile> tiles_;
+  std::unique_ptr<CpuIndexer> indexer_;
+  std::vector<int> sparse_rows_;
 };
 
 }  // namespace sluice::cpu

@@ -57,6 +57,7 @@ class Context {
   ThreadPool pool;
   Block encoded_inputs;  // of the matrix op that is running
   Block between_stages;  // of a mixer whose threads share heads
+  Block indexer_workspace;
   ByOp<double> op_seconds = {};
 
  private:
@@ -94,5 +95,8 @@ struct CpuBuffer : Buffer {
   int cols = 0;
   Block memory;
 };
+
+inline CpuBuffer& own(Buffer& buffer) { return static_cast<CpuBuffer&>(buffer); }
+inline const CpuBuffer& own(const Buffer& buffer) { return static_cast<const CpuBuffer&>(buffer); }
 
 }  // namespace sluice::cpu

@@ -16,6 +16,7 @@
 #include "backend/cpu/router.h"
 #include "backend/cpu/row_table.h"
 #include "backend/cpu/sampler.h"
+#include "backend/cpu/streams.h"
 #include "backend/host_sampler.h"
 
 namespace sluice::cpu {
@@ -26,10 +27,6 @@ struct CpuNorm : Norm {
   std::vector<float> bias;
   float eps = 0;
 };
-
-CpuBuffer& own(Buffer& buffer) { return static_cast<CpuBuffer&>(buffer); }
-const CpuBuffer& own(const Buffer& buffer) { return static_cast<const CpuBuffer&>(buffer); }
-const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&>(linear); }
 
 void norm_rows(Context& context, const Norm& norm, const CpuBuffer& in, int rows,
                const int32_t* picks, CpuBuffer& out) {
@@ -153,14 +150,14 @@ class CpuOps : public Ops {
     const Stopwatch timing =
         context_.time(has_row_per_output(own(out).kind) ? Op::kHead : Op::kLinear);
     own(out).cols = own(linear).outputs();
-    own(linear).apply(own(in), batch.rows_of(own(in).kind), Epilogue::kStore, scale,
+    own(linear).apply(own(in).row(0), batch.rows_of(own(in).kind), Epilogue::kStore, scale,
                       own(out).row(0), wanted);
   }
 
   void add_linear(const ForwardBatch& batch, const Linear& linear, const Buffer& in,
                   const ResidualAdd& add) override {
     add_branch(context_, batch, add, Op::kLinear, [&](CpuBuffer& residual) {
-      own(linear).apply(own(in), batch.rows, Epilogue::kAdd, add.scale, residual.row(0));
+      own(linear).apply(own(in).row(0), batch.rows, Epilogue::kAdd, add.scale, residual.row(0));
     });
   }
 
@@ -315,6 +312,7 @@ Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transp
           .collectives = plan.tp_size > 1
                              ? std::make_unique<CpuCollectives>(*context, *transport, plan.tp_size)
                              : nullptr,
+          .streams = make_stream_ops(*context),
           .measure_rates = [&shared = *context] { return measure_rates(shared); },
           .op_seconds = &context->op_seconds,
           .exchange_log = log};

@@ -31,12 +31,13 @@ CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
   context.reserve_scratch(parts_.front().cols * sizeof(float));
 }
 
-void CpuLinear::apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out,
+void CpuLinear::apply(const float* in, int rows, Epilogue epilogue, float scale, float* out,
                       Range wanted) const {
   if (rows == 0) return;
   std::byte* encoded = context_.encoded_inputs.data();
   context_.for_each_row(rows, [&](int row, int thread) {
-    inputs_.encode(in.row(row), context_.scratch<float>(thread), encoded, row);
+    inputs_.encode(in + static_cast<size_t>(row) * first_part().cols,
+                   context_.scratch<float>(thread), encoded, row);
     float* values = out + static_cast<size_t>(row) * outputs_;
     std::fill(values, values + std::min(wanted.first, outputs_), kForbidden);
     std::fill(values + std::min(wanted.end(), outputs_), values + outputs_, kForbidden);

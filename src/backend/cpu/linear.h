@@ -20,8 +20,9 @@ class CpuLinear : public Linear {
   int outputs() const { return outputs_; }
   const PackedMatrix& first_part() const { return parts_.front(); }
 
-  // `out` is [rows, outputs()]. Outputs that are not `wanted` may become kForbidden.
-  void apply(const CpuBuffer& in, int rows, Epilogue epilogue, float scale, float* out,
+  // `in` is [rows, the parts' columns], and `out` is [rows, outputs()]. Outputs that are not
+  // `wanted` may become kForbidden.
+  void apply(const float* in, int rows, Epilogue epilogue, float scale, float* out,
              Range wanted = kAll) const;
 
  private:
@@ -32,5 +33,7 @@ class CpuLinear : public Linear {
   int node_panels_ = 0;  // the most that a node holds
   int block_rows_ = kMaxGemmRows;
 };
+
+inline const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&>(linear); }
 
 }  // namespace sluice::cpu

@@ -4,6 +4,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/gated_delta.h"
 #include "backend/cpu/isa.h"
+#include "backend/cpu/streams.h"
 #include "base/host.h"
 #include "moe/exchange.h"
 
@@ -15,7 +16,9 @@ int64_t mixer_workspace_bytes(const Kernels& kernels, const ModelSpec& spec, int
   size_t bytes = CpuAttention::staged_bytes(kernels, spec.attention, max_model_len);
   if (spec.count(Mixer::kGatedDelta) > 0)
     bytes = std::max(bytes, CpuGatedDelta::staged_bytes(kernels, spec.delta, max_rows, threads));
-  return static_cast<int64_t>(bytes);
+  if (spec.attention.indexer.heads > 0)
+    bytes += CpuIndexer::workspace_bytes(spec.attention.indexer, max_model_len, max_rows, threads);
+  return static_cast<int64_t>(bytes + stream_workspace_bytes(spec.hyper, max_rows));
 }
 
 DeviceProfile device_profile(const Kernels& kernels) {
@@ -46,7 +49,9 @@ DeviceProfile device_profile(const Kernels& kernels) {
                        .max_low_latency_int8_ranks = kAnySize,
                        .low_latency_rows = 32,
                        .buffer_bytes = exchange_buffer_bytes},
-          .outlives_peers = true};
+          .outlives_peers = true,
+          .optional_ops = {kHyperConnectionOp, kIndexerOp, kPleOp, kSigmoidGateOp},
+          .indexer_page_bytes = CpuIndexer::page_bytes};
 }
 
 }  // namespace

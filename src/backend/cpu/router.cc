@@ -17,7 +17,7 @@ CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& we
 }
 
 void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
-  gates_.apply(in, rows, Epilogue::kStore, 1, scores_.data<float>());
+  gates_.apply(in.row(0), rows, Epilogue::kStore, 1, scores_.data<float>());
   const size_t active_experts = spec_.active_experts();
   context_.for_each_row(rows, [&](size_t row, int) {
     choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[row * active_experts],

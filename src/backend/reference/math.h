@@ -14,6 +14,12 @@ using Values = std::span<const float>;
 inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 inline double silu(double x) { return x * sigmoid(x); }
 
+inline Row copy_of(Values values) { return {values.begin(), values.end()}; }
+inline Values head_of(Values values, size_t head, size_t dim) {
+  return values.subspan(head * dim, dim);
+}
+inline void append(Row& row, Values values) { row.insert(row.end(), values.begin(), values.end()); }
+
 double dot(Values a, Values b);
 Row rms_norm(Values x, Values weight, float eps);
 Row layer_norm(Values x, Values weight, Values bias, float eps);

@@ -1,15 +1,10 @@
 #include "backend/reference/mixers.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace sluice::reference {
 namespace {
-
-Row copy_of(Values values) { return {values.begin(), values.end()}; }
-
-Values head_of(Values values, size_t head, size_t dim) { return values.subspan(head * dim, dim); }
-
-void append(Row& row, Values values) { row.insert(row.end(), values.begin(), values.end()); }
 
 double l2_norm(Values x) { return std::sqrt(dot(x, x) + 1e-6); }
 
@@ -20,8 +15,56 @@ ReferenceAttention::ReferenceAttention(AttentionSpec spec, const AttentionWeight
     : spec_(std::move(spec)),
       q_norm_(weights.q_norm.read_floats()),
       k_norm_(weights.k_norm.read_floats()),
-      cache_(reinterpret_cast<float*>(cache.add_pool(
-          CacheKind::kPage, pages, sizeof(float) * kPageTokens * 2 * spec_.kv_width()))) {}
+      index_q_norm_(weights.index_q_norm.read_floats()),
+      index_k_norm_(weights.index_k_norm.read_floats()),
+      entry_size_(2 * spec_.kv_width() + spec_.indexer.head_dim + RotaryPosition().size()),
+      cache_(reinterpret_cast<float*>(
+          cache.add_pool(CacheKind::kPage, pages, sizeof(float) * kPageTokens * entry_size_))) {}
+
+std::span<float> ReferenceAttention::entry(std::span<const int32_t> pages, int position) const {
+  const int token = pages[position / kPageTokens] * kPageTokens + position % kPageTokens;
+  return {cache_ + entry_size_ * token, entry_size_};
+}
+
+// The mean of a block's keys stands at the rotary position of the first.
+Row ReferenceAttention::block_key(std::span<const int32_t> pages, int block) const {
+  const int ratio = spec_.indexer.compress_ratio;
+  Row mean(spec_.indexer.head_dim);
+  for (int token = 0; token < ratio; ++token) {
+    const Values key = entry(pages, block * ratio + token).subspan(2 * spec_.kv_width());
+    for (size_t i = 0; i < mean.size(); ++i) mean[i] += key[i] / static_cast<float>(ratio);
+  }
+  RotaryPosition position;
+  std::ranges::copy(entry(pages, block * ratio).last(position.size()), position.begin());
+  return rounded_to_bf16(norm_and_rotate(mean, mean.size(), index_k_norm_, position));
+}
+
+std::vector<int> ReferenceAttention::attended_positions(const Step& step,
+                                                        std::span<const int32_t> pages, int row,
+                                                        Values projected) const {
+  const IndexerSpec& indexer = spec_.indexer;
+  std::vector<int> positions(step.last_key(row) + 1);
+  std::iota(positions.begin(), positions.end(), 0);
+  if (indexer.heads == 0) return positions;
+
+  const size_t dim = indexer.head_dim;
+  const Row queries =
+      norm_and_rotate(copy_of(projected.subspan(spec_.indexer_offset(), indexer.heads * dim)), dim,
+                      index_q_norm_, step.rotary_positions[row]);
+  std::vector<std::pair<double, int>> ranked;  // the negated score, and the block
+  for (int block = 0; block < std::ssize(positions) / indexer.compress_ratio; ++block) {
+    const Row key = block_key(pages, block);
+    double score = 0;
+    for (int head = 0; head < indexer.heads; ++head)
+      score += std::max(0.0, dot(head_of(queries, head, dim), key));
+    ranked.emplace_back(-score, block);
+  }
+  std::ranges::sort(ranked);
+  for (size_t rank = indexer.chosen_blocks(); rank < ranked.size(); ++rank)
+    std::erase_if(positions,
+                  [&](int at) { return at / indexer.compress_ratio == ranked[rank].second; });
+  return positions;
+}
 
 Row ReferenceAttention::clipped(Row x) const {
   if (spec_.clip > 0) {
@@ -30,7 +73,7 @@ Row ReferenceAttention::clipped(Row x) const {
   return x;
 }
 
-Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm,
+Row ReferenceAttention::norm_and_rotate(Row heads, size_t head_dim, const Row& norm,
                                         const RotaryPosition& position) const {
   // The weight's length says whether the norm is over each head or over them all.
   for (size_t first = 0; !norm.empty() && first < heads.size(); first += norm.size()) {
@@ -39,7 +82,7 @@ Row ReferenceAttention::norm_and_rotate(Row heads, const Row& norm,
   }
   heads = clipped(heads);
   const size_t pairs = spec_.rope_frequencies.size();
-  for (size_t first = 0; first < heads.size(); first += spec_.head_dim) {
+  for (size_t first = 0; first < heads.size(); first += head_dim) {
     for (size_t j = 0; j < pairs; ++j) {
       const double angle =
           static_cast<float>(position[spec_.rope_axis(j)]) * spec_.rope_frequencies[j];
@@ -56,38 +99,38 @@ Row ReferenceAttention::next_token(const Step& step, std::span<const int32_t> pa
                                    Values projected) {
   const RotaryPosition& rotary_position = step.rotary_positions[row];
   const size_t width = spec_.kv_width();
-  const auto entry = [&](int at) {
-    return std::span(
-        cache_ + 2 * width * (pages[at / kPageTokens] * kPageTokens + at % kPageTokens), 2 * width);
-  };
   const int dim = spec_.head_dim;
   Row queries;
   for (int head = 0; head < spec_.heads; ++head)
     append(queries, head_of(projected, head, spec_.query_stride()).first(dim));
-  queries = norm_and_rotate(queries, q_norm_, rotary_position);
+  queries = norm_and_rotate(queries, dim, q_norm_, rotary_position);
   const Row keys = copy_of(projected.subspan(spec_.key_offset(), spec_.kv_width()));
   const Row values = copy_of(projected.subspan(spec_.value_offset(), spec_.kv_width()));
   if (step.stored_keys == 0) {
-    const std::span own = entry(step.positions[row]);
-    std::ranges::copy(rounded_to_bf16(norm_and_rotate(keys, k_norm_, rotary_position)),
-                      own.begin());
-    std::ranges::copy(rounded_to_bf16(clipped(values)), own.last(width).begin());
+    Row own = norm_and_rotate(keys, dim, k_norm_, rotary_position);
+    append(own, clipped(values));
+    append(own, projected.last(spec_.indexer.head_dim));
+    own = rounded_to_bf16(own);
+    own.insert(own.end(), rotary_position.begin(), rotary_position.end());
+    std::ranges::copy(own, entry(pages, step.positions[row]).begin());
   }
 
+  const std::vector<int> positions = attended_positions(step, pages, row, projected);
   Row out;
   for (int head = 0; head < spec_.heads; ++head) {
     const int kv_head = head / (spec_.heads / spec_.kv_heads);
     std::vector<double> scores;
-    for (int past = 0; past <= step.last_key(row); ++past) {
+    scores.reserve(positions.size());
+    for (const int past : positions) {
       scores.push_back(spec_.score_scale *
-                       dot(head_of(queries, head, dim), head_of(entry(past), kv_head, dim)));
+                       dot(head_of(queries, head, dim), head_of(entry(pages, past), kv_head, dim)));
     }
     const double peak = std::ranges::max(scores);
     double total = 0;
     std::vector<double> sums(dim);
-    for (int past = 0; past <= step.last_key(row); ++past) {
+    for (size_t past = 0; past < positions.size(); ++past) {
       const double weight = std::exp(scores[past] - peak);
-      const Values value = head_of(entry(past).last(width), kv_head, dim);
+      const Values value = head_of(entry(pages, positions[past]).subspan(width), kv_head, dim);
       total += weight;
       for (int i = 0; i < dim; ++i) sums[i] += weight * value[i];
     }
@@ -179,7 +222,10 @@ Row ReferenceGatedDelta::next_token(State& state, Values projected) const {
       read[j] = static_cast<float>(sum);
     }
     const Values z = head_of(projected.subspan(spec_.z_offset()), head, value_dim);
-    append(out, swiglu(z, rms_norm(read, norm_, spec_.norm_eps)));
+    read = rms_norm(read, norm_, spec_.norm_eps);
+    for (size_t j = 0; j < value_dim; ++j)
+      out.push_back(
+          static_cast<float>((spec_.sigmoid_gate ? sigmoid(z[j]) : silu(z[j])) * read[j]));
   }
   return out;
 }

@@ -16,12 +16,21 @@ class ReferenceAttention : public Attention {
 
  private:
   Row clipped(Row x) const;
-  Row norm_and_rotate(Row heads, const Row& norm, const RotaryPosition& position) const;
+  Row norm_and_rotate(Row heads, size_t head_dim, const Row& norm,
+                      const RotaryPosition& position) const;
+  // [keys | values | the indexer's key | the rotary position]
+  std::span<float> entry(std::span<const int32_t> pages, int position) const;
+  Row block_key(std::span<const int32_t> pages, int block) const;
+  std::vector<int> attended_positions(const Step& step, std::span<const int32_t> pages, int row,
+                                      Values projected) const;
 
   AttentionSpec spec_;
   Row q_norm_;
   Row k_norm_;
-  float* cache_;  // [pages, kPageTokens, keys | values]
+  Row index_q_norm_;
+  Row index_k_norm_;
+  size_t entry_size_;
+  float* cache_;  // [pages, kPageTokens, entry_size_]
 };
 
 class ReferenceGatedDelta : public GatedDelta {

@@ -4,31 +4,14 @@
 
 #include "backend/cpu/memory.h"
 #include "backend/host_sampler.h"
+#include "backend/reference/buffers.h"
 #include "backend/reference/mixers.h"
 #include "backend/reference/moe.h"
 #include "backend/reference/sampler.h"
+#include "backend/reference/streams.h"
 
 namespace sluice::reference {
 namespace {
-
-struct RowBuffer : Buffer {
-  void read(int first_row, std::span<float> values) const override {
-    for (auto place = values.begin(); place != values.end();)
-      place = std::ranges::copy(rows[first_row++], place).out;
-  }
-  void write(int cols, std::span<const float> values) override {
-    rows.clear();
-    for (auto row = values.begin(); row != values.end(); row += cols)
-      rows.emplace_back(row, row + cols);
-  }
-  void overwrite(int first_row, std::span<const float> values) override {
-    for (; !values.empty(); values = values.subspan(rows[first_row++].size()))
-      std::copy_n(values.begin(), rows[first_row].size(), rows[first_row].begin());
-  }
-
-  BufferKind kind = BufferKind::kResidual;
-  std::vector<Row> rows;
-};
 
 struct ReferenceNorm : Norm {
   Row weight;
@@ -36,36 +19,9 @@ struct ReferenceNorm : Norm {
   float eps = 0;
 };
 
-struct ReferenceLinear : Linear {
-  std::vector<Matrix> parts;
-};
-
 struct ReferenceRouting : Routing {
   std::vector<std::vector<Choice>> choices;
 };
-
-std::vector<Row>& rows(Buffer& buffer) { return static_cast<RowBuffer&>(buffer).rows; }
-const std::vector<Row>& rows(const Buffer& buffer) {
-  return static_cast<const RowBuffer&>(buffer).rows;
-}
-
-Row scaled(Row row, float scale) {
-  for (float& value : row) value *= scale;
-  return row;
-}
-
-Row project(const Linear& linear, Values x, float scale) {
-  Row out;
-  for (const Matrix& part : static_cast<const ReferenceLinear&>(linear).parts) {
-    for (const float value : part.times(x)) out.push_back(value * scale);
-  }
-  return out;
-}
-
-void fill(const ForwardBatch& batch, Buffer& out, FunctionRef<Row(int row)> make_row) {
-  rows(out).resize(batch.rows_of(static_cast<RowBuffer&>(out).kind));
-  for (int row = 0; row < std::ssize(rows(out)); ++row) rows(out)[row] = make_row(row);
-}
 
 void apply_norm(const ForwardBatch& batch, const Norm& norm, const Buffer& residual, Buffer& out) {
   const auto& layer = static_cast<const ReferenceNorm&>(norm);
@@ -237,7 +193,8 @@ Backend make_backend(const Limits& limits) {
           .cache = std::make_unique<cpu::HostCacheStore>(),
           .ops = std::make_unique<ReferenceOps>(limits),
           .sampler = std::make_unique<ReferenceSampler>(),
-          .experts = std::make_unique<ReferenceExpertBackend>()};
+          .experts = std::make_unique<ReferenceExpertBackend>(),
+          .streams = make_stream_ops(limits)};
 }
 
 }  // namespace sluice::reference

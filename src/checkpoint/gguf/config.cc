@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "sluice/error.h"
+#include "spec/model_spec.h"
 
 namespace sluice::gguf {
 namespace {
@@ -19,10 +20,10 @@ struct Names {
   const char* config;
 };
 
-constexpr Names kArchitectures[] = {{"qwen35moe", "qwen3_5_moe"}, {"qwen35", "qwen3_5"},
-                                    {"qwen3next", "qwen3_next"},  {"qwen3moe", "qwen3_moe"},
-                                    {"qwen3", "qwen3"},           {"granitemoe", "granitemoe"},
-                                    {"olmoe", "olmoe"},           {"llama", "llama"}};
+constexpr Names kArchitectures[] = {
+    {"qwen4exp", "qwen4_exp"},    {"qwen35moe", "qwen3_5_moe"}, {"qwen35", "qwen3_5"},
+    {"qwen3next", "qwen3_next"},  {"qwen3moe", "qwen3_moe"},    {"qwen3", "qwen3"},
+    {"granitemoe", "granitemoe"}, {"olmoe", "olmoe"},           {"llama", "llama"}};
 
 // These include some that the reader of config.json refuses.
 constexpr Names kOptionalSettings[] = {
@@ -140,6 +141,42 @@ void add_delta_net(const File& file, const Settings& settings, int layers, Json&
   }
 }
 
+void add_qwen4(const File& file, const Settings& settings, Json& config) {
+  const Fields metadata = file.fields();
+  config["output_gate_type"] = "sigmoid";
+  config["hc_count"] = settings.size("hyper_connection.count");
+  config["hc_lowrank"] = settings.size("hyper_connection.low_rank");
+  config["indexer_n_heads"] = settings.size("attention.indexer.head_count");
+  config["indexer_head_dim"] = settings.size("attention.indexer.key_length");
+  config["indexer_budget"] = settings.size("attention.indexer.top_k");
+  constexpr const char* kRatios = "qwen4exp.attention.compress_ratios";
+  for (const int ratio : metadata.indices(kRatios)) {
+    if (ratio == 0) continue;
+    if (config.value("indexer_compress_ratio", ratio) != ratio)
+      metadata.refuse(kRatios, "all attention layers must have one ratio");
+    config["indexer_compress_ratio"] = ratio;
+  }
+
+  const std::vector<int> layers = metadata.indices("qwen4exp.ple.layers");
+  if (layers.empty()) return;
+  if (layers.size() > 1)
+    metadata.refuse("qwen4exp.ple.layers", "the format has room for one table");
+  const auto table = file.tensors.find("per_layer_token_embd.weight");
+  if (table == file.tensors.end())
+    throw CheckpointError(concat("tensor per_layer_token_embd.weight is missing from ", file.name));
+  const int ngram_size = settings.size("ple.ngram_size");
+  const int heads = settings.size("ple.heads_per_ngram");
+  config["ple_layer_ids"] = {int64_t{layers.front()} + 1};
+  config["ngram_size"] = ngram_size;
+  config["heads_per_ngram"] = heads;
+  config["ple_embed_dim"] = std::min(ngram_size - 1, kMaxNgramSize) * int64_t{heads} *
+                            std::min<int64_t>(table->second.shape.back(), 1 << 17);
+  config["ple_conv_kernel_size"] = settings.size("ple.conv_kernel");
+  config["ple_eos_token_id"] = metadata.integer("qwen4exp.ple.eos_token_id", 0, kMaxSize);
+  // The hash is in the metadata, and whatever rows it leaves over are padding.
+  config["make_ngram_vocab_size_divisible_by"] = table->second.shape.front();
+}
+
 bool has_tensor_ending(const File& file, std::string_view ending) {
   return std::ranges::any_of(file.tensors,
                              [&](const auto& entry) { return entry.first.ends_with(ending); });
@@ -182,8 +219,9 @@ Json model_config(const File& file) {
                  {"norm_topk_prob", type != "olmoe"},
                  {"eos_token_id", end_tokens(file)}};
   for (const auto& [key, name] : kOptionalSettings) settings.copy(key, name, config);
-  if (type.starts_with("qwen3_5") || type == "qwen3_next")
+  if (type.starts_with("qwen3_5") || type == "qwen3_next" || type == "qwen4_exp")
     add_delta_net(file, settings, layers, config);
+  if (type == "qwen4_exp") add_qwen4(file, settings, config);
   return config;
 }
 

@@ -47,6 +47,10 @@ class BlockRows : public RowSource {
       finish_scales(first_row + row, std::span(scales + row * row_scales, row_scales));
   }
 
+  void prefetch(int64_t first_row, int count) const override {
+    tensor_.prefetch(first_row, count, rows_);
+  }
+
  private:
   void decode_row(const uint8_t* block, int cols, uint8_t* codes, float* scales) const {
     const int per_group = type_.scaling.per_group();
@@ -129,6 +133,15 @@ Weight Tensors::take(const std::string& name, const Shape& shape, Role role) {
   tensor.shape = shape;
   weight.source = std::make_shared<BlockRows>(std::move(tensor), type, rows, std::move(factors));
   return weight;
+}
+
+std::vector<int64_t> Tensors::take_integers(const std::string& name, int count) {
+  const Fields metadata = file_.fields();
+  const Json* list = metadata.find(name);
+  if (list == nullptr || !list->is_array() || std::ssize(*list) != count ||
+      !std::ranges::all_of(*list, &Json::is_number_integer))
+    metadata.refuse(name, concat("expected a list of ", count, " integers"));
+  return list->get<std::vector<int64_t>>();
 }
 
 void Tensors::check_all_taken(const ModelSpec& spec) const {

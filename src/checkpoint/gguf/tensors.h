@@ -15,6 +15,8 @@ class Tensors : public TensorProvider {
 
   bool has(const std::string& name) const override { return file_.tensors.contains(name); }
   Weight take(const std::string& name, const Shape& shape, Role role) override;
+  // From the metadata, which must have them.
+  std::vector<int64_t> take_integers(const std::string& name, int count) override;
 
   // Throws if a tensor was never taken, unless it is of the MTP head.
   void check_all_taken(const ModelSpec& spec) const;

@@ -56,7 +56,7 @@ class Describer {
     weights.embedding = linear("token_embd", spec_.vocab_size, hidden_, Role::kEmbedding);
     for (size_t index = 0; index < spec_.layers.size(); ++index)
       weights.layers.push_back(layer(concat("blk.", index, '.'), spec_.layers[index]));
-    weights.final_norm = norm("output_norm", hidden_);
+    weights.head_input = input("output_norm", "output_hc", /*injects=*/false);
     if (has("output")) weights.head = linear("output", spec_.vocab_size, hidden_, Role::kHead);
     return weights;
   }
@@ -66,11 +66,12 @@ class Describer {
     const Weight both = linear(block + "nextn.eh_proj", hidden_, 2 * hidden_, Role::kAttention);
     const std::string final_norm = block + "nextn.shared_head_norm";
     return {.token_norm = norm(block + "nextn.enorm", hidden_),
-            .hidden_norm = norm(block + "nextn.hnorm", hidden_),
+            .hidden_norm = norm(block + "nextn.hnorm", spec_.residual_width()),
             .token_in = both.slice_cols(0, hidden_),
             .hidden_in = both.slice_cols(hidden_, hidden_),
             .layer = layer(block, spec_.draft_layer()),
-            .final_norm = norm(has(final_norm) ? final_norm : "output_norm", hidden_)};
+            .head_input = input(has(final_norm) ? final_norm : "output_norm",
+                                block + "nextn.hc_head", /*injects=*/false)};
   }
 
  private:
@@ -90,14 +91,15 @@ class Describer {
 
   void take_parts(const std::string& block, const char* joined, std::initializer_list<Part> parts,
                   Role role, bool bias = false) {
+    const int cols = role == Role::kHyperConnection ? spec_.hyper.width() : hidden_;
     if (!has(block + joined)) {
       for (const Part& part : parts)
-        part.weight = linear(block + part.name, part.rows, hidden_, role, bias);
+        part.weight = linear(block + part.name, part.rows, cols, role, bias);
       return;
     }
     int rows = 0;
     for (const Part& part : parts) rows += part.rows;
-    const Weight whole = linear(block + joined, rows, hidden_, role, bias);
+    const Weight whole = linear(block + joined, rows, cols, role, bias);
     for (int first = 0; const Part& part : parts) {
       part.weight = whole.slice_rows(first, part.rows);
       if (bias)
@@ -106,16 +108,53 @@ class Describer {
     }
   }
 
+  InputWeights input(const std::string& plain, const std::string& module, bool injects = true) {
+    constexpr Role kRole = Role::kHyperConnection;
+    const HyperConnectionSpec& spec = spec_.hyper;
+    if (spec.streams == 0) return {norm(plain, hidden_)};
+    InputWeights weights = {norm(module + "_norm", spec.width())};
+    weights.up = linear(module + "_up", spec.width(), spec.rank, kRole);
+    if (injects) {
+      take_parts(module, "_down_inject",
+                 {{"_down", spec.rank, weights.down}, {"_inject", spec.streams, weights.inject}},
+                 kRole);
+    } else {
+      weights.down = linear(module + "_down", spec.rank, spec.width(), kRole);
+    }
+    return weights;
+  }
+
+  PleWeights ple(const std::string& block) {
+    constexpr const char* kTable = "per_layer_token_embd";
+    const PleSpec& spec = spec_.ple;
+    const int width = spec_.hyper.width();
+    const NgramHash hash = {
+        tensors_.take_integers("qwen4exp.ple.layer_multipliers", spec.ngram_size),
+        tensors_.take_integers("qwen4exp.ple.head_vocab_sizes", spec.heads()),
+        tensors_.take_integers("qwen4exp.ple.head_offsets", spec.heads())};
+    hash.check(kTable, spec.row_multiple);
+    return {.hash = hash,
+            .table = {linear(kTable, spec.row_multiple, spec.head_dim(), Role::kNgramTable)},
+            .key = linear(block + "ple_key", width, spec.embed_dim, Role::kPle),
+            .value = linear(block + "ple_value", hidden_, spec.embed_dim, Role::kPle),
+            .key_norm = norm(block + "ple_norm_key", width),
+            .query_norm = norm(block + "ple_norm_query", width),
+            .conv_norm = norm(block + "ple_norm_conv", width),
+            .conv = linear(block + "ple_conv1d", width, spec.conv_width, Role::kVector)};
+  }
+
   LayerWeights layer(const std::string& block, const LayerSpec& kind) {
     LayerWeights layer;
-    layer.mixer_norm = norm(block + "attn_norm", hidden_);
+    if (kind.has_ple) layer.ple = ple(block);
+    layer.mixer_input = input(block + "attn_norm", block + "hc_attn");
     if (kind.mixer == Mixer::kAttention) {
       layer.attention = attention(block);
     } else {
       layer.delta = delta(block);
     }
-    layer.feed_forward_norm =
-        norm(block + (spec_.attention.output_gate ? "post_attention_norm" : "ffn_norm"), hidden_);
+    layer.feed_forward_input =
+        input(block + (spec_.attention.output_gate ? "post_attention_norm" : "ffn_norm"),
+              block + "hc_ffn");
     if (kind.feed_forward == FeedForward::kMoe) {
       layer.moe = moe(block);
     } else {
@@ -138,6 +177,14 @@ class Describer {
       const bool per_head = spec.qk_norm == QkNorm::kPerHead;
       weights.q_norm = norm(block + "attn_q_norm", per_head ? spec.head_dim : spec.output_width());
       weights.k_norm = norm(block + "attn_k_norm", per_head ? spec.head_dim : spec.kv_width());
+    }
+    if (const IndexerSpec& indexer = spec.indexer; indexer.heads > 0) {
+      const int dim = indexer.head_dim;
+      weights.index_q =
+          linear(block + "indexer.q_proj", indexer.heads * dim, hidden_, Role::kIndexer);
+      weights.index_k = linear(block + "indexer.k_proj", dim, hidden_, Role::kIndexer);
+      weights.index_q_norm = norm(block + "indexer.q_norm", dim);
+      weights.index_k_norm = norm(block + "indexer.k_norm", dim);
     }
     if (spec_.type == "llama" || spec_.type == "granitemoe") {
       // The two values that RoPE turns together are stored side by side.

@@ -51,9 +51,32 @@ _FIELDS = {
 }
 MODEL_TYPES = list(_FIELDS)
 
+_QWEN4 = _QWEN3_5 | {
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 21,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 22,
+    "indexer_budget": 80,
+    "indexer_compress_ratio": 4,
+}
+_QWEN4_MOE = (_QWEN4 | _QWEN_EXPERTS | _SHARED_EXPERT) | {
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 42,
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 500,
+    "split_ngram_parts": 3,
+}
+# Only the CPU runs these.
+QWEN4_TYPES = ["qwen4_exp", "qwen4_moe", "qwen4"]
+_FIELDS |= {"qwen4_exp": _QWEN4_MOE, "qwen4_moe": _QWEN4_MOE, "qwen4": _QWEN4}
+
 
 def tiny_config(model_type="qwen3_5_moe", **settings):
     """A flat config.json. A setting of None leaves its field out."""
-    flat_type = f"{model_type}_text" if model_type.startswith("qwen3_5") else model_type
+    flat_type = f"{model_type}_text" if model_type.startswith(("qwen3_5", "qwen4")) else model_type
     config = {"model_type": flat_type} | _FIELDS[model_type] | settings
     return {name: value for name, value in config.items() if settings.get(name, 0) is not None}

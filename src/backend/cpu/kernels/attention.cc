@@ -39,6 +39,10 @@ size_t partial_bytes(int head_dim) {
 
 size_t row_bytes(int head_dim) { return sizeof(RowState) + 3 * partial_bytes(head_dim); }
 
+size_t page_bytes(int head_dim) {
+  return sizeof(uint16_t) * kPageTokens * (round_up(head_dim, 2) + round_up(head_dim, kPanelWidth));
+}
+
 class TileAttention {
  public:
   explicit TileAttention(const AttentionTile& tile)
@@ -93,6 +97,35 @@ class TileAttention {
     return tile_.kv.first_page + tile_.pages[page] * tile_.kv.page_stride;
   }
 
+  // Copies `tokens` of the chosen blocks' keys and values into the form of one page.
+  const std::byte* gather_page(int page, int tokens) const {
+    std::byte* const out = tile_.scratch + kMaxAttentionRows * row_bytes_;
+    const size_t values = tile_.kv.value_offset;
+    if (tokens < kPageTokens) std::memset(out, 0, page_bytes(dim_));
+    const int pairs = ceil_div(dim_, 2);
+    const auto key_of = [&](int token) {
+      return 4 * (token / kPanelWidth * kPanelWidth * pairs + token % kPanelWidth);
+    };
+    const auto copy_blocks = [&](int size) __attribute__((always_inline)) {
+      for (int token = 0; token < tokens; token += size) {
+        const int position = tile_.blocks[(page * kPageTokens + token) / size] * size;
+        const std::byte* from = page_at(position / kPageTokens);
+        const int source = position % kPageTokens;
+        const std::byte* keys = from + key_of(source);
+        for (int at = 0; at < 4 * kPanelWidth * pairs; at += 4 * kPanelWidth)
+          std::memcpy(out + key_of(token) + at, keys + at, 4 * size);
+        for (int first = 0; first < padded_dim_; first += kPanelWidth) {
+          const size_t panel = values + 2 * kPageTokens * first;
+          std::memcpy(out + panel + 2 * kPanelWidth * token,
+                      from + panel + 2 * kPanelWidth * source, 2 * kPanelWidth * size);
+        }
+      }
+    };
+    // The usual size is copied without calls.
+    tile_.block_tokens == 4 ? copy_blocks(4) : copy_blocks(tile_.block_tokens);
+    return out;
+  }
+
   void encode_queries() {
     for (int row = 0; row < tile_.rows; ++row) {
       std::byte* query = after_state(row, 2);
@@ -121,10 +154,11 @@ class TileAttention {
     const int end_page = std::min(last_page + 1, (segment + 1) * kSegmentPages);
     for (int page = segment * kSegmentPages; page < end_page; ++page) {
       while (tile_.positions[first_row] < page * kPageTokens) ++first_row;
-      const std::byte* keys = page_at(page);
-      const std::byte* next_keys = page_at(std::min(page + 1, last_page));
       // Later tokens of the page would only add zeros.
       const int tokens = std::min(kPageTokens, last_position_ + 1 - page * kPageTokens);
+      const bool is_sparse = tile_.blocks != nullptr;
+      const std::byte* keys = is_sparse ? gather_page(page, tokens) : page_at(page);
+      const std::byte* next_keys = is_sparse ? keys : page_at(std::min(page + 1, last_page));
       score(keys, next_keys, tokens, first_row);
       for (int row = first_row; row < tile_.rows; ++row)
         weigh(row, tile_.positions[row] + 1 - page * kPageTokens);
@@ -229,7 +263,9 @@ class TileAttention {
 
 }  // namespace
 
-size_t attention_scratch_bytes(int head_dim) { return kMaxAttentionRows * row_bytes(head_dim); }
+size_t attention_scratch_bytes(int head_dim) {
+  return kMaxAttentionRows * row_bytes(head_dim) + page_bytes(head_dim);
+}
 
 void attend(const AttentionTile& tile) { TileAttention(tile).run_whole(); }
 

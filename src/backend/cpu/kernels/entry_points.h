@@ -20,6 +20,11 @@ void layer_norm(const float* row, const float* weight, const float* bias, int co
                 float* out);
 void gelu_tanh(const float* row, int cols, float* out);
 void swiglu(const float* gate, const float* up, int cols, float* out);
+void sigmoid_gate(const float* gate, const float* row, int cols, bool adds, float* out);
+void add_scaled(const float* row, float scale, int cols, float* out);
+float dot_rows(const float* one, const float* other, int cols);
+void add_convolution(const float* const* inputs, const float* taps, int count, int cols,
+                     float* out);
 void round_row_to_bf16(const float* row, int cols, float* out);
 void combine(const uint16_t* rows, const float* weights, int active_experts, int cols, float scale,
              float* residual);
@@ -32,6 +37,8 @@ void attend(const AttentionTile& tile);
 size_t attention_partial_floats(int head_dim);
 void attend_segments(const AttentionTile& tile, int first, int end);
 void merge_segments(const AttentionTile& tile);
+void score_blocks(const BlockScoring& scoring);
+void choose_blocks(const float* scores, int count, int wanted, int32_t* chosen);
 
 size_t delta_state_floats(const DeltaSpec& spec);
 int delta_channels(const DeltaSpec& spec);

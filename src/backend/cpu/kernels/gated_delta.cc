@@ -263,7 +263,9 @@ class KeyHead {
       for (int head = 0; head < layout_.value_heads; ++head) {
         float* normed = mixed + layout_.value_offset(head);
         rms_norm(normed, layer_.norm, dim, spec_.norm_eps, normed);
-        swiglu(z_of(token, head), normed, dim, out + value_head(head) * dim);
+        float* gated = out + value_head(head) * dim;
+        spec_.sigmoid_gate ? sigmoid_gate(z_of(token, head), normed, dim, /*adds=*/false, gated)
+                           : swiglu(z_of(token, head), normed, dim, gated);
       }
     }
   }

@@ -101,6 +101,24 @@ struct AttentionTile {
   bool gated = false;
   std::byte* scratch = nullptr;  // `Kernels::attention_scratch_bytes`
   float* partials = nullptr;     // [segments, rows, `Kernels::attention_partial_floats`]
+  // For sparse attention: the blocks that the rows see. `positions` count only their tokens.
+  const int32_t* blocks = nullptr;
+  int block_tokens = 0;
+};
+
+// A page of the indexer's keys is BF16 [groups of this many blocks, pairs of dimensions, blocks,
+// 2].
+inline constexpr int kIndexerGroupBlocks = 16;
+
+// One token's queries against the blocks of some pages.
+struct BlockScoring {
+  const IndexerSpec* spec = nullptr;
+  const std::byte* first_page = nullptr;
+  size_t page_stride = 0;
+  const int32_t* pages = nullptr;
+  int page_count = 0;
+  const float* queries = nullptr;  // [heads, head_dim], and a finite value after them
+  float* scores = nullptr;         // [page_count, blocks of a page]
 };
 
 struct DeltaLayer {
@@ -149,6 +167,13 @@ struct Kernels {
                      float* out);
   void (*gelu_tanh)(const float* row, int cols, float* out);
   void (*swiglu)(const float* gate, const float* up, int cols, float* out);
+  // out = sigmoid(gate) * row, or with `adds`, out += that.
+  void (*sigmoid_gate)(const float* gate, const float* row, int cols, bool adds, float* out);
+  void (*add_scaled)(const float* row, float scale, int cols, float* out);
+  float (*dot)(const float* one, const float* other, int cols);
+  // out += silu(the sum of taps[t] * inputs[t]), `taps` being [count, cols]. A null input is zero.
+  void (*add_convolution)(const float* const* inputs, const float* taps, int count, int cols,
+                          float* out);
   void (*round_to_bf16)(const float* row, int cols, float* out);
   // residual += scale * the sum of weights[k] * rows[k], rows being BF16 [active_experts, cols].
   void (*combine)(const uint16_t* rows, const float* weights, int active_experts, int cols,
@@ -166,6 +191,10 @@ struct Kernels {
   size_t (*attention_partial_floats)(int head_dim);
   void (*attend_segments)(const AttentionTile& tile, int first, int end);
   void (*merge_segments)(const AttentionTile& tile);
+  // The sum over the heads of max(0, query . key).
+  void (*score_blocks)(const BlockScoring& scoring);
+  // The indices of the `wanted` best of those scores, ascending. Ties go to the lower index.
+  void (*choose_blocks)(const float* scores, int count, int wanted, int32_t* chosen);
 
   size_t (*delta_state_floats)(const DeltaSpec& spec);
   int (*delta_channels)(const DeltaSpec& spec);

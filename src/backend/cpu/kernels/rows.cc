@@ -43,6 +43,39 @@ void swiglu(const float* gate, const float* up, int cols, float* out) {
   }
 }
 
+void sigmoid_gate(const float* gate, const float* row, int cols, bool adds, float* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    const Floats before = adds ? load(out + i, cols - i) : Floats{};
+    store(mul_add(sigmoid(load(gate + i, cols - i)), load(row + i, cols - i), before), out + i,
+          cols - i);
+  }
+}
+
+void add_scaled(const float* row, float scale, int cols, float* out) {
+  for (int i = 0; i < cols; i += kLanes)
+    store(mul_add(load(row + i, cols - i), splat(scale), load(out + i, cols - i)), out + i,
+          cols - i);
+}
+
+float dot_rows(const float* one, const float* other, int cols) {
+  Floats sum{};
+  for (int i = 0; i < cols; i += kLanes)
+    sum = mul_add(load(one + i, cols - i), load(other + i, cols - i), sum);
+  return sum_lanes(sum);
+}
+
+void add_convolution(const float* const* inputs, const float* taps, int count, int cols,
+                     float* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    Floats sum{};
+    for (int tap = 0; tap < count; ++tap) {
+      if (inputs[tap] != nullptr)
+        sum = mul_add(load(taps + tap * cols + i, cols - i), load(inputs[tap] + i, cols - i), sum);
+    }
+    store(load(out + i, cols - i) + silu(sum), out + i, cols - i);
+  }
+}
+
 void round_row_to_bf16(const float* row, int cols, float* out) {
   for (int i = 0; i < cols; i += kLanes) {
     store(rounded_to_bf16(load(row + i, cols - i)), out + i, cols - i);
