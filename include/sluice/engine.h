@@ -76,11 +76,15 @@ struct EngineStats {
   int64_t computed_tokens = 0;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t restored_tokens = 0;  // in prefixes that were read from `cache_dir`
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t encoded_images = 0;
   int64_t drafted_tokens = 0;
   int64_t accepted_tokens = 0;  // of those
+  // With experts on disk: how often rank 0's steps needed an expert, and had to read it.
+  int64_t expert_uses = 0;
+  int64_t expert_reads = 0;
   // KV pages and state slots: all, those that sequences hold, and those that only the cache does.
   int64_t pages = 0;
   int64_t used_pages = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -19,14 +20,14 @@ class SLUICE_API Image {
   int height() const { return height_; }
   // A picture is both of its frames.
   std::span<const uint8_t> frame(int index) const;
-  // Of the size and the pixels. It is keyed anew in each process, so no one can forge a match.
-  uint64_t hash() const { return hash_; }
+  // Of the size and the pixels, by SHA-256.
+  const std::array<uint32_t, 8>& digest() const { return digest_; }
 
  private:
   int width_;
   int height_;
   std::shared_ptr<const std::vector<uint8_t>> rgb_;
-  uint64_t hash_;
+  std::array<uint32_t, 8> digest_;
 };
 
 // An image in a prompt. It takes the place of a placeholder token for each square of the plan's

@@ -57,6 +57,15 @@ struct EngineOptions {
   bool language_model_only = false;     // leaves the vision tower out
   std::optional<int> max_image_pixels;  // of one image, as the tower takes it
 
+  // A folder in which cached prefixes outlive the engine, and the most that they take there.
+  std::optional<std::string> cache_dir;
+  std::optional<std::string> cache_dir_size;  // 20GiB unless set
+  // Where the routed experts run: "cpu", "same" as `device`, or with "auto" on the CPU only if the
+  // model does not fit the device.
+  std::string expert_device = "auto";
+  // Memory for each rank's routed experts on the CPU, such as "8GiB", or "all". The others are read
+  // from the checkpoint as they are needed. Unset, it is all of them if they fit.
+  std::optional<std::string> expert_memory;
   // Where a model's n-gram table is kept: "disk", "memory", or with "auto" memory if it is
   // plentiful.
   std::string ngram_table = "auto";

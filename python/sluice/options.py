@@ -43,6 +43,10 @@ class EngineOptions(TypedDict, total=False):
     custom_kernels: bool | None
     language_model_only: bool | None
     max_image_pixels: int | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_dir_size: str | None
+    expert_device: str | None
+    expert_memory: str | None
     ngram_table: str | None
     device_memory: str | None
     device_bandwidth: str | None
@@ -117,6 +121,8 @@ def core_options(options: EngineOptions) -> _core.EngineOptions:
             raise PlanError(f"unknown option {name!r}; the options are {', '.join(known)}")
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
     values["revision"] = values["hub"] = None  # they choose what to download
+    if isinstance(folder := values.get("cache_dir"), str):
+        values["cache_dir"] = os.path.expanduser(folder)
     if (overrides := options.get("hf_overrides")) is not None:
         try:
             values["hf_overrides"] = json.dumps({**overrides}, allow_nan=False)

@@ -7,6 +7,7 @@
 #include "backend/op_times.h"
 #include "backend/ops.h"
 #include "backend/stream_ops.h"
+#include "base/thread_pool.h"
 #include "moe/exchange_log.h"
 #include "spec/dispatch.h"
 
@@ -15,7 +16,14 @@ namespace sluice {
 struct MoeInputs {
   const Buffer& rows;
   const Routing& routing;
-  const Buffer* shared_results = nullptr;  // a projection, if that expert was not loaded
+  // A projection, if that expert was not loaded. The CPU takes any device's, and reads it last.
+  const Buffer* shared_results = nullptr;
+};
+
+// With experts on disk: how often a layer's step needed an expert, and how often it was read.
+struct ExpertCacheStats {
+  int64_t uses = 0;
+  int64_t reads = 0;
 };
 
 // The routed and shared experts, and the exchange that takes tokens to them.
@@ -39,6 +47,7 @@ class ExpertBackend {
   // After a rank is lost: forgets the exchange that was under way. Unless the device
   // `outlives_peers`, the other ranks' processes have ended, and only destruction may follow.
   virtual void abandon_exchange() {}
+  virtual ExpertCacheStats cache_stats() const { return {}; }
 };
 
 // Takes from a step's logits what the step asks for.
@@ -64,6 +73,8 @@ struct DeviceRates {
 
 // The parts of one rank's device. One thread calls them at a time.
 struct Backend {
+  const Backend& of_experts() const { return host ? *host : *this; }
+
   std::shared_ptr<void> context;  // what the parts share, so it outlives them
   std::unique_ptr<CacheStore> cache;
   std::unique_ptr<Ops> ops;
@@ -71,11 +82,13 @@ struct Backend {
   std::unique_ptr<ExpertBackend> experts;
   std::unique_ptr<Collectives> collectives = {};  // null unless `tp_size` is above 1
   std::unique_ptr<StreamOps> streams = {};        // null if the device lacks those ops
+  std::unique_ptr<Backend> host = {};  // the CPU, if it runs the routers and routed experts
 
   // For benchmarks. The rates take a second or two, and the others are null if work is queued.
   std::function<DeviceRates()> measure_rates = {};
   const ByOp<double>* op_seconds = nullptr;
   ExchangeLog* exchange_log = nullptr;
+  ThreadPool* pool = nullptr;
 };
 
 }  // namespace sluice

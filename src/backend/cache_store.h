@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-namespace sluice {
+#include "spec/step.h"
 
-enum class CacheKind { kPage, kStateSlot };
+namespace sluice {
 
 // The memory of the KV pages and state slots. Each layer has a pool in a layout of its own, and a
 // page or a slot is the entry with its number in every pool of its kind.

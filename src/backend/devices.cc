@@ -47,6 +47,11 @@ int accelerator_index(int rank) {
 
 }  // namespace
 
+Device with_host(Device device) {
+  if (!device.profile.uses_host_memory) device.host = std::make_shared<Device>(cpu::find_device());
+  return device;
+}
+
 Device find_device(const std::string& name, int rank, bool custom_kernels) {
   if (name == "auto") {
     Device cpu = cpu::find_device();
@@ -58,7 +63,8 @@ Device find_device(const std::string& name, int rank, bool custom_kernels) {
   std::vector<std::string> runnable = {"auto"};
   std::vector<std::string> assumed;
   for (const DeviceKind& kind : kDeviceKinds) {
-    if (name == kind.name) return kind.find_device(accelerator_index(rank), custom_kernels);
+    if (name == kind.name)
+      return with_host(kind.find_device(accelerator_index(rank), custom_kernels));
     runnable.emplace_back(kind.name);
     for (Device& device : kind.assumed_devices()) {
       if (device.refusal.empty()) assumed.push_back(concat(kind.name, ':', device.models.front()));
@@ -74,7 +80,7 @@ Device find_device(const std::string& name, int rank, bool custom_kernels) {
       device.host_cpus = usable_cpus();
       device.available_bytes = device.total_bytes;
       device.cannot_run = concat("device ", name, " is only for plans; to run, use ", kind.name);
-      return device;
+      return with_host(device);
     }
   }
   throw PlanError(concat("device is \"", name, "\"; it must be one of ", join(runnable),
@@ -112,10 +118,21 @@ void check_can_run(const Plan& plan) {
   if (!plan.device.cannot_run.empty()) throw PlanError(plan.device.cannot_run);
 }
 
+Backend make_backends(Plan plan, FunctionRef<Backend(const Plan&)> make_own) {
+  if (!plan.offload.on_cpu) return make_own(plan);
+  Plan experts = plan;
+  experts.device = plan.expert_device();
+  plan.moe.reset();
+  Backend backend = make_own(plan);
+  backend.host = std::make_unique<Backend>(cpu::make_backend(experts, nullptr));
+  return backend;
+}
+
 Backend make_backend(const Plan& plan, Transport* transport) {
   check_can_run(plan);
-  return std::ranges::find(kDeviceKinds, plan.device.profile.name, &DeviceKind::name)
-      ->make_backend(plan, transport);
+  const DeviceKind& kind =
+      *std::ranges::find(kDeviceKinds, plan.device.profile.name, &DeviceKind::name);
+  return make_backends(plan, [&](const Plan& own) { return kind.make_backend(own, transport); });
 }
 
 }  // namespace sluice

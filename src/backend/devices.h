@@ -27,4 +27,8 @@ void check_can_run(const Plan& plan);
 // are several.
 Backend make_backend(const Plan& plan, Transport* transport = nullptr);
 
+// The two halves of those, for a device that is found and made in another way.
+Device with_host(Device device);
+Backend make_backends(Plan plan, FunctionRef<Backend(const Plan&)> make_own);
+
 }  // namespace sluice

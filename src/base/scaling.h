@@ -66,6 +66,7 @@ struct Scaling {
   constexpr int64_t bytes_per_row(int cols) const {
     return group == 0 ? 4 : int64_t{ceil_div(cols, group)} * bytes_per_group();
   }
+  bool operator==(const Scaling&) const = default;
 };
 
 void decode_scales(ScaleType type, const void* stored, int64_t count, float* out);

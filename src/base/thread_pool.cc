@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "sluice/error.h"
@@ -74,6 +75,7 @@ void ThreadPool::run(int count, Task task, bool helps) {
     }
     return;
   }
+  if (simulated_ != nullptr) return run_simulated(count, task);
   task_ = &task;
   helps_ = helps;
   unfinished_ = count;
@@ -87,6 +89,19 @@ void ThreadPool::run(int count, Task task, bool helps) {
   run_unclaimed(0, node_of_caller());
   for (int left = unfinished_; left != 0; left = unfinished_) wait_for_change(unfinished_, left);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::run_simulated(int count, Task task) const {
+  std::vector<double> busy(size());
+  for (int index = 0; index < count; ++index) {
+    const Clock::time_point start = Clock::now();
+    task(index, 0);
+    const double seconds = seconds_since(start);
+    simulated_->task_seconds += seconds;
+    *std::ranges::min_element(busy) += seconds;
+  }
+  simulated_->parallel_seconds += std::ranges::max(busy);
+  ++simulated_->barriers;
 }
 
 // The caller is not ours to pin. The kernel moves it to the core that the workers leave free.

@@ -12,6 +12,13 @@
 
 namespace sluice {
 
+// What some jobs' tasks took one after another, and what they would take side by side.
+struct JobTimes {
+  int64_t barriers = 0;
+  double task_seconds = 0;
+  double parallel_seconds = 0;
+};
+
 // Persistent workers that spin briefly between jobs and then sleep. One caller at a time.
 class ThreadPool {
  public:
@@ -36,6 +43,10 @@ class ThreadPool {
   // With no such help, for tasks whose first touch places memory.
   void run_on_own_nodes(int count, Task task) { run(count, task, /*helps=*/false); }
 
+  // While it is set, the caller runs every task itself and adds their times. That shows how a
+  // machine with a core for each thread would fare.
+  void simulate(JobTimes* times) { simulated_ = times; }
+
  private:
   struct alignas(64) Queue {
     std::atomic<int> unclaimed = 0;
@@ -43,6 +54,7 @@ class ThreadPool {
   };
 
   void run(int count, Task task, bool helps);
+  void run_simulated(int count, Task task) const;
   int node_of_caller() const;
   void serve(int thread);
   void run_unclaimed(int thread, int node);
@@ -50,6 +62,7 @@ class ThreadPool {
   void stop();
 
   int threads_;
+  JobTimes* simulated_ = nullptr;
   NumaNodes node_cpus_;  // empty if there is only one
   std::vector<Queue> queues_;
 

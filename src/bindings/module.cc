@@ -167,6 +167,10 @@ void bind_options(nb::module_& module) {
       .def_rw("async_scheduling", &EngineOptions::async_scheduling)
       .def_rw("custom_kernels", &EngineOptions::custom_kernels)
       .def_rw("language_model_only", &EngineOptions::language_model_only)
+      .def_rw("cache_dir", &EngineOptions::cache_dir)
+      .def_rw("cache_dir_size", &EngineOptions::cache_dir_size)
+      .def_rw("expert_device", &EngineOptions::expert_device)
+      .def_rw("expert_memory", &EngineOptions::expert_memory)
       .def_rw("ngram_table", &EngineOptions::ngram_table)
       .def_rw("max_image_pixels", &EngineOptions::max_image_pixels)
       .def_rw("device_memory", &EngineOptions::device_memory)
@@ -277,6 +281,9 @@ void bind_stats(nb::module_& module) {
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("restored_tokens", &EngineStats::restored_tokens)
+      .def_ro("expert_uses", &EngineStats::expert_uses)
+      .def_ro("expert_reads", &EngineStats::expert_reads)
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("encoded_images", &EngineStats::encoded_images)
       .def_ro("drafted_tokens", &EngineStats::drafted_tokens)
@@ -365,6 +372,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_rw("depth", &BenchmarkOptions::depth)
       .def_rw("batch", &BenchmarkOptions::batch)
       .def_rw("repeat", &BenchmarkOptions::repeat)
+      .def_rw("predict", &BenchmarkOptions::predict)
       .def_rw("fixed_drafts", &BenchmarkOptions::fixed_drafts)
       .def_rw("profile", &BenchmarkOptions::profile);
 

@@ -25,7 +25,7 @@ struct SequenceCache {
   // For when the cache itself is gone.
   void forget_caches() {
     truncate_drafts(0);
-    computed = 0;
+    computed = restores = 0;
     pages.clear();
     slot = read_slot = kNoSlot;
   }
@@ -34,6 +34,7 @@ struct SequenceCache {
   uint64_t cache_salt = 0;
   int drafted = 0;  // the last of `tokens`, which are only guesses
   int computed = 0;
+  int restores = 0;  // from the disk, that it has waited for
   std::vector<int32_t> pages;
   int32_t slot = kNoSlot;       // its own, which each of its steps writes
   int32_t read_slot = kNoSlot;  // that one, or a snapshot that it goes on from
@@ -66,6 +67,8 @@ class PrefixCache {
   };
   // No more than `limit` tokens are resumable.
   Match find(CacheKey key, int limit);
+  // The full pages that the latest `find` matched.
+  std::span<const int32_t> matched_pages() const { return path_; }
 
   // Gives the sequence a slot and pages for all its tokens, or returns false and changes nothing
   // for it. `match` must come from the latest `find`. It may add a copy for the next step to make.
@@ -118,7 +121,7 @@ class PrefixCache {
   bool takes_snapshots_;
   PageTree pages_;
   Snapshots snapshots_;
-  std::vector<int32_t> path_;  // the full pages that the latest `find` matched
+  std::vector<int32_t> path_;
 };
 
 }  // namespace sluice

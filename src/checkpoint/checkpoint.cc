@@ -140,6 +140,7 @@ Checkpoint open_folder(const fs::path& folder, Weights weights,
   const Fields config(json, config_file.string() + (hf_overrides ? " with hf_overrides: " : ": "));
 
   Checkpoint checkpoint;
+  checkpoint.config = json.dump(-1, ' ', true, Json::error_handler_t::replace);
   checkpoint.spec = read_model_spec(config);
   read_generation_config(folder, config, checkpoint);
 
@@ -191,6 +192,7 @@ Checkpoint open_gguf(const fs::path& path, Weights weights,
 
   Checkpoint checkpoint;
   checkpoint.estimate = !file.has_data;
+  checkpoint.config = json.dump(-1, ' ', true, Json::error_handler_t::replace);
   checkpoint.spec = read_model_spec(config);
   const Json generation = gguf::generation_config(file);
   read_gguf_sampling(Fields(generation, as_read), config, checkpoint);

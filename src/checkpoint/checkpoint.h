@@ -22,6 +22,7 @@ struct CheckpointOrigin {
 // A described model: only configs, tensor headers and samples of the tensors have been read.
 struct Checkpoint {
   CheckpointOrigin origin;
+  std::string config;  // with any overrides, as JSON
   ModelSpec spec;
   ModelWeights weights;
   std::optional<DraftWeights> draft;

@@ -11,6 +11,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/numbers.h"
 #include "base/text.h"
 #include "checkpoint/json_file.h"
 #include "sluice/error.h"
@@ -167,6 +168,11 @@ Shard::Shard(fs::path path)
                                           : concat("cannot open ", name(), ": ",
                                                    std::generic_category().message(errno)));
   }
+  struct stat status = {};
+  fstat(descriptor_, &status);
+  for (const int64_t field : {static_cast<int64_t>(status.st_ino), status.st_size,
+                              status.st_mtim.tv_sec, status.st_mtim.tv_nsec})
+    version_ = mix_bits(version_ + field);
 }
 
 Shard::~Shard() { close(descriptor_); }
@@ -214,6 +220,12 @@ int64_t Shard::next_data(int64_t offset) const {
   const int64_t found = lseek(descriptor_, offset, SEEK_DATA);
   if (found >= 0) return found;
   return errno == ENXIO ? size() : offset;
+}
+
+uint64_t version_of_files(const TensorIndex& index) {
+  uint64_t version = 0;
+  for (const auto& entry : index) version = mix_bits(version + entry.second.shard->version());
+  return version;
 }
 
 TensorIndex read_shard_index(const fs::path& file) {

@@ -19,6 +19,8 @@ class Shard {
 
   std::string name() const { return path_.string(); }
   int64_t size() const;
+  // It differs for another file, and once this one has been written to.
+  uint64_t version() const { return version_; }
   void read(int64_t offset, int64_t bytes, void* out) const;
   void prefetch(int64_t offset, int64_t bytes) const;
   // Where the next hole of a sparse file, or the next data, starts from `offset` on; else the size.
@@ -28,6 +30,7 @@ class Shard {
  private:
   std::filesystem::path path_;
   int descriptor_;
+  uint64_t version_ = 0;
 };
 
 struct StoredTensor {
@@ -43,6 +46,9 @@ struct StoredTensor {
 };
 
 using TensorIndex = std::map<std::string, StoredTensor>;
+
+// It changes whenever any of their files does.
+uint64_t version_of_files(const TensorIndex& index);
 
 // The tensors of a model folder, with every header checked against its file. Empty if the folder
 // has no safetensors file and no index.

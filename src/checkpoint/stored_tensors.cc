@@ -42,6 +42,7 @@ Weight StoredTensors::take(const std::string& name, const Shape& shape, Role rol
   Weight weight;
   weight.name = name;
   weight.role = role;
+  weight.files_version = files_version_;
   weight.rows = static_cast<int>(matrix.rows);
   weight.cols = matrix.cols;
   weight.stored = weight.format = matrix.dtype;

@@ -26,6 +26,7 @@ class StoredTensors : public TensorProvider {
 
  private:
   TensorIndex index_;
+  uint64_t files_version_ = version_of_files(index_);
   const DeclaredQuantization& declared_;
   std::set<std::string> taken_;
 };

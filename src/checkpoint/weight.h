@@ -65,6 +65,7 @@ struct Weight {
   DType format = DType::kBf16;  // what the device computes with
   int rotation = 0;
   std::shared_ptr<const RowSource> source;
+  uint64_t files_version = 0;          // see `version_of_files`
   std::shared_ptr<const Weight> bias;  // [1, rows], or null
   float offset = 0;                    // added by `read_floats`: 1 for a zero-centred norm
 

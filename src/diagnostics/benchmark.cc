@@ -23,6 +23,7 @@ struct Measurement {
   double seconds = 0;
   ByOp<double> op_seconds = {};
   Work work;
+  JobTimes jobs;
 };
 
 // Feeds the engine core random prompts. Sampled tokens are fed back; drawn at temperature 1, they
@@ -43,10 +44,13 @@ class Workload {
     return measurement;
   }
 
-  Measurement decode(int steps, int depth, int batch, int longest_output) {
+  Measurement decode(int steps, int depth, int batch, int longest_output, bool simulates) {
     Measurement measurement;
     while_decoding(depth, batch, longest_output, [&] {
+      ThreadPool* const pool = core_.executor->backend().pool;
+      if (simulates) pool->simulate(&measurement.jobs);
       for (int step = 0; step < steps; ++step) timed_step(measurement);
+      if (simulates) pool->simulate(nullptr);
     });
     if (!runs_ahead_) return measurement;
     // The device worked on while those steps' experts were counted, so others are timed.
@@ -212,6 +216,7 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
     pages = std::max(pages, benchmark.batch * ceil_div(decoded, device.profile.page_tokens));
   }
   options.enable_prefix_caching = false;  // the prompts are random
+  options.cache_dir = options.cache_dir_size = std::nullopt;
   options.max_model_len = options.max_model_len.value_or(context);
   options.max_num_seqs = options.max_num_seqs.value_or(batch);
   Plan plan = make_plan(checkpoint, device, options);
@@ -231,6 +236,9 @@ Plan plan_for(const std::vector<BenchmarkOptions>& benchmarks, const Checkpoint&
     throw PlanError(
         "profile times the ops of the CPU rank that has the sequences; use --device cpu, and no "
         "--ep-size");
+  if (std::ranges::any_of(benchmarks, &BenchmarkOptions::predict) &&
+      (!device.profile.uses_host_memory || plan.ranks > 1))
+    throw PlanError("predict is for one rank on the CPU");
   return plan;
 }
 
@@ -245,7 +253,8 @@ Phases measure(Workload& workload, const BenchmarkOptions& benchmark,
   return {median_of(benchmark.repeat, benchmark.prefill > 0,
                     [&] { return workload.prefill(benchmark.prefill); }),
           median_of(benchmark.repeat, benchmark.decode > 0, [&] {
-            return workload.decode(benchmark.decode, benchmark.depth, benchmark.batch, longest);
+            return workload.decode(benchmark.decode, benchmark.depth, benchmark.batch, longest,
+                                   benchmark.predict);
           })};
 }
 
@@ -253,6 +262,7 @@ Phases measure(Workload& workload, const BenchmarkOptions& benchmark,
 DeviceRates probe(Plan plan) {
   plan.threads *= plan.device.sharing_ranks == 0 ? plan.ranks : 1;
   plan.ranks = plan.tp_size = 1;
+  plan.offload = {};
   return make_backend(plan).measure_rates();
 }
 
@@ -271,6 +281,34 @@ Json profile_of(const Measurement& measurement, const ByOp<Cost>& costs) {
   }
   add("scheduling", rest, 0);
   return profile;
+}
+
+// What it takes to start every core that this machine has on a job, and to learn that all are done.
+double barrier_seconds() {
+  constexpr int kJobs = 10000;
+  ThreadPool pool(usable_cpus());
+  const auto start = Clock::now();
+  for (int job = 0; job < kJobs; ++job) {
+    std::atomic<int> absent = pool.size();
+    pool.run(pool.size(), [&](int, int) {
+      for (--absent; absent > 0;) std::this_thread::yield();
+    });
+  }
+  return seconds_since(start) / kJobs;
+}
+
+// It supposes that each core would keep the memory bandwidth that one has alone.
+Json prediction_of(const Measurement& measurement) {
+  const auto [barriers, task_seconds, parallel_seconds] = measurement.jobs;
+  const auto steps = static_cast<double>(measurement.work.steps);
+  const double barrier = barrier_seconds();
+  const double seconds = measurement.seconds - task_seconds + parallel_seconds +
+                         static_cast<double>(barriers) * barrier;
+  return {{"barriers_per_step", static_cast<double>(barriers) / steps},
+          {"barrier_us", 1e6 * barrier},
+          {"serial_ms", 1e3 * (measurement.seconds - task_seconds) / steps},
+          {"step_ms", 1e3 * seconds / steps},
+          {"speed_up", measurement.seconds / seconds}};
 }
 
 class Reporter {
@@ -299,6 +337,8 @@ class Reporter {
                    {"float_gflop_s", rates_.float_ops_per_second / 1e9}};
     add_phase("prefill", phases.prefill, benchmark.profile, report);
     add_phase("decode", phases.decode, benchmark.profile, report);
+    if (benchmark.predict && phases.decode)
+      report["decode_prediction"] = prediction_of(*phases.decode);
     return report.dump();
   }
 

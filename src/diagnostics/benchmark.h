@@ -20,6 +20,7 @@ struct BenchmarkOptions {
   int repeat = 3;                   // the median run is reported
   std::optional<int> fixed_drafts;  // in every step, whatever they gain
   bool profile = false;
+  bool predict = false;  // runs decode's tasks on one core, and predicts its time on `threads`
 };
 
 // Times the production step loop, then probes the device's limits. The model is loaded once, as
@@ -30,6 +31,8 @@ struct BenchmarkOptions {
 //   PHASE_tok_s, PHASE_limit_tok_s, PHASE_share_of_limit (0 to 1),
 //   PHASE_experts_hit (the mean per MoE layer and step; null for a dense model),
 //   and with `profile`, PHASE_profile: for each op, its seconds, share_of_time and share_of_limit.
+// With `predict`, decode_prediction has barriers_per_step, barrier_us, serial_ms, step_ms and
+// speed_up.
 std::vector<std::string> run_benchmarks(const std::vector<BenchmarkOptions>& benchmarks,
                                         const EngineOptions& options,
                                         const LoadProgress& progress = {});

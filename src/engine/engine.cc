@@ -5,6 +5,7 @@
 
 #include "backend/devices.h"
 #include "base/text.h"
+#include "engine/cache_identity.h"
 #include "engine/stream.h"
 #include "executor/rank_group.h"
 #include "plan/vision.h"
@@ -24,12 +25,16 @@ struct Engine::Impl {
   Impl(const Checkpoint& checkpoint, const EngineOptions& options, const LoadProgress& progress)
       : ranks(checkpoint, options),
         plan(make_plan(checkpoint, ranks.device(), ranks.options())),
+        disk(options.cache_dir
+                 ? std::make_unique<DiskStore>(*options.cache_dir, plan.disk_cache_bytes)
+                 : nullptr),
         core(plan, ranks.load(checkpoint, ranks.options(), plan, progress)),
         watch(ranks.watch_self(step_deadlines(plan.device))) {
     const ScopedAffinity pinned = ranks.pin_to_own_node();
     if (plan.vision)
       core.image_encoder = std::make_unique<ImageEncoder>(make_backend(tower_plan(plan)),
                                                           checkpoint.vision.value(), plan);
+    if (disk) core.scheduler.use_disk({*disk, *core.executor, cache_identity(checkpoint, plan)});
     std::optional<int64_t> max_requests = options.max_queued_requests;
     if (max_requests) *max_requests += int64_t{plan.groups()} * plan.limits.max_sequences;
     thread = std::make_unique<EngineThread>(core, max_requests, &recovery);
@@ -37,6 +42,7 @@ struct Engine::Impl {
 
   RankGroup ranks;
   Plan plan;
+  std::unique_ptr<DiskStore> disk;
   EngineCore core;
   Recovery recovery{ranks, plan};
   std::unique_ptr<StallWatchdog> watch;

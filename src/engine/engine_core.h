@@ -14,14 +14,18 @@ struct EngineCore {
   EngineCore(const Plan& plan, std::unique_ptr<Executor> loaded)
       : factory(plan), scheduler(plan), executor(std::move(loaded)) {}
 
-  // Runs a step of the model, any of the MTP head, and a slice of an image's encoding. False if no
-  // sequence can go on. It may leave the next step running. It allocates only for images, and for
-  // steps and messages that outgrow all before them.
+  // Runs a step of the model, any of the MTP head, and a slice of an image's encoding and of the
+  // disk's work. False if nothing can go on. It may leave the next step running. It allocates only
+  // for images and disks, and for steps and messages that outgrow all before them.
   bool iterate() {
-    if (!scheduler.is_ahead() && !submit(scheduler.schedule())) return encode_images();
+    if (!scheduler.is_ahead() && !submit(scheduler.schedule())) {
+      const bool has_encoded = encode_images();
+      return scheduler.work_on_disk(has_encoded) || has_encoded;
+    }
     submit(scheduler.schedule_ahead());
     while (submit(scheduler.update(executor->collect()))) continue;
     encode_images();
+    scheduler.work_on_disk(/*is_beside_steps=*/true);
     return true;
   }
 

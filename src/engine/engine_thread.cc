@@ -71,6 +71,7 @@ void EngineThread::serve() {
         stepped = true;
       }
     }
+    while (core_.scheduler.work_on_disk(/*is_beside_steps=*/false)) note_progress();
   } catch (const std::exception& error) {
     failure = std::string("the engine has stopped: ") + error.what();
   }
@@ -145,6 +146,9 @@ void EngineThread::take_arrivals() {
 void EngineThread::publish() {
   shared_->stats = core_.scheduler.stats();
   if (core_.image_encoder) shared_->stats.encoded_images = core_.image_encoder->encoded_images();
+  const ExpertCacheStats experts = core_.executor->expert_cache_stats();
+  shared_->stats.expert_uses = experts.uses;
+  shared_->stats.expert_reads = experts.reads;
   asked_for_masks_.clear();
   std::erase_if(active_, [&](const std::shared_ptr<RequestState>& state) {
     const Sequence& sequence = *state->sequence;

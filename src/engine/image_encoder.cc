@@ -42,7 +42,7 @@ bool ImageEncoder::give_cached(std::span<SequenceImage* const> wanted) {
   return gave;
 }
 
-void ImageEncoder::keep(uint64_t key, std::vector<float> embeddings) {
+void ImageEncoder::keep(const Digest& key, std::vector<float> embeddings) {
   cached_values_ += embeddings.size();
   cache_.push_front({key, std::make_shared<const std::vector<float>>(std::move(embeddings))});
   for (; cached_values_ > max_cached_values_; cache_.pop_back())

@@ -22,16 +22,16 @@ class ImageEncoder {
 
  private:
   struct Entry {
-    uint64_t key;
+    Digest key;
     Embeddings embeddings;
   };
 
   bool give_cached(std::span<SequenceImage* const> wanted);
-  void keep(uint64_t key, std::vector<float> embeddings);
+  void keep(const Digest& key, std::vector<float> embeddings);
 
   VisionTower tower_;
   double slice_seconds_;
-  std::optional<uint64_t> key_in_hand_;
+  std::optional<Digest> key_in_hand_;
   std::list<Entry> cache_;  // the most recently used first
   size_t cached_values_ = 0;
   size_t max_cached_values_;

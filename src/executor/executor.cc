@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <numeric>
 
 #include "base/progress.h"
 #include "sluice/error.h"
@@ -13,6 +14,9 @@ namespace {
 enum class Command : int32_t {
   kStep,        // then a step; the answer is its samples
   kExpertLoad,  // the answer is an array for each MoE layer
+  kCacheBytes,  // these three: then a CacheEntry, and for a write its bytes
+  kReadCache,
+  kWriteCache,
   kDisconnect,
   kStop,
 };
@@ -21,6 +25,32 @@ void command_workers(Transport& transport, Command command) {
   Message message;
   message.put(command);
   for (int rank = 1; rank < transport.size(); ++rank) message.send(transport, rank);
+}
+
+struct CacheEntry {
+  CacheKind kind = CacheKind::kPage;
+  int32_t index = 0;
+};
+
+// Leaves the answer in `message`.
+void ask_about_cache(Transport& transport, int rank, Command command, CacheEntry entry,
+                     std::span<const std::byte> bytes, Message& message) {
+  message.clear();
+  message.put(command);
+  message.put(entry);
+  message.put_array(bytes);
+  message.send(transport, rank);
+  message.receive(transport, rank);
+}
+
+void answer_about_cache(Command command, CacheStore& cache, Message& message) {
+  const auto [kind, index] = message.take_array<CacheEntry>().front();
+  if (command == Command::kWriteCache)
+    cache.copy_from_host(kind, message.take_array<std::byte>(), index);
+  message.clear();
+  if (command == Command::kCacheBytes) message.put(cache.entry_bytes(kind));
+  if (command == Command::kReadCache)
+    cache.copy_to_host(kind, index, message.room_for<std::byte>(cache.entry_bytes(kind)));
 }
 
 // Only the first rank of a group samples.
@@ -127,6 +157,51 @@ std::vector<std::vector<int64_t>> Executor::expert_load() {
   return reported_load_;
 }
 
+ExpertCacheStats Executor::expert_cache_stats() const {
+  return runner_ ? backend().of_experts().experts->cache_stats() : ExpertCacheStats();
+}
+
+const std::vector<size_t>& Executor::part_bytes(CacheKind kind) {
+  std::vector<size_t>& parts = part_bytes_[static_cast<int>(kind)];
+  if (parts.empty()) parts.push_back(backend().cache->entry_bytes(kind));
+  for (auto rank = static_cast<int>(parts.size()); rank < tp_size_; ++rank) {
+    ask_about_cache(*transport_, rank, Command::kCacheBytes, {kind}, {}, messages_[rank]);
+    messages_[rank].take(parts.emplace_back());
+  }
+  return parts;
+}
+
+size_t Executor::entry_bytes(CacheKind kind) {
+  const std::vector<size_t>& parts = part_bytes(kind);
+  return std::reduce(parts.begin(), parts.end());
+}
+
+void Executor::read(int group, CacheKind kind, int32_t index, std::span<std::byte> to) {
+  for (int rank = group * tp_size_; const size_t bytes : part_bytes(kind)) {
+    if (rank == 0) {
+      backend().cache->copy_to_host(kind, index, to.first(bytes));
+    } else {
+      ask_about_cache(*transport_, rank, Command::kReadCache, {kind, index}, {}, messages_[rank]);
+      std::ranges::copy(messages_[rank].take_array<std::byte>(), to.begin());
+    }
+    to = to.subspan(bytes);
+    ++rank;
+  }
+}
+
+void Executor::write(int group, CacheKind kind, int32_t index, std::span<const std::byte> from) {
+  for (int rank = group * tp_size_; const size_t bytes : part_bytes(kind)) {
+    if (rank == 0) {
+      backend().cache->copy_from_host(kind, from.first(bytes), index);
+    } else {
+      ask_about_cache(*transport_, rank, Command::kWriteCache, {kind, index}, from.first(bytes),
+                      messages_[rank]);
+    }
+    from = from.subspan(bytes);
+    ++rank;
+  }
+}
+
 void Executor::check_ranks() const {
   if (transport_ != nullptr) transport_->check();
 }
@@ -142,12 +217,15 @@ void run_steps(Transport& transport, ModelRunner& runner) {
       runner.backend().experts->disconnect();
       continue;
     }
-    if (command == Command::kStep) take_step(message, step);
-    message.clear();
     if (command == Command::kExpertLoad) {
+      message.clear();
       for (const std::vector<int64_t>& load : runner.decoder().expert_load())
         message.put_array(std::span(load));
+    } else if (command != Command::kStep) {
+      answer_about_cache(command, *runner.backend().cache, message);
     } else {
+      take_step(message, step);
+      message.clear();
       runner.submit(step);
       const Samples samples = runner.collect();
       message.put_array(samples.tokens);

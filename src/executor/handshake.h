@@ -37,7 +37,8 @@ struct WorkerConfig {
               options.tp_size, options.moe, options.dispatch_mode, options.dispatch_dtype,
               options.expert_placement, options.enforce_eager, options.overlap_launches,
               options.async_scheduling, options.language_model_only, options.max_image_pixels,
-              options.ngram_table, host_cpus, available_bytes, total_bytes, sharing_ranks,
+              options.ngram_table, options.cache_dir, options.cache_dir_size, options.expert_device,
+              options.expert_memory, host_cpus, available_bytes, total_bytes, sharing_ranks,
               numa_nodes, shares_memory, model, plan);
   }
 

@@ -36,7 +36,7 @@ Decoder::Decoder(Backend& backend, Checkpoint& checkpoint, const Plan& plan,
   report(done);
   final_input_ = {backend, spec_, weights.head_input};
   if (weights.head.present()) head_ = load_linear({weights.head});
-  make_buffers();
+  make_buffers(plan);
   if (plan.speculation.uses_head)
     load_draft_head(checkpoint.draft.value(), plan.speculation.output_head_of(weights), plan);
   report(total);
@@ -68,9 +68,9 @@ Decoder::Layer Decoder::load_layer(const LayerSpec& kind, const LayerWeights& we
   FfnWeights ffn = weights.dense;
   if (kind.feed_forward == FeedForward::kMoe) {
     MoeWeights moe = weights.moe;
-    if (parallel_.is_divided()) ffn = std::exchange(moe.shared, {});
-    layer.router = ops_.load_router(spec_.moe, moe);
-    layer.experts = backend_.experts->load(spec_.moe, moe, placements.front());
+    if (parallel_.is_divided() || backend_.host) ffn = std::exchange(moe.shared, {});
+    layer.router = backend_.of_experts().ops->load_router(spec_.moe, moe);
+    layer.experts = backend_.of_experts().experts->load(spec_.moe, moe, placements.front());
     placements = placements.subspan(1);
   }
   if (ffn.gate.present()) {
@@ -96,7 +96,7 @@ void Decoder::load_draft_head(DraftWeights& weights, const Weight& output_head, 
                 .residual = {backend_, spec_, *mixed_, *projected_}});
 }
 
-void Decoder::make_buffers() {
+void Decoder::make_buffers(const Plan& plan) {
   normed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.hidden_size);
   projected_ = ops_.make_buffer(BufferKind::kProjection, spec_.widest_projection());
   mixed_ = ops_.make_buffer(BufferKind::kMatrixInput, spec_.widest_branch());
@@ -104,6 +104,10 @@ void Decoder::make_buffers() {
   head_input_ = ops_.make_buffer(BufferKind::kHeadInput, spec_.hidden_size);
   logits_ = ops_.make_buffer(BufferKind::kLogits, spec_.vocab_size);
   if (spec_.count(FeedForward::kMoe) == 0) return;
+  if (backend_.host) {
+    host_experts_ = std::make_unique<HostExperts>(backend_, spec_, plan.limits.max_batched_tokens);
+    return;
+  }
   routing_ = ops_.make_routing(spec_.moe);
   if (parallel_.is_divided())
     shared_input_ = ops_.make_buffer(BufferKind::kExpertInput, spec_.hidden_size);
@@ -192,7 +196,7 @@ void Decoder::mix(const ForwardBatch& batch, Layer& layer, bool only_outputs) {
 void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Residual& residual,
                            BlockInput& next, Buffer& next_input) {
   const float scale = spec_.residual_scale;
-  Buffer& input = layer.experts && layer.gate_up ? *shared_input_ : *normed_;
+  Buffer& input = shared_input_ && layer.experts && layer.gate_up ? *shared_input_ : *normed_;
   residual.add(batch, scale, layer.feed_forward_input, input, [&](const ResidualAdd& add) {
     parallel_.add_linear(batch, *layer.mixer_out,
                          parallel_.gather(batch, layer.mixer_columns, *mixed_), add);
@@ -200,6 +204,8 @@ void Decoder::feed_forward(const ForwardBatch& batch, Layer& layer, Residual& re
   residual.add(batch, scale, next, next_input, [&](const ResidualAdd& add) {
     if (!layer.experts) {
       parallel_.add_linear(batch, *layer.down, swiglu(batch, layer, input, &Partition::dense), add);
+    } else if (host_experts_) {
+      run_host_experts(batch, layer, add);
     } else if (parallel_.is_divided()) {
       run_divided_experts(batch, layer, residual, add);
     } else {
@@ -227,6 +233,16 @@ const Buffer& Decoder::swiglu(const ForwardBatch& batch, const Layer& layer, con
   ops_.linear(batch, *layer.gate_up, in, 1, *projected_);
   ops_.swiglu(batch, *projected_, *mixed_);
   return parallel_.gather(batch, columns, *mixed_);
+}
+
+void Decoder::run_host_experts(const ForwardBatch& batch, Layer& layer, const ResidualAdd& add) {
+  const auto queue_shared = [&]() -> const Buffer* {
+    if (!layer.gate_up) return nullptr;
+    ops_.linear(batch, *layer.down, swiglu(batch, layer, *normed_, &Partition::shared), 1,
+                *projected_);
+    return projected_.get();
+  };
+  host_experts_->run(batch, *layer.router, *layer.experts, *normed_, queue_shared, add);
 }
 
 void Decoder::run_experts(const ForwardBatch& batch, Layer& layer, const Buffer* shared_results,

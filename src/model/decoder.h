@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "model/host_experts.h"
 #include "model/residual.h"
 #include "model/tensor_parallel.h"
 #include "plan/plan.h"
@@ -41,7 +42,7 @@ class Decoder {
     BlockInput feed_forward_input;
     Owned<Router> router;
     Owned<Experts> experts;
-    Owned<Linear> gate_up;  // of a dense layer, or of a shared expert that ranks divide
+    Owned<Linear> gate_up;  // of a dense layer, or of a shared expert apart from the routed ones
     Owned<Linear> down;
   };
 
@@ -64,7 +65,7 @@ class Decoder {
   Owned<Linear> load_linear(const std::vector<Weight>& parts) { return ops_.load_linear(parts); }
   Owned<Norm> load_norm(const Weight& weight) { return ops_.load_norm(weight, spec_.norm_eps); }
   void load_draft_head(DraftWeights& weights, const Weight& output_head, const Plan& plan);
-  void make_buffers();
+  void make_buffers(const Plan& plan);
 
   void run_model(ForwardBatch batch);
   void run_draft_head(const ForwardBatch& batch);
@@ -78,6 +79,7 @@ class Decoder {
   // Returns the input of `down`.
   const Buffer& swiglu(const ForwardBatch& batch, const Layer& layer, const Buffer& in,
                        Range Partition::*columns);
+  void run_host_experts(const ForwardBatch& batch, Layer& layer, const ResidualAdd& add);
   void run_experts(const ForwardBatch& batch, Layer& layer, const Buffer* shared_results,
                    const ResidualAdd& add);
   void compute_logits(const ForwardBatch& batch);
@@ -101,6 +103,7 @@ class Decoder {
   Owned<Buffer> head_input_;
   Owned<Buffer> logits_;
   Owned<Routing> routing_;
+  std::unique_ptr<HostExperts> host_experts_;
 };
 
 }  // namespace sluice

@@ -31,14 +31,17 @@ void plan_execution(const EngineOptions& options, Plan& plan) {
     return true;
   };
   const bool has_ranks = plan.ranks > 1;
+  const Obstacle host_experts = {plan.offload.on_cpu, "the CPU runs the experts in every layer"};
   plan.execution = {.graphs = choose("graphs", device.records_graphs, !options.enforce_eager,
-                                     {{has_ranks && plan.moe && !plan.moe->fused,
+                                     {host_experts,
+                                      {has_ranks && plan.moe && !plan.moe->fused,
                                        "on the unfused path the host waits in every layer"}}),
                     .overlap_launches = choose("overlap_launches", device.overlaps_launches,
                                                options.overlap_launches, {}),
                     .async_scheduling = choose(
                         "async_scheduling", device.runs_ahead, options.async_scheduling,
-                        {{has_ranks, "it needs a single rank"},
+                        {host_experts,
+                         {has_ranks, "it needs a single rank"},
                          {plan.speculation.tokens > 0, "drafts depend on the token before them"}})};
 }
 

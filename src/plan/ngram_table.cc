@@ -29,7 +29,9 @@ void plan_ngram_table(const Checkpoint& checkpoint, const EngineOptions& options
 
 void use_spare_memory_for_table(const EngineOptions& options, Plan& plan) {
   NgramTablePlan& table = plan.ngram_table;
-  if (table.bytes == 0 || options.ngram_table != "auto" || options.gpu_memory_utilization) return;
+  if (table.bytes == 0 || options.ngram_table != "auto" || options.gpu_memory_utilization ||
+      plan.offload.cached_experts > 0)
+    return;
   // An estimate may pretend that more is available than the device has.
   const int64_t available = std::min(plan.device.available_bytes, plan.device.total_bytes);
   if (2 * table.bytes > available / plan.memory.sharing_ranks - plan.memory.total_bytes()) return;

@@ -11,6 +11,7 @@
 #include "plan/exchange.h"
 #include "plan/execution.h"
 #include "plan/ngram_table.h"
+#include "plan/offload.h"
 #include "plan/placement_file.h"
 #include "plan/precision.h"
 #include "plan/ranks.h"
@@ -42,7 +43,7 @@ void plan_experts(const ModelSpec& spec, const EngineOptions& options, Plan& pla
     check_dense_options(options);
     return;
   }
-  MoePlan moe = plan_exchange(plan.device, formats, plan.ranks, options, plan.reasons);
+  MoePlan moe = plan_exchange(plan.expert_device(), formats, plan.ranks, options, plan.reasons);
   moe.placements =
       plan_placements({spec.count(FeedForward::kMoe), spec.moe.experts, plan.ranks}, options);
   plan.reasons["moe.experts_per_rank"] = options.expert_placement
@@ -153,10 +154,26 @@ Plan plan_device(const Device& device, const EngineOptions& options, const RankL
   return plan;
 }
 
-// The parts that a model can run without.
+void plan_cache_dir(const EngineOptions& options, Plan& plan) {
+  if (!options.cache_dir) {
+    if (options.cache_dir_size) throw PlanError("cache_dir_size needs cache_dir");
+    return;
+  }
+  if (options.cache_dir->empty()) throw PlanError("cache_dir is empty; name a folder");
+  if (!options.enable_prefix_caching) throw PlanError("cache_dir needs enable_prefix_caching");
+  const std::string size = options.cache_dir_size.value_or("20GiB");
+  plan.disk_cache_bytes = parse_bytes(size).value_or(0);
+  if (plan.disk_cache_bytes <= 0)
+    throw PlanError(concat("cache_dir_size is \"", size, "\"; expected a size such as 20GiB"));
+  plan.reasons["limits.cache_dir_bytes"] = options.cache_dir_size ? "as requested" : "the default";
+}
+
+// The parts that a model can run without, and where its experts are.
 struct Extras {
+  ExpertTier tier;
   int image_tokens = 0;
   bool draft_head = false;
+  std::string shortfall = {};  // that led to the tier, if it was not asked for
 };
 
 Plan plan_model(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options,
@@ -167,6 +184,7 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
   plan.layers = static_cast<int>(checkpoint.spec.layers.size());
   plan.vocab_size = checkpoint.spec.vocab_size;
   plan.estimate = checkpoint.estimate;
+  plan.offload.on_cpu = extras.tier.on_cpu;
   if (plan.estimate) {
     plan.reasons["estimate"] =
         "no tensors were read, so sizes and precisions are an estimate from the metadata";
@@ -177,19 +195,23 @@ Plan plan_model(const Checkpoint& checkpoint, const Device& device, const Engine
   plan_experts(checkpoint.spec, options, plan);
   plan_speculation(checkpoint, options, extras.draft_head, plan);
   if (extras.image_tokens > 0)
-    plan.vision =
-        plan_vision(checkpoint.vision.value(), device.profile, quantize, extras.image_tokens);
+    plan.vision = plan_vision(checkpoint.vision.value(), plan, quantize, extras.image_tokens);
   plan_execution(options, plan);
   plan_ngram_table(checkpoint, options, plan);
+  plan_cache_dir(options, plan);
+  OffloadPlanner offload(checkpoint, options, extras.tier, plan);
   plan_sizes(checkpoint, options, plan);
+  offload.finish();
   use_spare_memory_for_table(options, plan);
   plan_speed(checkpoint.spec, plan);
   return plan;
 }
 
-Extras requested_extras(const Checkpoint& checkpoint, const EngineOptions& options) {
+Extras requested_extras(const Checkpoint& checkpoint, const Device& device,
+                        const EngineOptions& options) {
   const std::vector<int> choices = image_token_choices(checkpoint, options);
-  return {.image_tokens = options.max_image_pixels && !choices.empty() ? choices.front() : 0};
+  return {.tier = expert_tiers(checkpoint.spec, device, options).front(),
+          .image_tokens = options.max_image_pixels && !choices.empty() ? choices.front() : 0};
 }
 
 // With only the parts that were asked for. If it lacks memory, the error says what would not.
@@ -197,7 +219,7 @@ Plan plan_or_advise(const Checkpoint& checkpoint, const Device& device,
                     const EngineOptions& options) {
   const auto try_plan = [&](const EngineOptions& changed) {
     try {
-      plan_model(checkpoint, device, changed, requested_extras(checkpoint, changed));
+      plan_model(checkpoint, device, changed, requested_extras(checkpoint, device, changed));
       return Fit::kFits;
     } catch (const MemoryShortfall&) {
       return Fit::kLacksMemory;
@@ -206,13 +228,49 @@ Plan plan_or_advise(const Checkpoint& checkpoint, const Device& device,
     }
   };
   try {
-    return plan_model(checkpoint, device, options, requested_extras(checkpoint, options));
+    return plan_model(checkpoint, device, options, requested_extras(checkpoint, device, options));
   } catch (const MemoryShortfall& shortfall) {
     const std::string advice = advise(checkpoint, device, options, try_plan);
     throw MemoryShortfall(
         concat(shortfall.what(), ". ",
                advice.empty() ? "Only more memory or a smaller model would fit" : advice));
   }
+}
+
+// The same, or else in the first slower tier that fits, which it puts in `taken`.
+Plan plan_in_any_tier(const Checkpoint& checkpoint, const Device& device,
+                      const EngineOptions& options, Extras& taken) {
+  try {
+    return plan_or_advise(checkpoint, device, options);
+  } catch (const MemoryShortfall& shortfall) {
+    const std::vector<ExpertTier> tiers = expert_tiers(checkpoint.spec, device, options);
+    for (const ExpertTier& tier : std::span(tiers).subspan(1)) {
+      try {
+        taken.tier = tier;
+        taken.shortfall = shortfall.what();
+        return plan_model(checkpoint, device, options, taken);
+      } catch (const PlanError&) {
+        continue;
+      }
+    }
+    throw;
+  }
+}
+
+OrderedJson offload_json(const Plan& plan) {
+  const OffloadPlan& offload = plan.offload;
+  OrderedJson json = {{"device", plan.expert_device().profile.name},
+                      {"location", offload.cached_experts > 0 ? "disk" : "memory"}};
+  if (offload.on_cpu) {
+    json.update({{"host_bytes", offload.host_bytes},
+                 {"host_available_bytes", plan.expert_device().available_bytes}});
+  }
+  if (offload.cached_experts > 0) {
+    json.update({{"cached_per_layer", offload.cached_experts},
+                 {"read_bytes_per_token", offload.read_bytes_per_token},
+                 {"read_bytes_per_chunk", offload.read_bytes_per_chunk}});
+  }
+  return json;
 }
 
 OrderedJson speed_json(const Plan& plan) {
@@ -234,8 +292,9 @@ Plan plan_without_model(const Device& device, const EngineOptions& options, cons
 // A part that nobody asked for must not cost the model its place, or a useful context.
 Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineOptions& options) {
   constexpr int kUsefulContext = 32768;
-  Extras taken = requested_extras(checkpoint, options);
-  Plan plan = plan_or_advise(checkpoint, device, options);
+  Extras taken = requested_extras(checkpoint, device, options);
+  Plan plan = plan_in_any_tier(checkpoint, device, options, taken);
+  const std::string shortfall = taken.shortfall;
   // Returns why not, if it cannot.
   const auto take = [&](const Extras& extras) -> std::string {
     try {
@@ -249,12 +308,23 @@ Plan make_plan(const Checkpoint& checkpoint, const Device& device, const EngineO
       return error.what();
     }
   };
+  // With experts on disk, whatever is added takes memory from them.
+  const bool is_short = plan.offload.cached_experts > 0 && !options.expert_memory;
+  std::vector<int> image_tokens = image_token_choices(checkpoint, options);
   std::string obstacle;
-  for (const int tokens : image_token_choices(checkpoint, options)) {
-    if (plan.vision) break;
-    if (std::string problem = take({tokens}); !problem.empty()) obstacle = std::move(problem);
+  if (is_short && image_tokens.size() > 1) {
+    image_tokens.erase(image_tokens.begin());
+    obstacle = "the experts need the memory";
   }
-  if (checkpoint.draft && !options.num_speculative_tokens) take({taken.image_tokens, true});
+  for (const int tokens : image_tokens) {
+    if (plan.vision) break;
+    if (std::string problem = take({taken.tier, tokens}); !problem.empty())
+      obstacle = std::move(problem);
+  }
+  if (checkpoint.draft && !options.num_speculative_tokens && !is_short)
+    take({taken.tier, taken.image_tokens, true});
+  if (!shortfall.empty())
+    plan.warnings.push_back(concat(describe_tier(plan), ", as there is ", shortfall));
   explain_vision(checkpoint, options, obstacle, plan);
   return plan;
 }
@@ -264,7 +334,14 @@ Plan make_estimate(const Checkpoint& checkpoint, Device device, const EngineOpti
     return make_plan(checkpoint, device, options);
   } catch (const MemoryShortfall& shortfall) {
     const int64_t available = std::exchange(device.available_bytes, int64_t{1} << 62);
+    const std::shared_ptr<const Device> host = device.host;
+    if (host) {
+      Device unlimited = *host;
+      unlimited.available_bytes = device.available_bytes;
+      device.host = std::make_shared<Device>(unlimited);
+    }
     Plan plan = make_plan(checkpoint, device, options);
+    plan.device.host = host;
     plan.device.available_bytes = available;
     plan.fits = false;
     plan.warnings.emplace_back(shortfall.what());
@@ -307,6 +384,7 @@ std::string Plan::json() const {
   if (!device.operators.empty()) json["device"]["operators"] = device.operators;
   json["modules"] = module_list;
   json["moe"] = moe ? moe_json(*moe) : dense_json();
+  if (moe) json["experts"] = offload_json(*this);
   const char* method = speculation.uses_head ? "mtp" : "lookup";
   json["speculation"] = {{"method", speculation.tokens > 0 ? method : "none"},
                          {"num_speculative_tokens", speculation.tokens}};
@@ -339,6 +417,7 @@ std::string Plan::json() const {
       {"page_tokens", limits.page_tokens},
       {"kv_tokens", int64_t{limits.kv_pages} * limits.page_tokens},
       {"full_length_seqs", limits.full_length_sequences()}};
+  if (disk_cache_bytes > 0) json["limits"]["cache_dir_bytes"] = disk_cache_bytes;
   json["memory"] = {
       {"weight_bytes", memory.weight_bytes},      {"kv_cache_bytes", memory.kv_cache_bytes},
       {"state_bytes", memory.state_bytes},        {"activation_bytes", memory.activation_bytes},

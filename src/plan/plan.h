@@ -109,6 +109,19 @@ struct NgramTablePlan {
   bool in_memory = false;
 };
 
+// Where the routed experts are, if not all in the device's memory.
+struct OffloadPlan {
+  bool on_cpu = false;     // beside an accelerator, and with their routers
+  int cached_experts = 0;  // of each layer on a rank, the rest being on disk; 0 is all of them
+  int64_t host_bytes = 0;  // with `on_cpu`: the experts and their working memory
+  // From the disk, if tokens are routed evenly.
+  int64_t read_bytes_per_token = 0;
+  int64_t read_bytes_per_chunk = 0;
+};
+
+// What may wait in memory to be written to `cache_dir`, besides one more entry.
+inline constexpr int64_t kDiskQueueBytes = 128 << 20;
+
 // Of the rank that needs the most.
 struct MemoryPlan {
   int64_t weight_bytes = 0;
@@ -142,6 +155,8 @@ struct Plan {
   SpeculationPlan speculation;
   std::optional<VisionPlan> vision;
   NgramTablePlan ngram_table;
+  OffloadPlan offload;
+  int64_t disk_cache_bytes = 0;  // the most in `cache_dir`
   ExecutionPlan execution;
   StatePlan state;
   Limits limits;
@@ -151,6 +166,10 @@ struct Plan {
   Reasons reasons;
   std::vector<std::string> warnings;
 
+  const Device& expert_device() const { return offload.on_cpu ? *device.host : device; }
+  const DeviceProfile& profile_for(Role role) const {
+    return (role == Role::kExperts || role == Role::kRouter ? expert_device() : device).profile;
+  }
   int groups() const { return ranks / tp_size; }
   // One for each MoE layer.
   std::span<const Placement> placements() const {

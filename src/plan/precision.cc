@@ -163,36 +163,38 @@ DType quantized_format(const Weight& weight, Quantize quantize) {
 }
 
 template <typename Weights>
-std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile& device,
-                                     Quantize quantize) {
-  const bool rotates_all = rotates_experts(weights, device, quantize);
+std::vector<TensorPlan> plan_tensors(const Weights& weights, const Plan& plan, Quantize quantize) {
+  const bool rotates_all = rotates_experts(weights, plan.profile_for(Role::kExperts), quantize);
   std::vector<TensorPlan> tensors;
   weights.for_each([&](const Weight& weight) {
+    const DeviceProfile& device = plan.profile_for(weight.role);
     const DType format = choose_format(weight, device, quantize);
     const bool may_rotate = rotates_all || weight.role != Role::kExperts;
     tensors.push_back({format, may_rotate ? choose_rotation(weight, format, device) : 0});
   });
   return tensors;
 }
-template std::vector<TensorPlan> plan_tensors(const ModelWeights&, const DeviceProfile&, Quantize);
-template std::vector<TensorPlan> plan_tensors(const DraftWeights&, const DeviceProfile&, Quantize);
-template std::vector<TensorPlan> plan_tensors(const VisionWeights&, const DeviceProfile&, Quantize);
+template std::vector<TensorPlan> plan_tensors(const ModelWeights&, const Plan&, Quantize);
+template std::vector<TensorPlan> plan_tensors(const DraftWeights&, const Plan&, Quantize);
+template std::vector<TensorPlan> plan_tensors(const VisionWeights&, const Plan&, Quantize);
 
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan) {
-  const DeviceProfile& device = plan.device.profile;
   if (quantize == Quantize::kW4a8) {
-    if (!device.takes(DType::kW4a8)) {
+    if (const DeviceProfile& device = plan.profile_for(Role::kExperts);
+        !device.takes(DType::kW4a8)) {
       throw PlanError(concat("quantize is w4a8, but ", device.name,
-                             " has no 4-bit kernels; use --quantize w8a8 or ", device.fallback));
+                             " has no 4-bit kernels; use --quantize w8a8 or ", device.fallback,
+                             ", or add --expert-device cpu"));
     }
     if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
       plan.warnings.emplace_back("the model has no routed experts, so w4a8 is the same as w8a8");
     }
   }
-  plan.tensors = plan_tensors(checkpoint.weights, device, quantize);
+  plan.tensors = plan_tensors(checkpoint.weights, plan, quantize);
   plan.modules = summarize(checkpoint.weights, plan.tensors);
   for (const ModulePlan& module : plan.modules) {
     if (module.role == Role::kVector || module.role == Role::kNgramTable) continue;
+    const DeviceProfile& device = plan.profile_for(module.role);
     std::string& reason = plan.reasons[concat("modules.", role_name(module.role))];
     reason += concat(reason.empty() ? "" : "; for other matrices, ",
                      explain_format(module, device, quantize), explain_rotation(module, device),

@@ -17,8 +17,7 @@ DType quantized_format(const Weight& weight, Quantize quantize);
 
 // For ModelWeights, DraftWeights or VisionWeights.
 template <typename Weights>
-std::vector<TensorPlan> plan_tensors(const Weights& weights, const DeviceProfile& device,
-                                     Quantize quantize);
+std::vector<TensorPlan> plan_tensors(const Weights& weights, const Plan& plan, Quantize quantize);
 
 // Fills in the plan's tensors and modules, with their reasons.
 void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan);

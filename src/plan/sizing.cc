@@ -21,6 +21,9 @@ constexpr int kSnapshotsPerSequence = 4;
 constexpr int kMaxSnapshots = 2048;
 constexpr int kMaxDraftingSequences = 16;
 constexpr int64_t kMaxCachedPages = 1 << 18;
+// With experts on disk: each step of a prompt reads them all, and states take memory from them.
+constexpr int kBatchedTokensFromDisk = 2048;
+constexpr int kSequencesBesideDisk = 4;
 constexpr int kShortestContext = 256;          // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
 constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
@@ -45,7 +48,9 @@ int64_t activation_bytes(const ModelSpec& spec, const Plan& plan) {
   const int64_t expert_values = std::max(spec.moe.width, spec.moe.shared_width);
   const int64_t per_expert =
       hidden * dtype_bytes(DType::kBf16) + expert_values * device.expert_value_bytes;
-  const int64_t moe = spec.moe.active_experts() * per_expert + int64_t{spec.moe.experts} * 4;
+  const int64_t moe = plan.offload.on_cpu
+                          ? 0
+                          : spec.moe.active_experts() * per_expert + int64_t{spec.moe.experts} * 4;
   // The streams and their mix, and each PLE layer's embeddings.
   const int64_t streams = spec.hyper.streams > 0 ? (spec.hyper.width() + hidden) * 4 : 0;
   const int64_t ngrams = int64_t{spec.ple_layers()} * spec.ple.embed_dim * 4;
@@ -96,6 +101,11 @@ class Sizer {
     plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_, plan_);
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
+    if (plan_.disk_cache_bytes > 0 && plan_.device.profile.uses_host_memory) {
+      plan_.memory.activation_bytes +=
+          (kDiskQueueBytes + 2 * (slot_bytes_ + page_bytes_) * plan_.tp_size) /
+          plan_.memory.sharing_ranks;
+    }
     plan_.memory.vision_bytes =
         stored_vision_bytes(checkpoint_, plan_) / plan_.memory.sharing_ranks;
     fill(cache_budget());
@@ -118,16 +128,20 @@ class Sizer {
     }
     limits_.max_model_len =
         checked("max_model_len", options_.max_model_len, spec_.max_positions, spec_.max_positions);
-    limits_.max_sequences =
-        checked("max_num_seqs", options_.max_num_seqs, device.default_sequences, kMaxSequences);
-    limits_.max_batched_tokens =
-        checked("max_num_batched_tokens", options_.max_num_batched_tokens,
-                device.default_batched_tokens, kMaxBatchedTokens,
-                /*lowest=*/device.exchange.fuses_through_memory ? plan_.ranks : 1);
+    limits_.max_sequences = checked(
+        "max_num_seqs", options_.max_num_seqs,
+        shares_with_experts() ? kSequencesBesideDisk : device.default_sequences, kMaxSequences);
+    limits_.max_batched_tokens = checked(
+        "max_num_batched_tokens", options_.max_num_batched_tokens,
+        plan_.offload.cached_experts > 0 ? kBatchedTokensFromDisk : device.default_batched_tokens,
+        kMaxBatchedTokens,
+        /*lowest=*/device.exchange.fuses_through_memory ? plan_.ranks : 1);
     limits_.max_outputs =
         std::min(std::max(limits_.max_sequences, kScoringRows), limits_.max_batched_tokens);
 
-    const std::string by_default = "the default for " + device.name;
+    const std::string by_default =
+        concat("the default for ", device.name,
+               plan_.offload.cached_experts > 0 ? " with experts on disk" : "");
     explain("max_model_len", options_.max_model_len ? "as requested" : "the model's whole context");
     explain("max_num_seqs", options_.max_num_seqs ? "as requested" : by_default);
     explain("max_num_batched_tokens",
@@ -177,6 +191,11 @@ class Sizer {
            plan_.device.available_bytes <= plan_.device.total_bytes;
   }
 
+  // Whether the experts' cache gets what these caches leave.
+  bool shares_with_experts() const {
+    return plan_.offload.cached_experts > 0 && !plan_.offload.on_cpu && !options_.expert_memory;
+  }
+
   // If the user has said how much the caches get, they grow to that.
   bool fills_budget() const { return options_.cache_memory || obeys_utilization(); }
 
@@ -194,7 +213,7 @@ class Sizer {
     const int64_t minimum = min_kv_bytes() + min_state_bytes();
     if (!options_.cache_memory) {
       if (minimum > room) refuse_for_memory(minimum, room);
-      const int64_t budget = std::max(minimum, room - room / 10);
+      const int64_t budget = std::max(minimum, shares_with_experts() ? room / 6 : room - room / 10);
       return obeys_utilization() ? within_utilization(budget, minimum) : budget;
     }
     if (options_.gpu_memory_utilization)

@@ -84,7 +84,7 @@ void plan_speculation(const Checkpoint& checkpoint, const EngineOptions& options
   reason = concat("the checkpoint has an MTP head",
                   quantize != Quantize::kNone ? ", which is quantised like the model" : "");
   speculation.uses_head = true;
-  speculation.tensors = plan_tensors(*checkpoint.draft, plan.device.profile, quantize);
+  speculation.tensors = plan_tensors(*checkpoint.draft, plan, quantize);
   speculation.placement = Placement::contiguous(checkpoint.spec.moe.experts, plan.ranks);
   plan_output_head(checkpoint, plan);
 }

@@ -12,7 +12,7 @@ namespace {
 
 void pad_weight(const Plan& plan, Weight& weight) {
   if (weight.role == Role::kVector) return;
-  const DeviceProfile& device = plan.device.profile;
+  const DeviceProfile& device = plan.profile_for(weight.role);
   weight.rows = round_up(weight.rows, device.weight_row_granule);
   if (device.weight_line_bytes > 0) {
     const auto line = static_cast<int>(device.weight_line_bytes / dtype_bytes(weight.format));
@@ -61,14 +61,15 @@ int64_t partition_bytes(const ModelSpec& spec, const Plan& plan, const Partition
 void count_experts(const Plan& plan, const Placement& placement, LayerWeights& layer,
                    std::vector<int64_t>& bytes_of_rank) {
   const std::vector<FfnWeights> experts = std::exchange(layer.moe.experts, {});
+  if (plan.offload.on_cpu) return;
   std::vector<std::vector<int>> held = placement.experts_of_rank;
+  if (const size_t cached = plan.offload.cached_experts; cached > 0) {
+    for (std::vector<int>& ids : held) ids.resize(std::min(ids.size(), cached));
+  }
   if (plan.device.profile.stacks_experts_alike)
     std::ranges::fill(held, std::ranges::max(held, {}, [](const auto& ids) { return ids.size(); }));
   for (int rank = 0; rank < plan.ranks; ++rank) {
-    for (const int id : held[rank]) {
-      for (const Weight* weight : {&experts[id].gate, &experts[id].up, &experts[id].down})
-        bytes_of_rank[rank] += padded_bytes(plan, *weight);
-    }
+    for (const int id : held[rank]) bytes_of_rank[rank] += stored_expert_bytes(plan, experts[id]);
   }
 }
 
@@ -95,6 +96,11 @@ int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan) {
     for (int rank = first_rank++; rank < plan.ranks; rank += plan.tp_size) bytes[rank] += own;
   }
   return std::ranges::max(bytes) + (plan.ngram_table.in_memory ? plan.ngram_table.bytes : 0);
+}
+
+int64_t stored_expert_bytes(const Plan& plan, const FfnWeights& expert) {
+  return padded_bytes(plan, expert.gate) + padded_bytes(plan, expert.up) +
+         padded_bytes(plan, expert.down);
 }
 
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan) {

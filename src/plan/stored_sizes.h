@@ -9,6 +9,8 @@ namespace sluice {
 // On the rank that has the most.
 int64_t stored_weight_bytes(const Checkpoint& checkpoint, const Plan& plan);
 
+int64_t stored_expert_bytes(const Plan& plan, const FfnWeights& expert);
+
 // These two are over all layers, on the rank that has the most heads.
 int64_t stored_page_bytes(const ModelSpec& spec, const Plan& plan);
 int64_t stored_slot_bytes(const ModelSpec& spec, const Plan& plan);

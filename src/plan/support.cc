@@ -58,7 +58,7 @@ void check_support(const Checkpoint& checkpoint, const Plan& plan) {
   const DeviceProfile& device = plan.device.profile;
   check_ops(checkpoint.spec, device);
   check_sizes(checkpoint.spec, device);
-  if (device.mixes_gate_and_up) return;
+  if (plan.profile_for(Role::kExperts).mixes_gate_and_up) return;
   ModelWeights weights = checkpoint.weights;
   assign_formats(plan.tensors, weights);
   for (const LayerWeights& layer : weights.layers) {

@@ -26,8 +26,9 @@ std::vector<int> image_token_choices(const Checkpoint& checkpoint, const EngineO
   return asked || tokens <= kFewest ? std::vector{tokens} : std::vector{tokens, kFewest};
 }
 
-VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, Quantize quantize,
+VisionPlan plan_vision(const VisionWeights& tower, const Plan& plan, Quantize quantize,
                        int max_tokens) {
+  const DeviceProfile& device = plan.device.profile;
   VisionSpec spec = tower.spec;
   if (spec.attention().head_dim > device.max_head_dim || spec.widest_row() > device.max_row_width)
     throw PlanError(concat("the vision tower is too wide for ", device.name));
@@ -39,7 +40,7 @@ VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, 
   // The activations of a vision tower have outliers that INT8 bears only when they are rotated.
   if (!device.rotates_inputs) quantize = Quantize::kNone;
   return {.spec = spec,
-          .tensors = plan_tensors(tower, device, quantize),
+          .tensors = plan_tensors(tower, plan, quantize),
           .limits = {.max_model_len = patches,
                      .max_sequences = 1,
                      .max_batched_tokens = std::min(chunk, patches),
@@ -76,6 +77,7 @@ Plan tower_plan(Plan plan) {
   plan.limits = plan.vision.value().limits;
   plan.ranks = plan.tp_size = 1;
   plan.moe.reset();
+  plan.offload = {};
   return plan;
 }
 

@@ -8,7 +8,7 @@ namespace sluice {
 std::vector<int> image_token_choices(const Checkpoint& checkpoint, const EngineOptions& options);
 
 // Throws PlanError if the device cannot run the tower.
-VisionPlan plan_vision(const VisionWeights& tower, const DeviceProfile& device, Quantize quantize,
+VisionPlan plan_vision(const VisionWeights& tower, const Plan& plan, Quantize quantize,
                        int max_tokens);
 
 // `obstacle` is why the first of the choices was not taken.

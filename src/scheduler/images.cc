@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/numbers.h"
 #include "base/text.h"
 #include "sluice/error.h"
 
@@ -11,7 +10,7 @@ namespace {
 
 // Below kNoToken and kPendingToken.
 Token image_token(const Image& image, int index) {
-  return -3 - static_cast<Token>(mix_bits(image.hash() + mix_bits(index)) >> 34);
+  return -3 - static_cast<Token>(image.digest()[index % image.digest().size()] >> 2);
 }
 
 // Text goes on from one past the image's greatest position.
@@ -39,7 +38,7 @@ SequenceImages::SequenceImages(const VisionSpec& spec, std::span<const PromptIma
                                 offset, ", after any earlier image and within the prompt"));
     }
     images_.push_back({.image = image,
-                       .key = image.hash() ^ mix_bits(salt),
+                       .key = sha256(image.digest(), std::as_bytes(std::span(&salt, 1))),
                        .placeholder = prompt[offset],
                        .offset = offset,
                        .rows = rows,

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/sha256.h"
 #include "sluice/image.h"
 #include "spec/step.h"
 #include "spec/vision_spec.h"
@@ -16,7 +17,7 @@ struct SequenceImage {
   int end() const { return offset + rows * cols; }
 
   Image image;
-  uint64_t key = 0;  // of the pixels and the request's salt
+  Digest key = {};  // of the pixels and the request's salt
   Token placeholder = 0;
   int offset = 0;
   int rows = 0;  // of tokens

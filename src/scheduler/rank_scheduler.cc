@@ -149,6 +149,7 @@ void RankScheduler::admit_waiting(std::vector<PageCopy>& page_copies) {
     if (sequence.awaits_mask()) continue;
     const PrefixCache::Match match = cache_.find(sequence.key(), sequence.first_output());
     if (waits_for_shared_prefix(sequence, match.resumable) ||
+        (disk_ && disk_->is_fetching(sequence, sequence.first_output(), match)) ||
         ready_rows(sequence, match.resumable) == 0) {
       ++passed_over;
       continue;
@@ -274,6 +275,7 @@ void RankScheduler::complete() {
     const int rows = failed ? 0 : scheduled.kept_rows();
     totals_.computed_tokens += scheduled.rows;
     if (!failed) cache_.advance(sequence, rows);
+    if (disk_) save_branch_points(sequence, rows);
     sequence.images.release_before(sequence.computed);
     sequence.lost_steps.note_computed(sequence.computed);
     drafter_.roll_back(scheduled, rows);
@@ -295,9 +297,18 @@ void RankScheduler::complete() {
   new_snapshots_.clear();
 }
 
+// The likely ones among the latest `rows`.
+void RankScheduler::save_branch_points(const Sequence& sequence, int rows) {
+  for (const auto [length, likely] : sequence.branch_points) {
+    if (likely && length > sequence.computed - rows && length <= sequence.computed)
+      disk_->save_later(sequence, length);
+  }
+}
+
 void RankScheduler::free_finished() {
   running_.remove_if([&](Sequence* sequence) {
     if (!sequence->settle()) return false;
+    if (disk_) disk_->save_later(*sequence, sequence->computed);
     if (sequence->is_allocated()) cache_.free(*sequence);
     --*sequence->running_siblings;
     return true;
@@ -315,6 +326,7 @@ void RankScheduler::drop_caches() {
   batch_.clear();
   wanted_images_.clear();
   new_snapshots_.clear();
+  if (disk_) disk_->drop();
   cache_ = PrefixCache(limits_);
 }
 
@@ -330,6 +342,7 @@ void RankScheduler::add_stats_to(EngineStats& stats) const {
   stats.computed_tokens += totals_.computed_tokens;
   stats.prompt_tokens += totals_.prompt_tokens;
   stats.cached_tokens += totals_.cached_tokens;
+  stats.restored_tokens += disk_ ? disk_->restored_tokens() : 0;
   stats.preemptions += totals_.preemptions;
   stats.pages += limits_.kv_pages;
   stats.used_pages += use.used_pages;

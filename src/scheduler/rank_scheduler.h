@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/disk_tier.h"
 #include "scheduler/drafter.h"
 
 namespace sluice {
@@ -20,6 +21,11 @@ class RankScheduler {
   explicit RankScheduler(const Limits& limits);
   RankScheduler(const RankScheduler&) = delete;
   RankScheduler& operator=(const RankScheduler&) = delete;
+
+  void use_disk(const DiskTier::Shared& shared, int group) {
+    disk_ = std::make_unique<DiskTier>(shared, group, limits_, cache_);
+  }
+  DiskTier* disk() { return disk_.get(); }
 
   void add(Sequence& sequence);
   // Roughly what the sequence would cost here, in tokens of prefill.
@@ -68,12 +74,14 @@ class RankScheduler {
   void note_start(Sequence& sequence, const PrefixCache::Match& match);
   void schedule_prompts(int budget, int paced_rows);
   int ready_rows(Sequence& sequence, int position);
+  void save_branch_points(const Sequence& sequence, int rows);
   int give_rows(Sequence& sequence, int limit);
   void append_to_step(const ScheduledSequence& scheduled, Step& step);
 
   Limits limits_;
   PrefixCache cache_;
   Drafter drafter_{limits_, cache_};
+  std::unique_ptr<DiskTier> disk_;
   Queue waiting_;
   Queue running_;                           // in order of admission
   const Sequence* lacked_pages_ = nullptr;  // to be admitted to the latest step

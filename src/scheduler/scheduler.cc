@@ -114,6 +114,17 @@ std::vector<SequenceImage*> Scheduler::take_wanted_images() {
   return images;
 }
 
+void Scheduler::use_disk(const DiskTier::Shared& shared) {
+  for (int group = 0; RankScheduler & rank : ranks_) rank.use_disk(shared, group++);
+}
+
+bool Scheduler::work_on_disk(bool is_beside_steps) {
+  bool has_worked = false;
+  for (RankScheduler& rank : ranks_)
+    has_worked |= rank.disk() != nullptr && rank.disk()->work(is_beside_steps);
+  return has_worked;
+}
+
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.waiting = static_cast<int>(held_back_.size());

@@ -36,6 +36,11 @@ class Scheduler {
   // Those whose embeddings sequences are waiting for. Call it at the end of an iteration.
   std::vector<SequenceImage*> take_wanted_images();
 
+  // Gives every group's prefix cache a tier on disk.
+  void use_disk(const DiskTier::Shared& shared);
+  // Between iterations. As `DiskTier::work`.
+  bool work_on_disk(bool is_beside_steps);
+
   bool idle() const { return std::ranges::all_of(ranks_, &RankScheduler::idle); }
   const std::deque<RankScheduler>& ranks() const { return ranks_; }
   Speculator& speculator() { return speculator_; }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -144,7 +145,8 @@ struct Device {
   // Of a device that is only assumed: what NAME:MODEL may call it, and its maker's bandwidth.
   std::vector<std::string> models = {};
   int64_t bytes_per_second = 0;
-  std::string refusal = {};  // why sluice would not run on it
+  std::string refusal = {};                 // why sluice would not run on it
+  std::shared_ptr<const Device> host = {};  // the CPU beside an accelerator
 };
 
 }  // namespace sluice

@@ -21,6 +21,8 @@ inline constexpr int kDeltaWindowTokens = 8;
 // samples for output i of the step before.
 inline constexpr Token kPendingToken = -2;
 
+enum class CacheKind { kPage, kStateSlot };
+
 // Time, height and width. For text, all three are equal.
 using RotaryPosition = std::array<int32_t, 3>;
 

@@ -50,6 +50,7 @@ sluice_add_test(sluice_tests
   scheduler_ranks_test.cc
   scheduler_test.cc
   speculation_test.cc
+  sha256_test.cc
   text_test.cc
   thread_pool_test.cc
   wire_test.cc

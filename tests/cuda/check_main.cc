@@ -114,6 +114,7 @@ bool check(const std::string& command, Arguments arguments, const EngineOptions&
     const Size size = parse_size(arguments);
     const Target gpu = gpu_with(switches);
     for (const char* quantize : {"none", "w8a8"}) check_model(gpu, size, quantize, report);
+    check_model(gpu, size, "none", report, /*expert_device=*/"cpu");
   } else if (command == "serving") {
     const Target gpu = gpu_with(switches);
     check_serving(gpu, report);

@@ -51,6 +51,11 @@ TEST_P(EmulatedCuda, W8a8ModelMatchesTheCpu) {
   check_model(target_, Size::kTiny, "w8a8", expect_passed_);
 }
 
+TEST_P(EmulatedCuda, WithHostExpertsTheModelMatchesTheCpu) {
+  const emulation::OverlapCheck overlap;
+  check_model(target_, Size::kTiny, "none", expect_passed_, /*expert_device=*/"cpu");
+}
+
 TEST_P(EmulatedCuda, SpeculatesAndCachesPrefixes) {
   const emulation::OverlapCheck overlap;
   check_serving(target_, expect_passed_);

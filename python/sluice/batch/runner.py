@@ -30,7 +30,7 @@ from sluice.text.processor import TextProcessor
 
 # The options that change answers. A job may resume with other values of the rest.
 _DECISIVE_OPTIONS = (
-    *("revision", "quantize", "hf_overrides", "dispatch_dtype"),
+    *("revision", "quantize", "hf_overrides", "dispatch_dtype", "expert_device"),
     *("max_model_len", "language_model_only", "max_image_pixels"),
 )
 _TOO_BUSY = 429

@@ -27,6 +27,7 @@ WORKLOAD_FLAGS = FlagGroup(
         "repeat": (int, f"Runs, of which the median is reported. Default: {_DEFAULTS.repeat}."),
         "fixed_drafts": (int, "Draft this many tokens in every step, to time what that costs."),
         "profile": (bool, "Show each op's share of the time, and of its own limit."),
+        "predict": (bool, "Decode on one core, and predict a step's time on --threads cores."),
     },
 )
 
@@ -95,6 +96,12 @@ def _print_tables(result: dict[str, Any]) -> None:
         if profile := result.get(f"{phase}_profile"):
             print()
             _print_profile(phase, profile)
+    if predicted := result.get("decode_prediction"):
+        print(
+            f"\nDecode ran on one core. A step has {predicted['barriers_per_step']:.0f} barriers. "
+            f"On {result['threads']} cores it is predicted to take {predicted['step_ms']:.1f} ms, "
+            f"a speed-up of {predicted['speed_up']:.1f}, if memory keeps up."
+        )
 
 
 def _print_profile(phase: str, profile: dict[str, dict[str, Any]]) -> None:

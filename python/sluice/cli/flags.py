@@ -126,6 +126,13 @@ ENGINE_FLAGS = FlagGroup(
             "Draft up to this many tokens ahead: by default 4 with an MTP head, and 0 is off.",
         ),
         "language_model_only": (bool, "Leave the vision tower out, and refuse images."),
+        "cache_dir": (str, "Keep cached prefixes in this folder, across restarts."),
+        "cache_dir_size": (str, "The most that --cache-dir holds. 20GiB by default."),
+        "expert_device": (str, "Where routed experts run: cpu, same as --device, or auto."),
+        "expert_memory": (
+            str,
+            "Memory for routed experts, such as 8GiB, or all. The rest stay on disk.",
+        ),
         "ngram_table": (str, "Where Qwen4's n-gram table is kept: disk, memory or auto."),
         "max_image_pixels": (COUNT, "Scale larger images down to this many pixels, such as 1M."),
         "ep_size": (int, "Ranks in all, over which the experts are spread."),

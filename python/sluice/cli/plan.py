@@ -21,6 +21,9 @@ def plan(
     engine: EngineOptions,
 ) -> None:
     """Show what would run, why, and in how much memory. Loads no weights."""
+    if check:  # a slower tier passes only if it was asked for
+        engine.setdefault("expert_device", "auto" if "expert_memory" in engine else "same")
+        engine.setdefault("expert_memory", "all")
     result = plan_model(model, engine)
     print_result(result, _print_plan, as_json=as_json)
     if check and not (result["fits"] and result["supported"]):

@@ -41,7 +41,7 @@ _IGNORED = {
         calculate-kv-scales kv-cache-dtype-skip-layers+ enable-mamba-cache-stochastic-rounding
         mamba-cache-philox-rounds=
     """,
-    "weights and caches stay on the device": """
+    "sluice offloads with --expert-device, --expert-memory and --cache-dir": """
         swap-space= cpu-offload-gb= cpu-offload-params+ offload-backend= offload-group-size=
         offload-num-in-group= offload-prefetch-step= offload-params+ kv-offloading-size=
         kv-offloading-backend= max-num-inflight-kv-loads= max-async-kv-loads-per-step=

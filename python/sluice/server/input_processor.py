@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -58,7 +57,7 @@ class InputProcessor:
         self._vocab_size = engine.vocab_size()
         self._max_model_len = engine.max_model_len()
         self._eos_tokens = [token for token in text.eos_token_ids if token < self._vocab_size]
-        self._salt_key = secrets.token_bytes()  # so that no client can aim for another's salt
+
         self._unseeded_requests = itertools.count()
 
     def process(self, request: GenerateInput, api_key: str = "") -> EngineInputs:
@@ -71,7 +70,7 @@ class InputProcessor:
         # The server's seed makes a run repeatable, not every reply the same.
         if "seed" in sampling and "seed" not in request.sampling:
             sampling["seed"] = _hash([sampling["seed"], "request", next(self._unseeded_requests)])
-        salt = _hash([api_key, request.cache_salt], self._salt_key)
+        salt = _hash([api_key, request.cache_salt])
         if isinstance(request.source, Conversation):
             inputs = self._chat_inputs(request, request.source, sampling, salt)
         else:
@@ -289,10 +288,10 @@ def _check_total_tokens(prompts: Sequence[Sequence[int]], request: GenerateInput
     return tokens
 
 
-def _hash(values: list[object], key: bytes = b"") -> int:
+def _hash(values: list[object]) -> int:
     """64 bits."""
     data = json.dumps(values).encode()
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8, key=key).digest())
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
 def _characters(value: Any) -> int:

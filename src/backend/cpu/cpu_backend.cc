@@ -217,7 +217,7 @@ class CpuOps : public Ops {
 
 struct CpuExpertBackend : ExpertBackend {
   CpuExpertBackend(Context& shared, const Plan& plan, Transport* transport)
-      : context(shared), workspace(plan.moe.value_or(MoePlan()), transport) {}
+      : context(shared), workspace(plan, transport) {}
 
   Owned<Experts> load(const MoeSpec& spec, const MoeWeights& weights,
                       const Placement& placement) override {
@@ -235,6 +235,8 @@ struct CpuExpertBackend : ExpertBackend {
   void abandon_exchange() override {
     for (Exchange& exchange : workspace.exchanges) exchange.reset();
   }
+
+  ExpertCacheStats cache_stats() const override { return workspace.cache_stats; }
 
   Context& context;
   MoeWorkspace workspace;
@@ -315,7 +317,8 @@ Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transp
           .streams = make_stream_ops(*context),
           .measure_rates = [&shared = *context] { return measure_rates(shared); },
           .op_seconds = &context->op_seconds,
-          .exchange_log = log};
+          .exchange_log = log,
+          .pool = &context->pool};
 }
 
 }  // namespace sluice::cpu

@@ -45,19 +45,25 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
     first_matrix_[expert] = static_cast<int>(held.size());
     held.insert(held.end(), {ffn.gate, ffn.up, ffn.down});
   };
-  for (const int expert : placement.experts_of_rank[rank]) hold(expert, weights.experts[expert]);
-  if (holds_shared_) hold(spec.experts, weights.shared);
-  if (!held.empty()) {
-    matrices_ = pack(context, held);
-    batch_rows_ = gemm_block_rows(context.kernels, matrices_.front());
+  const std::vector<int>& own_experts = placement.experts_of_rank[rank];
+  if (const int slots = workspace.cached_experts; slots > 0 && slots < std::ssize(own_experts)) {
+    cache_ = std::make_unique<ExpertCache>(context, weights.experts, slots, workspace.cache_stats);
+  } else {
+    for (const int expert : own_experts) hold(expert, weights.experts[expert]);
   }
+  if (holds_shared_) hold(spec.experts, weights.shared);
+  matrices_ = pack(context, held);
+
+  std::vector<PackedMatrix> readers = matrices_;
+  if (cache_) readers.insert(readers.begin(), cache_->slot(0), cache_->slot(0) + 3);
+  if (!readers.empty()) batch_rows_ = gemm_block_rows(context.kernels, readers.front());
   size_t encoded_row = 0;
-  for (size_t index = 0; index < matrices_.size(); ++index) {
-    const PackedMatrix& reader = matrices_[index];
+  for (size_t index = 0; index < readers.size(); ++index) {
+    const PackedMatrix& reader = readers[index];
     if (index % 3 == kDown || context.kernels.needs_even_rows)
       encoded_row =
           std::max(encoded_row, context.kernels.encoded_bytes(reader.format, reader.cols));
-    const bool is_shared = holds_shared_ && index + 3 >= matrices_.size();
+    const bool is_shared = holds_shared_ && index + 3 >= readers.size();
     if (index % 3 != kDown) (is_shared ? shared_inputs_ : routed_inputs_).add_reader(reader);
   }
 
@@ -70,13 +76,14 @@ CpuExperts::CpuExperts(Context& context, const MoeSpec& spec, const MoeWeights& 
   workspace.hidden.reserve(hidden_row * batch_rows_ * context.balanced_tasks());
   workspace.results.reserve(sizeof(uint16_t) * shape_.max_tokens * spec.active_experts() *
                             shape_.hidden_size);
+  if (spec.shared_width > 0 && !holds_shared_)
+    workspace.shared_results.reserve(sizeof(float) * shape_.max_tokens * shape_.hidden_size);
 }
 
 void CpuExperts::dispatch_ffn_combine(const ForwardBatch& batch, const MoeInputs& inputs,
                                       float scale, CpuBuffer& residual) const {
   const auto& in = static_cast<const CpuBuffer&>(inputs.rows);
   const auto& routing = static_cast<const CpuRouting&>(inputs.routing);
-  const auto* shared_results = static_cast<const CpuBuffer*>(inputs.shared_results);
   const Kernels& kernels = context_.kernels;
   const int cols = shape_.hidden_size;
   // Rows that stay here pass through the wire format too, so no result depends on the placement.
@@ -102,11 +109,15 @@ void CpuExperts::dispatch_ffn_combine(const ForwardBatch& batch, const MoeInputs
                  .results = results,
                  .has_shared_expert = holds_shared_});
 
+  const std::span shared(
+      workspace_.shared_results.data<float>(),
+      inputs.shared_results != nullptr ? static_cast<size_t>(batch.rows) * cols : 0);
+  if (!shared.empty()) inputs.shared_results->read(0, shared);
   const int active_experts = shape_.moe.active_experts();
   context_.for_each_row(batch.rows, [&](int row, int) {
     const size_t pair = static_cast<size_t>(row) * active_experts;
-    if (shared_results != nullptr) {
-      std::ranges::transform(std::span(shared_results->row(row), cols),
+    if (!shared.empty()) {
+      std::ranges::transform(shared.subspan(static_cast<size_t>(row) * cols, cols),
                              results + (pair + shape_.moe.top_k) * cols, float_to_bf16);
     }
     kernels.combine(results + pair * cols, &routing.weights[pair], active_experts, cols, scale,
@@ -126,6 +137,11 @@ void CpuExperts::accept(int first_input, int count, const std::byte* rows, size_
 }
 
 void CpuExperts::compute(std::span<ExpertBatch> batches) const {
+  if (!cache_) return compute_held(batches);
+  cache_->run(batches, [&](std::span<ExpertBatch> held) { compute_held(held); });
+}
+
+void CpuExperts::compute_held(std::span<ExpertBatch> batches) const {
   // The longest first, so that threads finish together.
   std::ranges::sort(batches, {}, [](const ExpertBatch& batch) {
     return std::pair(-std::ssize(batch.rows), batch.expert);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/encoded_rows.h"
+#include "backend/cpu/expert_cache.h"
 #include "backend/cpu/router.h"
 #include "moe/exchange.h"
 
@@ -12,18 +13,24 @@ namespace sluice::cpu {
 
 // What `dispatch_ffn_combine` works with, which all layers share.
 struct MoeWorkspace {
-  MoeWorkspace(MoePlan planned, Transport* ranks) : plan(std::move(planned)), transport(ranks) {}
+  MoeWorkspace(const Plan& planned, Transport* ranks)
+      : plan(planned.moe.value_or(MoePlan())),
+        cached_experts(planned.offload.cached_experts),
+        transport(ranks) {}
 
   Exchange& exchange_for(const ExchangeShape& shape);
 
   const MoePlan plan;
+  const int cached_experts;
+  ExpertCacheStats cache_stats;
   Transport* const transport;  // null for a rank on its own
   ExchangeLog log;
   std::deque<Exchange> exchanges;  // one for each shape of layer
   Block wire;                      // this rank's tokens, in the wire format
   Block routed_inputs;             // its own and its remote tokens', encoded from the wire format
-  Block hidden;   // FP32 [batches, rows, widest expert], only when threads share batches
-  Block results;  // BF16 [tokens, active_experts, hidden size]
+  Block hidden;          // FP32 [batches, rows, widest expert], only when threads share batches
+  Block results;         // BF16 [tokens, active_experts, hidden size]
+  Block shared_results;  // FP32 [tokens, hidden size], where that expert runs elsewhere
 };
 
 // The experts of one layer that this rank holds, and the shared one.
@@ -42,6 +49,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
   void compute(std::span<ExpertBatch> batches) const override;
 
   void accept_row(const std::byte* wire, int input, int thread) const;
+  void compute_held(std::span<ExpertBatch> batches) const;
   void compute_whole(std::span<const ExpertBatch> batches) const;
   void compute_in_parts(std::span<const ExpertBatch> batches) const;
   void find_inputs(const ExpertBatch& batch, const PackedMatrix& reader, std::byte* scratch,
@@ -54,6 +62,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
 
   size_t hidden_floats() const { return static_cast<size_t>(batch_rows_) * widest_; }
   const PackedMatrix& matrix(int expert, int index) const {
+    if (cache_ && expert < shape_.moe.experts) return cache_->matrices(expert)[index];
     return matrices_[first_matrix_[expert] + index];
   }
 
@@ -64,6 +73,7 @@ class CpuExperts final : public Experts, private ExpertWorker {
   std::vector<int> owners_;
   std::vector<PackedMatrix> matrices_;  // gate, up and down of each expert held
   std::vector<int> first_matrix_;       // of each expert, if held
+  std::unique_ptr<ExpertCache> cache_;  // in their place, if not all routed experts fit
   bool holds_shared_;
   int widest_;
   int rotation_;  // of every routed gate and up, so a token is rotated before it is sent

@@ -220,15 +220,29 @@ void gather(const Kernels& kernels, DType format, const std::byte* span, int lan
 
 }  // namespace
 
-std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights) {
+std::vector<PackedMatrix> allocate_matrices(Context& context, std::span<const Weight> weights) {
   std::vector<PackedMatrix> matrices;
-  matrices.reserve(weights.size());  // the strips point into it
+  matrices.reserve(weights.size());
+  for (const Weight& weight : weights) matrices.push_back(allocate(context, weight));
+  return matrices;
+}
+
+std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights) {
+  std::vector<PackedMatrix> matrices = allocate_matrices(context, weights);
+  std::vector<Packing> packings;
+  packings.reserve(weights.size());
+  for (size_t index = 0; index < weights.size(); ++index)
+    packings.push_back({&weights[index], &matrices[index]});
+  pack_into(context, packings);
+  return matrices;
+}
+
+void pack_into(Context& context, std::span<const Packing> packings) {
   const int nodes = std::max(1, context.pool.nodes());
   std::vector<std::vector<Strip>> strips(nodes);
-  for (const Weight& weight : weights) {
-    const PackedMatrix& matrix = matrices.emplace_back(allocate(context, weight));
+  for (const auto [weight, matrix] : packings) {
     for (int node = 0; node < nodes; ++node)
-      add_strips(context, weight, matrix, Span(matrix.panels, nodes, node), strips[node]);
+      add_strips(context, *weight, *matrix, Span(matrix->panels, nodes, node), strips[node]);
   }
   // Threads take long runs of strips, so that they do not wait on each other's page faults.
   const int runs = ceil_div(context.balanced_tasks(), nodes);
@@ -238,7 +252,6 @@ std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights
     for (int index = run.begin; index < run.end; ++index)
       pack_strip(context.kernels, own[index], context.scratch<float>(thread));
   });
-  return matrices;
 }
 
 void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, float scale,

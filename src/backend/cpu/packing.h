@@ -11,6 +11,14 @@ namespace sluice::cpu {
 // another.
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights);
 
+// The same in two steps. A matrix takes any weight of the shape and format that it was made for.
+std::vector<PackedMatrix> allocate_matrices(Context& context, std::span<const Weight> weights);
+struct Packing {
+  const Weight* weight;
+  const PackedMatrix* matrix;
+};
+void pack_into(Context& context, std::span<const Packing> packings);
+
 // One row of a packed matrix, dequantised, not rotated, and times `scale`.
 void unpack_row(const Kernels& kernels, const PackedMatrix& matrix, int row, float scale,
                 float* out);

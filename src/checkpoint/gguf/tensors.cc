@@ -124,6 +124,7 @@ Weight Tensors::take(const std::string& name, const Shape& shape, Role role) {
   Weight weight;
   weight.name = name;
   weight.role = role;
+  weight.files_version = files_version_;
   weight.rows = static_cast<int>(rows);
   weight.cols = static_cast<int>(shape.back());
   weight.stored = weight.format = type.dtype;

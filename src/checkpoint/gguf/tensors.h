@@ -25,6 +25,7 @@ class Tensors : public TensorProvider {
   const StoredTensor* take_if_present(const std::string& name);
 
   const File& file_;
+  uint64_t files_version_ = version_of_files(file_.tensors);
   std::set<std::string> taken_;
 };
 

@@ -37,8 +37,8 @@ enum class Size { kTiny, kFull };
 void check_ops(const Target& target, const std::string& filter, const Report& report);
 
 // A hybrid MoE model against the CPU back end, and against itself on a second run.
-void check_model(const Target& target, Size size, const std::string& quantize,
-                 const Report& report);
+void check_model(const Target& target, Size size, const std::string& quantize, const Report& report,
+                 const std::string& expert_device = "same");
 
 // The engine core with drafts and the prefix cache, against the CPU.
 void check_serving(const Target& target, const Report& report);

@@ -20,10 +20,10 @@ bool same_bits(const Phase& a, const Phase& b) {
 
 }  // namespace
 
-void check_model(const Target& target, Size size, const std::string& quantize,
-                 const Report& report) {
+void check_model(const Target& target, Size size, const std::string& quantize, const Report& report,
+                 const std::string& expert_device) {
   const Checkpoint checkpoint = scenario_checkpoint(size);
-  Scenario scenario(target, checkpoint, size, quantize);
+  Scenario scenario(target, checkpoint, size, quantize, expert_device);
   const std::vector<Phase> first = scenario.run();
   const std::vector<Phase> second = scenario.run();
   Target cpu = real_target("cpu");
@@ -33,7 +33,8 @@ void check_model(const Target& target, Size size, const std::string& quantize,
 
   const bool int8 = quantize == "w8a8";
   for (size_t i = 0; i < expected.size(); ++i) {
-    const std::string name = concat(int8 ? "w8a8 " : "bf16 ", expected[i].name);
+    const std::string name = concat(int8 ? "w8a8 " : "bf16 ", expected[i].name,
+                                    expert_device == "cpu" ? ", experts on the CPU" : "");
     const Distance found = distance(first[i], expected[i]);
     report({name, found.within(int8 ? kW8a8Limit : kBf16Limit), describe(found)});
     const bool repeats = same_bits(first[i], second[i]);

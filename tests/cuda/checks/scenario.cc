@@ -80,15 +80,16 @@ Checkpoint scenario_checkpoint(Size size) {
 }
 
 Scenario::Scenario(const Target& target, Checkpoint checkpoint, Size size,
-                   const std::string& quantize)
+                   const std::string& quantize, const std::string& expert_device)
     : size_(size), vocabulary_(checkpoint.spec.vocab_size) {
   const Limits limits = limits_of(size);
   EngineOptions options;
   options.quantize = quantize;
+  options.expert_device = expert_device;
   options.max_model_len = limits.max_model_len;
-  Plan plan = make_plan(checkpoint, target.device, options);
+  Plan plan = make_plan(checkpoint, with_host(target.device), options);
   plan.limits = limits;
-  backend_ = target.make_backend(plan);
+  backend_ = make_backends(plan, target.make_backend);
   decoder_ = std::make_unique<Decoder>(backend_, checkpoint, plan);
 
   pages_.resize(limits.max_sequences);

@@ -22,7 +22,8 @@ struct Phase {
 // The model, loaded on a device.
 class Scenario {
  public:
-  Scenario(const Target& target, Checkpoint checkpoint, Size size, const std::string& quantize);
+  Scenario(const Target& target, Checkpoint checkpoint, Size size, const std::string& quantize,
+           const std::string& expert_device = "same");
 
   // Each run starts its sequences afresh, on the pages and slots that the last one left.
   std::vector<Phase> run();
