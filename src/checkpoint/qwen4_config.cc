@@ -31,14 +31,16 @@ IndexerSpec read_indexer(const Fields& config, const ModelSpec& model) {
 }
 
 PleSpec read_ple(const Fields& config, int hidden_size) {
-  const std::vector<int> eos = config.indices("eos_token_id");
+  // A GGUF file names the one that n-grams stop at.
+  const std::vector<int> eos =
+      config.indices(config.has("ple_eos_token_id") ? "ple_eos_token_id" : "eos_token_id");
   if (eos.empty()) config.refuse("eos_token_id", "n-gram embeddings need it");
   const PleSpec spec = {
       .ngram_size = config.integer("ngram_size", 2, kMaxNgramSize, 3),
       .heads_per_ngram = config.integer("heads_per_ngram", 1, 64, 8),
       .embed_dim = config.integer("ple_embed_dim", 1, 1 << 16, hidden_size),
       .conv_width = config.integer("ple_conv_kernel_size", 1, kMaxConvWidth, 4),
-      .eos_token = config.integer("ple_eos_token_id", 0, INT32_MAX, eos.front()),
+      .eos_token = eos.front(),
       .min_head_rows = config.integer("ngram_vocab_size_base", 1, 1 << 30, 20'000'000),
       .row_multiple = config.integer("make_ngram_vocab_size_divisible_by", 1, INT32_MAX, 128),
       .shards = config.integer("split_ngram_parts", 1, 1 << 12, 512),

@@ -14,6 +14,7 @@
 #include "base/numbers.h"
 #include "base/text.h"
 #include "checkpoint/json_file.h"
+#include "checkpoint/read_ahead.h"
 #include "sluice/error.h"
 
 namespace sluice {
@@ -175,7 +176,12 @@ Shard::Shard(fs::path path)
     version_ = mix_bits(version_ + field);
 }
 
-Shard::~Shard() { close(descriptor_); }
+Shard::~Shard() {
+  close(descriptor_);
+  if (direct_descriptor_ < 0) return;
+  read_ahead_->forget(direct_descriptor_);
+  close(direct_descriptor_);
+}
 
 int64_t Shard::size() const {
   struct stat status = {};
@@ -184,6 +190,7 @@ int64_t Shard::size() const {
 }
 
 void Shard::read(int64_t offset, int64_t bytes, void* out) const {
+  if (direct_descriptor_ >= 0 && read_ahead_->copy(direct_descriptor_, offset, bytes, out)) return;
   for (int64_t done = 0; done < bytes;) {
     const ssize_t got =
         pread(descriptor_, static_cast<char*>(out) + done, bytes - done, offset + done);
@@ -197,9 +204,18 @@ void Shard::read(int64_t offset, int64_t bytes, void* out) const {
   }
 }
 
-// Linux reads no more for one call than its read-ahead, which is this much by default.
 void Shard::prefetch(int64_t offset, int64_t bytes) const {
+  // Linux reads no more for one piece of advice than its read-ahead, which is this by default.
   constexpr int64_t kPieceBytes = 128 << 10;
+  if (bytes > kPieceBytes && bytes <= ReadAhead::kRingBytes / 4) {
+    std::call_once(direct_once_, [&] {
+      read_ahead_ = ReadAhead::shared();
+      // By the descriptor, since the name may now be another file's.
+      direct_descriptor_ =
+          open(concat("/proc/self/fd/", descriptor_).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
+    });
+    if (direct_descriptor_ >= 0) return read_ahead_->start(direct_descriptor_, offset, bytes);
+  }
   for (int64_t done = 0; done < bytes; done += kPieceBytes)
     posix_fadvise(descriptor_, offset + done, std::min(kPieceBytes, bytes - done),
                   POSIX_FADV_WILLNEED);

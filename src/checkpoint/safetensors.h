@@ -1,13 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
 namespace sluice {
+
+class ReadAhead;
 
 // An open file. Reads copy, rather than map, so that the file never adds to resident memory.
 class Shard {
@@ -31,6 +35,10 @@ class Shard {
   std::filesystem::path path_;
   int descriptor_;
   uint64_t version_ = 0;
+  // Set by the first large prefetch, if the file system takes O_DIRECT.
+  mutable std::once_flag direct_once_;
+  mutable std::shared_ptr<ReadAhead> read_ahead_;
+  mutable std::atomic<int> direct_descriptor_ = -1;
 };
 
 struct StoredTensor {

@@ -12,7 +12,7 @@
 namespace sluice {
 namespace {
 
-// The program, and the page cache that reads pass through.
+// The program, and the ring that reads pass through.
 constexpr int64_t kOffloadMarginBytes = 512 << 20;
 
 bool asks_for_a_size(const EngineOptions& options) {

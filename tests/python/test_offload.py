@@ -60,6 +60,12 @@ def test_stored_formats_and_families_too(make_model, tmp_path):
         assert results(model, expert_memory=memory_for(model, 0.5)) == results(model)
 
 
+def test_experts_that_are_large_enough_to_be_read_ahead(make_model):
+    config = tiny_config(num_hidden_layers=1, layer_types=["full_attention"], moe_intermediate_size=403)
+    model = make_model(config, Layout(stacked=True))
+    assert results(model, expert_memory=memory_for(model, 0.2)) == results(model)
+
+
 def test_a_chunk_reads_no_expert_twice_and_the_most_used_stay(model):
     with LLM(model, expert_memory=memory_for(model, 0.6), threads=3) as llm:
         stats = llm._engine.stats

@@ -6,11 +6,13 @@
 #include <numeric>
 #include <utility>
 
+#include "checkpoint/read_ahead.h"
+
 namespace sluice::cpu {
 namespace {
 
-constexpr int64_t kWaveBytes = 32 << 20;
-constexpr size_t kWavesAhead = 2;
+constexpr int64_t kWaveBytes = 16 << 20;
+constexpr int64_t kBytesAhead = ReadAhead::kRingBytes * 3 / 4;
 // A use counts half once the layer has had this many more rows for each of its experts.
 constexpr float kHalfLifeRows = 8;
 
@@ -27,8 +29,10 @@ ExpertCache::ExpertCache(Context& context, std::vector<FfnWeights> experts, int 
       expert_of_slot_(slots, kNone),
       uses_(experts_.size()) {
   const FfnWeights& first = experts_.front();
-  wave_size_ = std::clamp<int64_t>(kWaveBytes / (3 * first.gate.bytes(first.gate.stored)), 1,
-                                   ceil_div(slots, 4));
+  int64_t bytes = 0;
+  for (const auto part : kFfnParts) bytes += (first.*part).bytes((first.*part).stored);
+  wave_size_ = std::clamp<int64_t>(kWaveBytes / bytes, 1, ceil_div(slots, 4));
+  waves_ahead_ = std::max<size_t>(1, kBytesAhead / bytes / wave_size_);
   std::vector<Weight> shapes;
   for (int slot = 0; slot < slots; ++slot)
     shapes.insert(shapes.end(), {first.gate, first.up, first.down});
@@ -46,11 +50,11 @@ void ExpertCache::run(std::span<ExpertBatch> batches,
     if (end != batches.begin()) compute({batches.begin(), end});
     batches = {end, batches.end()};
   };
-  for (size_t index = 0; index < kWavesAhead; ++index) prefetch(wave(index));
+  for (size_t index = 0; index < waves_ahead_; ++index) prefetch(wave(index));
   compute_while([&](int expert) { return holds(expert); });
   for (size_t index = 0; !batches.empty(); ++index) {
     load(wave(index));
-    prefetch(wave(index + kWavesAhead));
+    prefetch(wave(index + waves_ahead_));
     compute_while([&](int expert) { return holds(expert); });
   }
 }
@@ -79,11 +83,12 @@ std::span<const int> ExpertCache::wave(size_t index) const {
 }
 
 void ExpertCache::prefetch(std::span<const int> experts) const {
-  context_.pool.run(static_cast<int>(experts.size() * kFfnParts.size()), [&](int task, int) {
-    const Weight& weight =
-        experts_[experts[task % experts.size()]].*kFfnParts[task / experts.size()];
-    weight.source->prefetch(0, weight.rows);
-  });
+  for (const int expert : experts) {
+    for (const auto part : kFfnParts) {
+      const Weight& weight = experts_[expert].*part;
+      weight.source->prefetch(0, weight.rows);
+    }
+  }
 }
 
 void ExpertCache::load(std::span<const int> experts) {

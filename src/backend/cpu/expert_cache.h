@@ -39,7 +39,8 @@ class ExpertCache {
   Context& context_;
   std::vector<FfnWeights> experts_;
   ExpertCacheStats& stats_;
-  size_t wave_size_;
+  size_t wave_size_;  // experts that are packed together
+  size_t waves_ahead_;
   std::vector<PackedMatrix> matrices_;
   std::vector<int> slot_of_expert_;
   std::vector<int> expert_of_slot_;
