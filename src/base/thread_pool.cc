@@ -92,6 +92,7 @@ void ThreadPool::run(int count, Task task, bool helps) {
 }
 
 void ThreadPool::run_simulated(int count, Task task) const {
+  const Clock::time_point job_start = Clock::now();
   std::vector<double> busy(size());
   for (int index = 0; index < count; ++index) {
     const Clock::time_point start = Clock::now();
@@ -102,6 +103,7 @@ void ThreadPool::run_simulated(int count, Task task) const {
   }
   simulated_->parallel_seconds += std::ranges::max(busy);
   ++simulated_->barriers;
+  simulated_->seconds += seconds_since(job_start);
 }
 
 // The caller is not ours to pin. The kernel moves it to the core that the workers leave free.

@@ -15,6 +15,7 @@ namespace sluice {
 // What some jobs' tasks took one after another, and what they would take side by side.
 struct JobTimes {
   int64_t barriers = 0;
+  double seconds = 0;  // with the work of timing them
   double task_seconds = 0;
   double parallel_seconds = 0;
 };

@@ -299,16 +299,16 @@ double barrier_seconds() {
 
 // It supposes that each core would keep the memory bandwidth that one has alone.
 Json prediction_of(const Measurement& measurement) {
-  const auto [barriers, task_seconds, parallel_seconds] = measurement.jobs;
+  const auto [barriers, job_seconds, task_seconds, parallel_seconds] = measurement.jobs;
   const auto steps = static_cast<double>(measurement.work.steps);
   const double barrier = barrier_seconds();
-  const double seconds = measurement.seconds - task_seconds + parallel_seconds +
-                         static_cast<double>(barriers) * barrier;
+  const double serial = measurement.seconds - job_seconds;
+  const double seconds = serial + parallel_seconds + static_cast<double>(barriers) * barrier;
   return {{"barriers_per_step", static_cast<double>(barriers) / steps},
           {"barrier_us", 1e6 * barrier},
-          {"serial_ms", 1e3 * (measurement.seconds - task_seconds) / steps},
+          {"serial_ms", 1e3 * serial / steps},
           {"step_ms", 1e3 * seconds / steps},
-          {"speed_up", measurement.seconds / seconds}};
+          {"speed_up", (serial + task_seconds) / seconds}};
 }
 
 class Reporter {

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "checkpoint/gguf/ggml_types.h"
+#include "checkpoint/read_ahead.h"
 #include "plan/ranks.h"
 #include "plan/sizing.h"
 #include "plan/stored_sizes.h"
@@ -12,8 +13,8 @@
 namespace sluice {
 namespace {
 
-// The program, and the ring that reads pass through.
-constexpr int64_t kOffloadMarginBytes = 512 << 20;
+// For the program and its tokenizer.
+constexpr int64_t kOffloadMarginBytes = 320 << 20;
 
 bool asks_for_a_size(const EngineOptions& options) {
   return options.expert_memory.value_or("all") != "all";
@@ -124,6 +125,7 @@ void OffloadPlanner::finish() {
   if (tier_.on_cpu)
     offload.host_bytes = int64_t{plan_.limits.max_batched_tokens} * spec_.hidden_size *
                          (20 + 2 * spec_.moe.active_experts());
+  if (tier_.on_cpu && offload.cached_experts > 0) offload.host_bytes += ReadAhead::kRingBytes;
   const int64_t room = room_for_experts();
   if (offload.cached_experts > 0 && !asks_for_a_size(options_)) {
     const auto cached = static_cast<int>(

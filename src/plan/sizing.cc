@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "base/text.h"
+#include "checkpoint/read_ahead.h"
 #include "plan/stored_sizes.h"
 #include "sluice/error.h"
 #include "spec/step.h"
@@ -101,6 +102,8 @@ class Sizer {
     plan_.memory.weight_bytes = stored_weight_bytes(checkpoint_, plan_);
     plan_.memory.exchange_bytes = exchange_bytes(spec_, plan_);
     plan_.memory.activation_bytes = activation_bytes(spec_, plan_);
+    if (plan_.offload.cached_experts > 0 && !plan_.offload.on_cpu)
+      plan_.memory.activation_bytes += ReadAhead::kRingBytes;
     if (plan_.disk_cache_bytes > 0 && plan_.device.profile.uses_host_memory) {
       plan_.memory.activation_bytes +=
           (kDiskQueueBytes + 2 * (slot_bytes_ + page_bytes_) * plan_.tp_size) /

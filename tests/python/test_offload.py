@@ -61,7 +61,9 @@ def test_stored_formats_and_families_too(make_model, tmp_path):
 
 
 def test_experts_that_are_large_enough_to_be_read_ahead(make_model):
-    config = tiny_config(num_hidden_layers=1, layer_types=["full_attention"], moe_intermediate_size=403)
+    config = tiny_config(
+        num_hidden_layers=1, layer_types=["full_attention"], moe_intermediate_size=403
+    )
     model = make_model(config, Layout(stacked=True))
     assert results(model, expert_memory=memory_for(model, 0.2)) == results(model)
 

@@ -48,8 +48,10 @@ void CpuLinear::apply(const float* in, int rows, Epilogue epilogue, float scale,
   const int blocks = ceil_div(rows, block_rows_);
   const int nodes = context_.pool.nodes();
   constexpr int kWidestStrip = 1024;  // so that no task is long enough to look like a stall
-  const int strips = std::clamp(ceil_div(context_.balanced_tasks(), nodes),
-                                ceil_div(node_panels_, kWidestStrip), node_panels_);
+  // A row or two are bound by memory, which is read faster in long runs.
+  const int tasks = context_.balanced_tasks() / (rows <= 2 && context_.pool.size() > 1 ? 4 : 1);
+  const int strips =
+      std::clamp(ceil_div(tasks, nodes), ceil_div(node_panels_, kWidestStrip), node_panels_);
   context_.pool.run(nodes * strips * blocks, [&](int task, int) {
     const Span block(rows, blocks, task % blocks);
     Span strip(node_panels_, strips, task / blocks % strips);

@@ -79,7 +79,13 @@ void q5(Block block, Codes codes, float* scales) {
   if (kHasMin) scales[1] = -f16_at(block + 2);
   const uint8_t* fifth_bits = block + (kHasMin ? 4 : 2);
   set_low_bits<4, 16, 32>(fifth_bits + 4, codes);
-  for (int i = 0; i < 32; ++i) codes[i] += field<1>(fifth_bits, i) << 4;
+  for (int i = 0; i < 32; i += 8) {
+    // Bit n goes to byte n, where a carry takes it to the top.
+    const uint64_t spread = fifth_bits[i / 8] * 0x0101010101010101U & 0x8040201008040201U;
+    const uint64_t eight =
+        read_at<uint64_t>(codes + i) | ((spread + 0x7F7F7F7F7F7F7F7FU) >> 3 & 0x1010101010101010U);
+    std::memcpy(codes + i, &eight, sizeof(eight));
+  }
 }
 
 // d 2, codes 32.
