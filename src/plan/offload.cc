@@ -41,8 +41,10 @@ void check_same_layout(const Weight& one, const Weight& other) {
 std::vector<ExpertTier> expert_tiers(const ModelSpec& spec, const Device& device,
                                      const EngineOptions& options) {
   const std::string& place = options.expert_device;
-  if (place != "auto" && place != "cpu" && place != "same")
-    throw PlanError(concat("expert_device is \"", place, "\"; it must be auto, cpu or same"));
+  if (place != "auto" && place != kHostDevice && place != "same") {
+    throw PlanError(
+        concat("expert_device is \"", place, "\"; it must be auto, ", kHostDevice, " or same"));
+  }
   const bool on_disk = asks_for_a_size(options);
   if (on_disk && parse_bytes(options.expert_memory.value_or("")).value_or(0) <= 0) {
     throw PlanError(concat("expert_memory is \"", options.expert_memory.value_or(""),
@@ -53,7 +55,7 @@ std::vector<ExpertTier> expert_tiers(const ModelSpec& spec, const Device& device
   const bool is_cpu = device.profile.uses_host_memory;
   const bool has_cpu =
       device.host && place != "same" && plan_ranks(spec, device, options).ranks == 1;
-  const bool on_cpu = !is_cpu && (place == "cpu" || on_disk);
+  const bool on_cpu = !is_cpu && (place == kHostDevice || on_disk);
   if (on_cpu && !has_cpu) {
     throw PlanError(place == "same"
                         ? "expert_memory is for experts on the CPU, but expert_device is same"
@@ -148,7 +150,7 @@ void OffloadPlanner::finish() {
 void OffloadPlanner::explain() {
   Reasons& reasons = plan_.reasons;
   if (tier_.on_cpu) {
-    reasons["experts.device"] = options_.expert_device == "cpu" || asks_for_a_size(options_)
+    reasons["experts.device"] = options_.expert_device == kHostDevice || asks_for_a_size(options_)
                                     ? "as requested"
                                     : "the model does not fit on " + plan_.device.profile.name;
     reasons["experts.host_bytes"] = "on the host, beside the device's memory below";

@@ -184,7 +184,7 @@ void plan_precision(const Checkpoint& checkpoint, Quantize quantize, Plan& plan)
         !device.takes(DType::kW4a8)) {
       throw PlanError(concat("quantize is w4a8, but ", device.name,
                              " has no 4-bit kernels; use --quantize w8a8 or ", device.fallback,
-                             ", or add --expert-device cpu"));
+                             ", or add --expert-device ", kHostDevice));
     }
     if (checkpoint.spec.count(FeedForward::kMoe) == 0) {
       plan.warnings.emplace_back("the model has no routed experts, so w4a8 is the same as w8a8");

@@ -11,7 +11,7 @@ void check_ops(const ModelSpec& spec, const DeviceProfile& device) {
   std::erase_if(lacking, [&](std::string_view op) { return device.optional_ops.contains(op); });
   if (lacking.empty()) return;
   throw PlanError(concat(spec.type, " needs ops that ", device.name, " lacks: ", join(lacking),
-                         "; it runs with --device cpu"));
+                         "; it runs with --device ", kHostDevice));
 }
 
 void check_sizes(const ModelSpec& spec, const DeviceProfile& device) {

@@ -15,6 +15,8 @@
 
 namespace sluice {
 
+inline constexpr std::string_view kHostDevice = "cpu";
+
 inline constexpr int kAnySize = INT32_MAX;
 
 // How a kind of device moves tokens between ranks. Every device carries BF16 rows in both modes.

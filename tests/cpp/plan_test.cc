@@ -19,7 +19,11 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 
 class Planner : public testing::Test {
  protected:
-  Planner() { options_.num_speculative_tokens = 0; }
+  Planner() {
+    options_.num_speculative_tokens = 0;
+    options_.expert_device = "same";
+    options_.expert_memory = "all";
+  }
 
   Plan plan_with(int64_t available_bytes) {
     device_.available_bytes = available_bytes;

@@ -130,9 +130,8 @@ def test_the_35b_needs_a_small_gpu_with_its_experts_on_the_cpu(published):
 
 def test_the_plan_moves_the_experts_only_if_the_model_does_not_fit(published):
     def experts_with(**options):
-        return plan_model(published, {"device": "cuda:h100", "quantize": "w8a8"} | options)[
-            "experts"
-        ]
+        on_a_gpu = {"device": "cuda:h100", "quantize": "w8a8"}
+        return plan_model(published, on_a_gpu | options)["experts"]
 
     assert experts_with()["device"] == "cuda"
     assert experts_with(device_memory="12GiB")["device"] == "cpu"

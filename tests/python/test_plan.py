@@ -86,7 +86,8 @@ def test_too_big_for_memory(tmp_path):
 @pytest.mark.parametrize("name", ["35B-A3B", "122B-A10B", "397B-A17B"])
 def test_large_published_configs_on_any_number_of_ranks(test_data, tmp_path, name):
     shutil.copy(test_data / f"published/configs/Qwen3.5-{name}.json", tmp_path / "config.json")
-    one, several = (plan_of(tmp_path, ep_size=ranks, num_speculative_tokens=0) for ranks in (1, 7))
+    options = {"num_speculative_tokens": 0, "expert_memory": "all"}
+    one, several = (plan_of(tmp_path, ep_size=ranks, **options) for ranks in (1, 7))
     named = float(name.partition("B")[0]) * 1e9
     assert one["memory"]["weight_bytes"] == pytest.approx(2 * named, rel=0.02)
     [experts] = (module["bytes"] for module in one["modules"] if module["role"] == "experts")

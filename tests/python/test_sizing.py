@@ -77,7 +77,7 @@ def test_every_piece_of_advice_leads_to_a_plan_that_fits(tmp_path):
 
 
 def test_the_ranks_that_are_advised_are_the_fewest(folder):
-    options = {"device": "cuda:h100", "device_memory": "6GiB"}
+    options = {"device": "cuda:h100", "device_memory": "6GiB", "expert_device": "same"}
     advice = re.findall(r"--(\w\w)-size (\d+)", plan_model(folder, options)["warnings"][-1])
     assert [kind for kind, _ in advice] == ["tp", "ep"]
     for kind, ranks in advice:
