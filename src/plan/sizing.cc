@@ -22,9 +22,10 @@ constexpr int kSnapshotsPerSequence = 4;
 constexpr int kMaxSnapshots = 2048;
 constexpr int kMaxDraftingSequences = 16;
 constexpr int64_t kMaxCachedPages = 1 << 18;
-// With experts on disk: each step of a prompt reads them all, and states take memory from them.
-constexpr int kBatchedTokensFromDisk = 2048;
-constexpr int kSequencesBesideDisk = 4;
+// Each step of a prompt reads all experts that are on disk. Beside experts on the CPU, longer steps
+// would only take the device's memory.
+constexpr int kOffloadedBatchedTokens = 2048;
+constexpr int kSequencesBesideDisk = 4;        // their states take memory from the experts
 constexpr int kShortestContext = 256;          // a default context is not cut below this to fit
 constexpr int64_t kHeadroomBytes = 256 << 20;  // the program, its tokenizer and loading buffers
 constexpr int64_t kWorkerBytes = 64 << 20;     // the same for each further rank, with no tokenizer
@@ -134,17 +135,16 @@ class Sizer {
     limits_.max_sequences = checked(
         "max_num_seqs", options_.max_num_seqs,
         shares_with_experts() ? kSequencesBesideDisk : device.default_sequences, kMaxSequences);
+    const bool offloads = plan_.offload.on_cpu || plan_.offload.cached_experts > 0;
     limits_.max_batched_tokens = checked(
         "max_num_batched_tokens", options_.max_num_batched_tokens,
-        plan_.offload.cached_experts > 0 ? kBatchedTokensFromDisk : device.default_batched_tokens,
-        kMaxBatchedTokens,
+        offloads ? kOffloadedBatchedTokens : device.default_batched_tokens, kMaxBatchedTokens,
         /*lowest=*/device.exchange.fuses_through_memory ? plan_.ranks : 1);
     limits_.max_outputs =
         std::min(std::max(limits_.max_sequences, kScoringRows), limits_.max_batched_tokens);
 
     const std::string by_default =
-        concat("the default for ", device.name,
-               plan_.offload.cached_experts > 0 ? " with experts on disk" : "");
+        concat("the default for ", device.name, offloads ? " with offloaded experts" : "");
     explain("max_model_len", options_.max_model_len ? "as requested" : "the model's whole context");
     explain("max_num_seqs", options_.max_num_seqs ? "as requested" : by_default);
     explain("max_num_batched_tokens",

@@ -122,6 +122,8 @@ def test_the_35b_needs_a_small_gpu_with_its_experts_on_the_cpu(published):
     }
     plan = plan_model(published, options | {"expert_device": "cpu", "expert_memory": "2GiB"})
     assert plan["memory"]["total_bytes"] <= 7.5 * GIB
+    resident = plan_model(published, options | {"expert_device": "cpu", "expert_memory": "all"})
+    assert resident["memory"]["total_bytes"] <= 7.5 * GIB
     assert plan["experts"]["device"] == "cpu"
     assert 2 * GIB < plan["experts"]["host_bytes"] < 2.5 * GIB
     assert plan["moe"]["expert_format"] == "w4a8"
