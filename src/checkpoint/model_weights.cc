@@ -43,8 +43,6 @@ class Describer {
   DraftWeights draft_head() {
     const std::string prefix = "mtp.";
     DraftWeights weights;
-    weights.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_);
-    weights.hidden_norm = norm(prefix + "pre_fc_norm_hidden", spec_.residual_width());
     if (spec_.hyper.streams > 0) {
       weights.token_in = linear(prefix + "fc_embedding", hidden_, hidden_, Role::kAttention);
       weights.hidden_in = linear(prefix + "fc_hidden", hidden_, hidden_, Role::kAttention);
@@ -53,6 +51,8 @@ class Describer {
       weights.token_in = both.slice_cols(0, hidden_);
       weights.hidden_in = both.slice_cols(hidden_, hidden_);
     }
+    weights.token_norm = norm(prefix + "pre_fc_norm_embedding", hidden_);
+    weights.hidden_norm = norm(prefix + "pre_fc_norm_hidden", spec_.residual_width());
     weights.layer = layer(prefix + "layers.0.", spec_.draft_layer());
     weights.head_input = head_input(prefix);
     return weights;

@@ -1,10 +1,11 @@
 """A lost worker is replaced, and requests see only a pause."""
 
 import ctypes
-import gc
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -108,7 +109,6 @@ def test_a_request_that_kills_a_rank_twice_fails_alone(folder):
 
 def resources():
     """Of this process and its workers."""
-    gc.collect()  # the engines of earlier tests
     processes = ["self", *children()]
     held = {
         kind: sum(len(os.listdir(f"/proc/{pid}/{kind}")) for pid in processes)
@@ -123,6 +123,12 @@ def resident_mib():
 
 
 def test_fifty_kills_under_load_change_no_reply_and_leak_nothing(folder):
+    """In a new process, since a heap that other tests have used grows and shrinks by itself."""
+    code = f"import test_recovery; test_recovery.survive_fifty_kills({str(folder)!r})"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+
+
+def survive_fifty_kills(folder):
     prompts = [random_tokens(length) for length in range(20, 180, 20)]
     params = SamplingParams(temperature=2.0, seed=5, max_tokens=20, ignore_eos=True, logprobs=1)
     with LLM(folder, num_speculative_tokens=0) as llm:
