@@ -69,6 +69,7 @@ acl::Runtime open_runtime() {
   SLUICE_FIND(aclrtSetCurrentContext);
   SLUICE_FIND(aclrtCreateStream);
   SLUICE_FIND(aclrtDestroyStream);
+  SLUICE_FIND(aclrtStreamAbort);
   SLUICE_FIND(aclrtSynchronizeStreamWithTimeout);
   SLUICE_FIND(aclrtMalloc);
   SLUICE_FIND(aclrtFree);

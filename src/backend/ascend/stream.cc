@@ -77,9 +77,12 @@ void NpuStream::synchronize(const char* work) {
       throw StuckError(concat("a trial on the NPU did not end in ", wait_limit_->count(),
                               " s; use --no-custom-kernels, and report this"));
     } else if (peers_ != nullptr) {
-      stuck_ = true;  // if this throws
-      peers_->check();
-      stuck_ = false;
+      try {
+        peers_->check();
+      } catch (...) {
+        abort();
+        throw;
+      }
     }
   }
 }
@@ -87,12 +90,19 @@ void NpuStream::synchronize(const char* work) {
 bool NpuStream::finish() noexcept {
   if (stuck_) return false;
   runtime().aclrtSetCurrentContext(context_);
-  if (busy_) {
-    stuck_ = runtime().aclrtSynchronizeStreamWithTimeout(stream_, 6 * kPatienceMilliseconds) ==
-             acl::kStreamTimedOut;
-    busy_ = false;
-  }
+  if (busy_ && !ends_within(6 * kPatienceMilliseconds)) abort();
+  busy_ = false;
   return !stuck_;
+}
+
+bool NpuStream::ends_within(int milliseconds) const {
+  return runtime().aclrtSynchronizeStreamWithTimeout(stream_, milliseconds) != acl::kStreamTimedOut;
+}
+
+void NpuStream::abort() {
+  stuck_ =
+      runtime().aclrtStreamAbort(stream_) != acl::kSuccess || !ends_within(kPatienceMilliseconds);
+  busy_ = false;
 }
 
 std::shared_ptr<std::byte> NpuStream::allocate(size_t bytes, Place place) {

@@ -52,6 +52,10 @@ class NpuStream {
   std::shared_ptr<std::byte> allocate(size_t bytes, Place place);
 
  private:
+  bool ends_within(int milliseconds) const;
+  // Stops work that waits for a lost rank, so that its memory can be freed for the next load.
+  void abort();
+
   int device_;
   Transport* peers_;
   acl::Context context_ = nullptr;

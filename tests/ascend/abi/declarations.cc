@@ -162,6 +162,7 @@ constexpr acl::Runtime kRuntime = {
     RUNTIME(aclrtSetCurrentContext),
     RUNTIME(aclrtCreateStream),
     RUNTIME(aclrtDestroyStream),
+    RUNTIME(aclrtStreamAbort),
     RUNTIME(aclrtSynchronizeStreamWithTimeout),
     RUNTIME(aclrtMalloc),
     RUNTIME(aclrtFree),

@@ -54,6 +54,7 @@ struct Runtime {
   Error (*aclrtSetCurrentContext)(Context context);
   Error (*aclrtCreateStream)(Stream* stream);
   Error (*aclrtDestroyStream)(Stream stream);
+  Error (*aclrtStreamAbort)(Stream stream);
   Error (*aclrtSynchronizeStreamWithTimeout)(Stream stream, int32_t milliseconds);
 
   Error (*aclrtMalloc)(void** memory, size_t bytes, MallocPolicy policy);

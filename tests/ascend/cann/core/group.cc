@@ -173,7 +173,8 @@ void Group::wait_for_peers(int64_t round, int64_t seconds) {
   for (int peer = 0; peer < ranks_; ++peer) {
     const Board::Seat& seat = board_->seats[peer];
     while (true) {
-      const bool hopeless = seat.left || leaving_ || Clock::now() > deadline;
+      const bool hopeless =
+          seat.left || leaving_ || Stream::is_aborted() || Clock::now() > deadline;
       if (seat.round >= round) break;
       if (hopeless) fail(round == 1 ? kHcclTimeout : kKernelTimeout, "rank %d never came", peer);
       usleep(200);

@@ -6,6 +6,13 @@
 #include "core/machine.h"
 
 namespace stand_in {
+namespace {
+
+thread_local const Stream* running_stream = nullptr;
+
+}  // namespace
+
+bool Stream::is_aborted() { return running_stream != nullptr && running_stream->aborted_; }
 
 std::shared_ptr<Stream> Stream::current(const void* handle) {
   auto stream = look_up<Stream>(handle, kRuntimeInvalidParameter);
@@ -37,6 +44,7 @@ void Stream::run_soon() {
 
 void Stream::run_first(int64_t count) {
   thread_device() = device_;
+  running_stream = this;
   const std::lock_guard running(running_);
   std::unique_lock lock(mutex_);
   while (finished_ < count && !queue_.empty()) {
@@ -44,7 +52,7 @@ void Stream::run_first(int64_t count) {
     Failure outcome = fault_;
     lock.unlock();
     try {
-      if (outcome.status == kSuccess) {
+      if (outcome.status == kSuccess && !aborted_) {
         fail_if_asked(task.name + ":run", kKernelFault);
         task.run();
       }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -34,6 +35,10 @@ class Stream : public Object, public std::enable_shared_from_this<Stream> {
   void synchronize(int timeout_ms);
   // Runs what is left, and throws only a fault that arises in that.
   void finish();
+  // Drops the queued tasks, and ends a collective that is waiting.
+  void abort() { aborted_ = true; }
+  // Of the stream whose task this thread is running.
+  static bool is_aborted();
 
   Capture capture;
 
@@ -43,6 +48,7 @@ class Stream : public Object, public std::enable_shared_from_this<Stream> {
   void run_soon();
 
   const int device_;
+  std::atomic<bool> aborted_ = false;
   std::mutex running_;  // held while tasks run
   std::mutex mutex_;    // guards all below
   std::condition_variable progress_;

@@ -160,6 +160,10 @@ CANN_API Status aclrtDestroyStream(void* stream) {
   });
 }
 
+CANN_API Status aclrtStreamAbort(void* stream) {
+  return entry(__func__, kRuntimeInvalidParameter, [&] { Stream::current(stream)->abort(); });
+}
+
 CANN_API Status aclrtSynchronizeStreamWithTimeout(void* stream, int32_t timeout_ms) {
   return entry(__func__, kKernelFault, [&] {
     EXPECT_ARGUMENT(timeout_ms > 0 || timeout_ms == Stream::kNoTimeout);
