@@ -2,7 +2,10 @@
 
 #include <cmath>
 #include <map>
+#include <random>
 
+#include "backend/reference/reference_backend.h"
+#include "diagnostics/op_cases.h"
 #include "support/kernel_sets.h"
 #include "support/matchers.h"
 
@@ -97,6 +100,24 @@ TEST_P(Sampling, PenalisesThePromptOnlyForRepetition) {
   EXPECT_EQ(best_with({4, 5, 3}, &SamplingMetadata::presence_penalty), 0);
   EXPECT_EQ(best_with({4, 7, 3}, &SamplingMetadata::presence_penalty), 1);
   EXPECT_EQ(best_with({4, 7, 3}, &SamplingMetadata::frequency_penalty), 0);
+}
+
+TEST_P(Sampling, ThreadsThatShareARowChooseAsTheReferenceDoes) {
+  const Backend reference = reference::make_backend(kOpCaseLimits);
+  const Backend alone = backend(1);
+  const Backend shared = backend(3);
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 20; ++trial) {
+    // Whole numbers, so that the best tie within blocks and across them.
+    std::vector<float> logits(1 + random() % 20000);
+    for (float& logit : logits) logit = std::round(std::normal_distribution<float>(0, 3)(random));
+    for (SamplingMetadata request : {shaped(0), shaped(1), shaped(1, 20), shaped(1, 0, 0.5F)}) {
+      request.draw = std::uniform_real_distribution<float>()(random);
+      const Token expected = choose(reference, logits, request);
+      EXPECT_EQ(choose(alone, logits, request), expected);
+      EXPECT_EQ(choose(shared, logits, request), expected);
+    }
+  }
 }
 
 TEST_P(Sampling, GivesNoTokenForLogitsThatAreNotFinite) {

@@ -286,10 +286,18 @@ struct CpuSampler : HostSampler {
   void sample(Buffer& logits, std::span<const SamplingMetadata> requests,
               std::span<Token> tokens) override {
     const Stopwatch timing = context.time(Op::kSample);
-    context.pool.run(static_cast<int>(requests.size()), [&](int row, int thread) {
+    const auto sample_row = [&](int row, int thread, ThreadPool* pool) {
       const std::span<float> values(own(logits).row(row), own(logits).cols);
-      tokens[row] = cpu::sample(context.kernels, requests[row], values, context.scratch(thread));
-    });
+      tokens[row] =
+          cpu::sample(context.kernels, requests[row], values, context.scratch(thread), pool);
+    };
+    // Sharing a row takes several barriers, so it pays only for far fewer rows than threads.
+    const auto rows = static_cast<int>(requests.size());
+    if (rows < std::sqrt(context.pool.size())) {
+      for (int row = 0; row < rows; ++row) sample_row(row, 0, &context.pool);
+    } else {
+      context.pool.run(rows, [&](int row, int thread) { sample_row(row, thread, nullptr); });
+    }
   }
 
   Context& context;

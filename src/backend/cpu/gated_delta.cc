@@ -91,8 +91,14 @@ void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
   const auto sequence_of = [&](int head) -> const StepSequence& {
     return call.step.sequences[head / spec_.key_heads];
   };
-  context_.pool.run(
-      heads, [&](int head, int) { begin(call.step, sequence_of(head), head % spec_.key_heads); });
+  const auto stays_in_its_slot = [&](const StepSequence& sequence) {
+    return sequence.has_initial_state &&
+           sequence.read_slot == call.step.state_writes_of(sequence).back().slot;
+  };
+  if (!std::ranges::all_of(call.step.sequences, stays_in_its_slot)) {
+    context_.pool.run(
+        heads, [&](int head, int) { begin(call.step, sequence_of(head), head % spec_.key_heads); });
+  }
 
   size_t segments = 0;
   for (const StepSequence& sequence : call.step.sequences)

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
+#include <numeric>
 
+#include "backend/cpu/context.h"
 #include "base/numbers.h"
 
 namespace sluice::cpu {
@@ -18,6 +21,50 @@ struct Candidate {
 constexpr auto kRanksBefore = [](const Candidate& a, const Candidate& b) {
   return a.value > b.value || (a.value == b.value && a.token < b.token);
 };
+
+// Cuts a row into blocks that depend only on its length, so that threads can share them without
+// changing any sum.
+class RowBlocks {
+ public:
+  static constexpr int kMaxBlocks = 256;
+
+  RowBlocks(std::span<float> row, ThreadPool* pool)
+      : row_(row),
+        pool_(pool),
+        size_(round_up(ceil_div(static_cast<int>(row.size()), kMaxBlocks), 64)) {}
+
+  int count() const { return ceil_div(static_cast<int>(row_.size()), size_); }
+  Token first(int block) const { return block * size_; }
+  int size(int block) const {
+    return std::min(size_, static_cast<int>(row_.size()) - first(block));
+  }
+  float* data(int block) const { return &row_[first(block)]; }
+
+  // Sets results[block] = work(block).
+  template <typename Result, typename Work>
+  void map(Result* results, Work work) const {
+    const int tasks = pool_ != nullptr ? std::min(pool_->size(), count()) : 1;
+    const auto run = [&](int task, int) {
+      const Span blocks(count(), tasks, task);
+      for (int block = blocks.begin; block < blocks.end; ++block) results[block] = work(block);
+    };
+    tasks > 1 ? pool_->run(tasks, run) : run(0, 0);
+  }
+
+  template <typename Work>
+  double sum(Work work) const {
+    std::array<double, kMaxBlocks> sums = {};
+    map(sums.data(), work);
+    return std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
+
+ private:
+  std::span<float> row_;
+  ThreadPool* pool_;
+  int size_;
+};
+
+using BlockPeaks = std::array<float, RowBlocks::kMaxBlocks>;
 
 double total_of(std::span<const Candidate> candidates) {
   double total = 0;
@@ -41,36 +88,49 @@ void penalize(const SamplingMetadata& request, std::span<float> logits, int32_t*
   }
 }
 
-void forbid_all_but(std::span<const uint32_t> allowed, std::span<float> logits) {
+// `logits` start at the token `first`.
+void forbid_all_but(std::span<const uint32_t> allowed, Token first, std::span<float> logits) {
   static constexpr auto kBits = [] {
     std::array<uint32_t, 32> bits{};
     for (size_t bit = 0; bit < bits.size(); ++bit) bits[bit] = uint32_t{1} << bit;
     return bits;
   }();
   // With the bits in a table, and not shifted, the inner loop is vectorised.
-  for (size_t word = 0; word < allowed.size(); ++word) {
-    const std::span<float> rest = logits.subspan(32 * word);
+  for (size_t at = 0, word = first / 32; word < allowed.size() && at < logits.size();
+       at += 32, ++word) {
+    const std::span<float> rest = logits.subspan(at);
     for (size_t bit = 0; bit < std::min(kBits.size(), rest.size()); ++bit)
       rest[bit] += (allowed[word] & kBits[bit]) != 0 ? 0 : kForbidden;
   }
 }
 
 // The k best logits, in no order. The buffer is cut back to k whenever it holds 2k.
-std::span<Candidate> best_of(std::span<const float> logits, size_t k, Candidate* buffer) {
-  size_t count = 0;
+std::span<Candidate> best_of(const RowBlocks& logits, const BlockPeaks& peaks, int k,
+                             Candidate* buffer) {
   float bar = -std::numeric_limits<float>::infinity();
+  if (k <= logits.count()) {
+    BlockPeaks ranked = peaks;
+    std::nth_element(ranked.begin(), ranked.begin() + k - 1, ranked.begin() + logits.count(),
+                     std::greater());
+    bar = std::nextafter(ranked[k - 1], bar);
+  }
+  int count = 0;
   const auto cut = [&] {
     std::nth_element(buffer, buffer + k - 1, buffer + count, kRanksBefore);
     count = k;
     bar = buffer[k - 1].value;
   };
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (logits[token] <= bar) continue;
-    buffer[count++] = {logits[token], static_cast<Token>(token)};
-    if (count == 2 * k) cut();
+  for (int block = 0; block < logits.count(); ++block) {
+    if (peaks[block] <= bar) continue;
+    const float* values = logits.data(block);
+    for (int i = 0, size = logits.size(block); i < size; ++i) {
+      if (values[i] <= bar) continue;
+      buffer[count++] = {values[i], logits.first(block) + i};
+      if (count == 2 * k) cut();
+    }
   }
   cut();
-  return {buffer, k};
+  return {buffer, static_cast<size_t>(k)};
 }
 
 // The worst of the fewest best candidates whose weights reach `mass`. Reorders them.
@@ -107,55 +167,59 @@ Token draw_from(size_t count, CandidateAt candidate_at, Candidate edge, double d
 }
 
 // The same over a whole row, which the kernels narrow down to one block.
-Token draw_from_row(const Kernels& kernels, std::span<const float> weights, Candidate edge,
-                    float draw) {
-  constexpr int kBlocks = 256;
-  const auto size = static_cast<int>(weights.size());
-  const int block_size = round_up(ceil_div(size, kBlocks), 64);
+Token draw_from_row(const Kernels& kernels, const RowBlocks& weights, Candidate edge, float draw) {
   const float above_edge = std::nextafter(edge.value, 2.0F);
-  const auto kept_between = [&](int first, int end) {
-    const int split = std::clamp(edge.token + 1, first, end);
-    return kernels.sum_from(weights.data() + first, split - first, edge.value) +
-           kernels.sum_from(weights.data() + split, end - split, above_edge);
-  };
-  std::array<double, kBlocks + 1> before = {};
-  const int blocks = ceil_div(size, block_size);
-  for (int block = 0; block < blocks; ++block) {
-    before[block + 1] =
-        before[block] + kept_between(block * block_size, std::min(size, (block + 1) * block_size));
-  }
+  std::array<double, RowBlocks::kMaxBlocks + 1> before = {};
+  weights.map(&before[1], [&](int block) {
+    const int size = weights.size(block);
+    const int split = std::clamp(edge.token + 1 - weights.first(block), 0, size);
+    return kernels.sum_from(weights.data(block), split, edge.value) +
+           kernels.sum_from(weights.data(block) + split, size - split, above_edge);
+  });
+  std::partial_sum(before.begin(), before.end(), before.begin());
 
-  const double target = before[blocks] * draw;
-  const auto after = std::upper_bound(before.begin(), before.begin() + blocks, target);
-  const int first = static_cast<int>(after - 1 - before.begin()) * block_size;
+  const double target = before.back() * draw;
+  const auto after = std::upper_bound(before.begin(), before.begin() + weights.count(), target);
+  const auto block = static_cast<int>(after - 1 - before.begin());
   const auto candidate_at = [&](size_t i) {
-    return Candidate{weights[first + i], first + static_cast<Token>(i)};
+    return Candidate{weights.data(block)[i], weights.first(block) + static_cast<Token>(i)};
   };
   const double share = (target - after[-1]) / (after[0] - after[-1]);
-  return draw_from(std::min(block_size, size - first), candidate_at, edge,
-                   std::min(share, 1 - 1e-9));
+  return draw_from(weights.size(block), candidate_at, edge, std::min(share, 1 - 1e-9));
 }
 
 // The candidates among which the edge of the nucleus lies. Takes the better ones off `mass`.
-std::span<Candidate> near_edge(const Kernels& kernels, std::span<const float> weights, float low,
+std::span<Candidate> near_edge(const Kernels& kernels, const RowBlocks& weights, float low,
                                double& mass, Candidate* buffer) {
   constexpr int kHalvings = 7;
   float high = 2;
   double better = 0;
   for (int round = 0; round < kHalvings; ++round) {
     const float middle = std::sqrt(low * high);
-    const double sum = kernels.sum_from(weights.data(), static_cast<int>(weights.size()), middle);
+    const double sum = weights.sum([&](int block) {
+      return kernels.sum_from(weights.data(block), weights.size(block), middle);
+    });
     (sum >= mass ? low : high) = middle;
     if (sum < mass) better = sum;
   }
-  size_t count = 0;
-  for (Token token = 0; token < std::ssize(weights); ++token) {
-    buffer[count] = {weights[token], token};
-    count +=
-        static_cast<size_t>(weights[token] >= low) & static_cast<size_t>(weights[token] < high);
-  }
   mass -= better;
-  return {buffer, count};
+
+  // Each block gathers its own at its own place in the buffer.
+  std::array<int, RowBlocks::kMaxBlocks> counts = {};
+  weights.map(counts.data(), [&, low, high](int block) {
+    const Token first = weights.first(block);
+    const float* values = weights.data(block);
+    int count = 0;
+    for (int i = 0, size = weights.size(block); i < size; ++i) {
+      buffer[first + count] = {values[i], first + i};
+      count += static_cast<int>(values[i] >= low) & static_cast<int>(values[i] < high);
+    }
+    return count;
+  });
+  Candidate* end = buffer;
+  for (int block = 0; block < weights.count(); end += counts[block++])
+    std::memmove(end, buffer + weights.first(block), counts[block] * sizeof(Candidate));
+  return {buffer, end};
 }
 
 }  // namespace
@@ -163,15 +227,23 @@ std::span<Candidate> near_edge(const Kernels& kernels, std::span<const float> we
 size_t sampler_scratch_bytes(int vocab_size) { return sizeof(Candidate) * vocab_size; }
 
 Token sample(const Kernels& kernels, const SamplingMetadata& request, std::span<float> logits,
-             std::byte* scratch) {
+             std::byte* scratch, ThreadPool* pool) {
   const auto vocab_size = static_cast<int>(logits.size());
   if (request.has_penalties()) penalize(request, logits, reinterpret_cast<int32_t*>(scratch));
   for (const TokenBias& bias : request.biases) logits[bias.token] += bias.bias;
-  forbid_all_but(request.allowed, logits);
-  const float peak = kernels.finite_max(logits.data(), vocab_size);
+
+  const RowBlocks row(logits, pool);
+  BlockPeaks peaks = {};
+  row.map(peaks.data(), [&](int block) {
+    forbid_all_but(request.allowed, row.first(block), std::span(row.data(block), row.size(block)));
+    return kernels.finite_max(row.data(block), row.size(block));
+  });
+  const float peak = kernels.finite_max(peaks.data(), row.count());
   if (std::isnan(peak)) return kNoToken;
-  if (request.temperature == 0)
-    return static_cast<Token>(std::ranges::find(logits, peak) - logits.begin());
+  if (request.temperature == 0) {
+    const Token first = row.first(static_cast<int>(std::ranges::find(peaks, peak) - peaks.begin()));
+    return static_cast<Token>(std::ranges::find(logits.subspan(first), peak) - logits.begin());
+  }
 
   // A weight is a probability over the best token's, so min-p is a bar on the weights.
   const float sharpness = 1 / request.temperature;
@@ -183,7 +255,7 @@ Token sample(const Kernels& kernels, const SamplingMetadata& request, std::span<
   };
 
   if (request.top_k > 0 && request.top_k < vocab_size) {
-    const std::span<Candidate> best = best_of(logits, request.top_k, buffer);
+    const std::span<Candidate> best = best_of(row, peaks, request.top_k, buffer);
     for (Candidate& candidate : best)
       candidate.value = std::exp((candidate.value - peak) * sharpness);
     if (request.top_p < 1) cut_to_nucleus(best, total_of(best) * request.top_p);
@@ -192,15 +264,17 @@ Token sample(const Kernels& kernels, const SamplingMetadata& request, std::span<
         best.size(), [&](size_t i) { return best[i]; }, edge, request.draw);
   }
 
-  const float total = kernels.exponentiate(logits.data(), vocab_size, peak, sharpness);
+  const auto total = static_cast<float>(row.sum([&](int block) {
+    return kernels.exponentiate(row.data(block), row.size(block), peak, sharpness);
+  }));
   if (request.top_p < 1) {
     // All the tokens under this bar together weigh less than what top-p leaves out.
     const float bar = std::min(1.0F, (1 - request.top_p) * total / static_cast<float>(vocab_size));
     double mass = double{total} * request.top_p;
-    const std::span<Candidate> candidates = near_edge(kernels, logits, bar, mass, buffer);
+    const std::span<Candidate> candidates = near_edge(kernels, row, bar, mass, buffer);
     cut_to_nucleus(candidates, mass);
   }
-  return draw_from_row(kernels, logits, edge, request.draw);
+  return draw_from_row(kernels, row, edge, request.draw);
 }
 
 }  // namespace sluice::cpu
