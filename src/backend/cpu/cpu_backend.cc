@@ -313,6 +313,7 @@ Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transp
                      const NumaNodes& nodes) {
   const auto context = std::make_shared<Context>(kernels, plan.threads, plan.limits, nodes);
   auto experts = std::make_unique<CpuExpertBackend>(*context, plan, transport);
+  std::unique_ptr<StreamOps> streams = make_stream_ops(*context);
   ExchangeLog* const log = &experts->workspace.log;
   return {.context = context,
           .cache = std::make_unique<HostCacheStore>(),
@@ -322,7 +323,7 @@ Backend make_backend(const Plan& plan, const Kernels& kernels, Transport* transp
           .collectives = plan.tp_size > 1
                              ? std::make_unique<CpuCollectives>(*context, *transport, plan.tp_size)
                              : nullptr,
-          .streams = make_stream_ops(*context),
+          .streams = std::move(streams),
           .measure_rates = [&shared = *context] { return measure_rates(shared); },
           .op_seconds = &context->op_seconds,
           .exchange_log = log,

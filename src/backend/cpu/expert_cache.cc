@@ -29,8 +29,9 @@ ExpertCache::ExpertCache(Context& context, std::vector<FfnWeights> experts, int 
       expert_of_slot_(slots, kNone),
       uses_(experts_.size()) {
   const FfnWeights& first = experts_.front();
-  int64_t bytes = 0;
-  for (const auto part : kFfnParts) bytes += (first.*part).bytes((first.*part).stored);
+  const auto stored_bytes = [](const Weight& weight) { return weight.bytes(weight.stored); };
+  const int64_t bytes =
+      stored_bytes(first.gate) + stored_bytes(first.up) + stored_bytes(first.down);
   wave_size_ = std::clamp<int64_t>(kWaveBytes / bytes, 1, ceil_div(slots, 4));
   waves_ahead_ = std::max<size_t>(1, kBytesAhead / bytes / wave_size_);
   std::vector<Weight> shapes;

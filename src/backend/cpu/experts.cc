@@ -112,7 +112,7 @@ void CpuExperts::dispatch_ffn_combine(const ForwardBatch& batch, const MoeInputs
   const std::span shared(
       workspace_.shared_results.data<float>(),
       inputs.shared_results != nullptr ? static_cast<size_t>(batch.rows) * cols : 0);
-  if (!shared.empty()) inputs.shared_results->read(0, shared);
+  if (inputs.shared_results != nullptr) inputs.shared_results->read(0, shared);
   const int active_experts = shape_.moe.active_experts();
   context_.for_each_row(batch.rows, [&](int row, int) {
     const size_t pair = static_cast<size_t>(row) * active_experts;
