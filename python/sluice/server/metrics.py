@@ -61,7 +61,7 @@ class Metrics:
     def __init__(self, engine: _core.Engine, monitor: HealthMonitor, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self._vllm = VllmMetrics(engine, model_name, self.registry)
-        self.registry.register(_EngineCollector(engine, monitor))
+        self.registry.register(_EngineCollector(engine, monitor, self._vllm))
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
             "sluice_requests",
@@ -117,12 +117,14 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: _core.Engine, monitor: HealthMonitor) -> None:
+    def __init__(self, engine: _core.Engine, monitor: HealthMonitor, vllm: VllmMetrics) -> None:
         self._engine = engine
         self._monitor = monitor
+        self._vllm = vllm
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
+        stats = self._engine.stats()  # once, so that both sets of names agree
+        yield from self._vllm.collect(stats)
         for field, (name, description) in _GAUGES.items():
             yield GaugeMetricFamily(f"sluice_{name}", description, getattr(stats, field))
         for field, description in _COUNTERS.items():

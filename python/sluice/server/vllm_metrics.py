@@ -14,7 +14,6 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.registry import Collector
 
 from sluice import _core
 from sluice.outputs import FinishReason
@@ -62,7 +61,7 @@ _COUNTERS = {
 }
 
 
-class VllmMetrics(Collector):
+class VllmMetrics:
     def __init__(self, engine: _core.Engine, model_name: str, registry: CollectorRegistry) -> None:
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -82,13 +81,12 @@ class VllmMetrics(Collector):
             reason: finished.labels(**self._labels, finished_reason=reason)
             for reason in get_args(FinishReason)
         }
-        registry.register(self)
 
     def observe(self, histogram: str, value: float) -> None:
         self._histograms[histogram].observe(value)
 
-    def collect(self) -> Iterator[Metric]:
-        stats, limits = self._engine.stats(), json.loads(self._engine.plan_json())["limits"]
+    def collect(self, stats: _core.Stats) -> Iterator[Metric]:
+        limits = json.loads(self._engine.plan_json())["limits"]
         names, values = list(self._labels), list(self._labels.values())
         usage = stats.used_pages / max(stats.pages, 1)
         for name, description, value in [
