@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <numeric>
+#include <random>
 
 #include "support/kernel_sets.h"
 #include "support/matchers.h"
@@ -61,6 +63,18 @@ std::vector<float> multiply_codes(const Backend& backend, const std::vector<Code
   return values;
 }
 
+std::vector<float> exact_products(const std::vector<Codes>& weights,
+                                  const std::vector<Codes>& inputs) {
+  std::vector<float> products;
+  for (const Codes& input : inputs) {
+    for (const Codes& weight : weights) {
+      products.push_back(static_cast<float>(
+          std::inner_product(input.begin(), input.end(), weight.begin(), int64_t{0})));
+    }
+  }
+  return products;
+}
+
 using Int8 = test::KernelSetTest;
 SLUICE_ON_EACH_KERNEL_SET(Int8);
 
@@ -69,18 +83,33 @@ TEST_P(Int8, ExtremeCodesNeitherSaturateNorOverflow) {
   for (const int cols : {1, 2, 3, 67, 1 << 16}) {
     const auto weights = repeated({{127}, {-128}, {127, -128}, {-128, -128, 127}, {0}, {-1}}, cols);
     const auto inputs = repeated({{127}, {-127}, {127, -127}, {-127, 127, 127}, {127, 0, 1}}, cols);
-    std::vector<float> expected;
-    for (const Codes& input : inputs) {
-      for (const Codes& weight : weights) {
-        int64_t sum = 0;
-        for (int i = 0; i < cols; ++i) sum += int64_t{input[i]} * weight[i];
-        expected.push_back(static_cast<float>(sum));
-      }
-    }
+    std::vector<float> expected = exact_products(weights, inputs);
     EXPECT_EQ(multiply_codes(backend(), weights, inputs), expected) << cols;
     expected.resize(weights.size());
     EXPECT_EQ(multiply_codes(backend(), weights, {inputs[0]}), expected) << cols << ", one row";
   }
+}
+
+// AVX2 sums small codes in 16 bits, so these lie on both sides of what fits.
+TEST_P(Int8, CodesOfAnySpreadAreExact) {
+  constexpr int kCols = 1021;
+  std::mt19937 random(7);
+  std::vector<Codes> weights =
+      repeated({{127}, {-128}, {127, -128}, {-128, -128, 127, 127}}, kCols);
+  std::vector<Codes> inputs =
+      repeated({{64}, {-64}, {63, 64}, {-65, -64, 0, 0}, {32}, {-16}}, kCols);
+  for (const int reach : {20, 33, 50, 66, 90, 127}) {
+    for (const int least : {-reach, reach - 4}) {
+      std::uniform_int_distribution code(least, reach);
+      Codes& input = inputs.emplace_back(kCols);
+      std::ranges::generate(input, [&] { return code(random); });
+      // These weights take every sum as far from zero as it can go.
+      std::ranges::transform(input, weights.emplace_back(kCols).begin(),
+                             [](int8_t value) { return value < 0 ? -128 : 127; });
+    }
+  }
+  for (Codes& input : inputs) input.back() = 127;
+  EXPECT_EQ(multiply_codes(backend(), weights, inputs), exact_products(weights, inputs));
 }
 
 TEST(QuantizeInt8, RoundsHalvesToEven) {

@@ -39,7 +39,8 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   matrix.rows = weight.rows;
   matrix.cols = weight.cols;
   matrix.panels = ceil_div(weight.rows, width);
-  const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : 1);
+  const int granule = format == DType::kInt8 ? 8 : 1;  // AVX2 takes two units at a time
+  const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : granule);
   const auto code_bytes = round_up<int64_t>(row_bytes(format, padded), unit_bytes(format));
   const int spans = ceil_div(weight.cols, span_cols_of(matrix));
   matrix.panel_bytes = width * (code_bytes + spans * span_scale_bytes(matrix.scaling));
@@ -47,9 +48,6 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   const size_t outputs = round_up(weight.rows, width);
   if (is_quantized(format) && matrix.scaling.group == 0) {
     matrix.scales = allocate_zeros<float>(context.tables(), outputs);
-  }
-  if (format == DType::kInt8) {
-    matrix.output_terms = allocate_zeros<uint32_t>(context.tables(), outputs);
   }
   if (weight.bias) {
     matrix.bias = allocate_zeros<float>(context.tables(), outputs);
@@ -157,7 +155,6 @@ void pack_panel(const Kernels& kernels, const ReadRows& rows, const PackedMatrix
     }
     out += width * bytes;
   }
-  if (format == DType::kInt8) kernels.find_output_terms(matrix, panel);
 }
 
 // Some panels that are read together.

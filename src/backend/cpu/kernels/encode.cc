@@ -5,6 +5,7 @@
 
 #include "backend/cpu/kernels/block_formats.h"
 #include "backend/cpu/kernels/entry_points.h"
+#include "backend/cpu/kernels/int8_format.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 namespace {
@@ -79,13 +80,8 @@ class AsymmetricRounding {
 
 template <typename CodesAt>
 SLUICE_INLINE void store_int8_row(int cols, float scale, std::byte* encoded, CodesAt codes_at) {
-  auto* codes = reinterpret_cast<Int8Format::Input*>(encoded + sizeof(RowHeader));
-  Words row_term{};
-  for (int i = 0; i < cols; i += kLanes)
-    row_term += bits_as<Words>(Int8Format::store_inputs(codes_at(i), codes + i));
-  auto* header = reinterpret_cast<RowHeader*>(encoded);
-  header->scale = scale;
-  header->row_term = sum_lanes(row_term);
+  Int8Format::store_row(cols, encoded, codes_at);
+  reinterpret_cast<RowHeader*>(encoded)->scale = scale;
 }
 
 InputBlock& block_of(std::byte* encoded, int first) {
@@ -131,7 +127,7 @@ void encode_floats(bool as_bf16, const float* row, int cols, std::byte* encoded)
 
 size_t encoded_block_bytes(DType format) {
   if (takes_int8_blocks(format)) return sizeof(InputBlock);
-  if (format == DType::kInt8) return kScaleBlock * sizeof(Int8Format::Input);
+  if (format == DType::kInt8) return Int8Format::kBlockBytes;
   const bool as_bf16 = input_form(format) == DType::kBf16;
   return kScaleBlock * (as_bf16 ? Bf16Format::kInputBytes / Bf16Format::kGroup : sizeof(float));
 }

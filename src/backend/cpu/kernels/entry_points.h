@@ -9,7 +9,6 @@ namespace sluice::cpu::SLUICE_ISA {
 size_t encoded_bytes(DType format, int cols);
 void encode(DType format, const float* row, int cols, std::byte* encoded);
 void gemm(const Gemm& gemm);
-void find_output_terms(const PackedMatrix& matrix, int panel);
 
 void to_wire(WireFormat format, const float* row, int cols, std::byte* wire);
 void from_wire(WireFormat format, const std::byte* wire, int cols, float* row);

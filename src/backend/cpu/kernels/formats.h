@@ -14,10 +14,6 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/kernels/simd.h"
 
-#if defined(__ARM_FEATURE_DOTPROD)
-#include "backend/cpu/kernels/neon_int8.h"
-#endif
-
 namespace sluice::cpu::SLUICE_ISA {
 
 inline constexpr int kPanelVectors = 4;
@@ -29,8 +25,9 @@ inline constexpr int kFloatWideRows = kHas32Registers ? 6 : 2;
 
 // An encoded row is this, then its values, padded with zeros to a multiple of kScaleBlock.
 struct alignas(64) RowHeader {
-  float scale;  // both only for INT8
-  uint32_t row_term;
+  float scale;           // all only for INT8
+  uint32_t offset_term;  // what the weights' offset adds to each sum
+  uint32_t outliers;
 };
 
 template <typename Format>
@@ -200,82 +197,5 @@ struct Bf16Format {
     }
   }
 };
-
-// INT8 sums wrap round in 32 bits. They include terms that depend on the row alone or on the output
-// alone; taking those off leaves the exact dot product.
-#if defined(SLUICE_PLAIN_AVX2)
-
-// AVX2's byte product saturates, so this works in 16 bits, with Winograd's identity
-//   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
-// It trades half the multiplies for adds, which run on more of the core's ports.
-struct Int8Format {
-  using Sum = Words;
-  using Input = int16_t;  // a group is stored x1, x3, x0, x2
-  static constexpr int kGroup = 4;
-  static constexpr int kInputBytes = 8;
-  static constexpr int kWeightBytes = kVectorBytes;
-  static constexpr int kMaxRows = 4;
-  static constexpr int kWideRows = 1;
-
-  // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
-  static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
-    const Ints ordered = __builtin_shufflevector(codes, codes, 1, 3, 0, 2, 5, 7, 4, 6);
-    store(__builtin_convertvector(ordered, Halves), out);
-    return codes * __builtin_shufflevector(codes, Ints{}, 1, 8, 3, 8, 5, 8, 7, 8) + codes * 128;
-  }
-
-  template <int R, int V>
-  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
-                                   const RowPointers<R>& inputs, size_t at) {
-    UnsignedShorts even[V];
-    UnsignedShorts odd[V];
-    SLUICE_UNROLL
-    for (int v = 0; v < V; ++v) {
-      const auto bytes = load<UnsignedShorts>(weights + v * kWeightBytes);
-      even[v] = bytes & 0xFF;
-      odd[v] = bytes >> 8;
-    }
-    SLUICE_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const auto odd_inputs = bits_as<UnsignedShorts>(splat_word(inputs[r] + at));
-      const auto even_inputs = bits_as<UnsignedShorts>(splat_word(inputs[r] + at + 4));
-      SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) {
-        sums[r][v] += bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(even[v] + odd_inputs),
-                                                       bits_as<__m256i>(odd[v] + even_inputs)));
-        pin(sums[r][v]);
-      }
-    }
-  }
-};
-
-#else
-
-struct Int8Format {
-  using Sum = Words;
-  using Input = int8_t;
-  static constexpr int kGroup = 4;
-  static constexpr int kInputBytes = 4;
-  static constexpr int kWeightBytes = kVectorBytes;
-  static constexpr int kMaxRows = kHasByteDot ? 6 : 4;
-  static constexpr int kWideRows = !kHasByteDot ? 1 : kFloatWideRows;
-#if defined(__ARM_FEATURE_DOTPROD)
-  using Rounds = NeonRounds;
-#endif
-
-  // Writes a vector of codes, and returns lanes that add up to their share of the row's own term.
-  static SLUICE_INLINE Ints store_inputs(Ints codes, Input* out) {
-    store(__builtin_convertvector(codes, Bytes), out);
-    return codes * kInt8Offset;
-  }
-
-  template <int R, int V>
-  static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
-                                   const RowPointers<R>& inputs, size_t at) {
-    add_dot_products(sums, weights, inputs, at, dot_byte_quads);
-  }
-};
-
-#endif
 
 }  // namespace sluice::cpu::SLUICE_ISA

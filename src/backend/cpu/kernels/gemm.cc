@@ -65,12 +65,8 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
   const int width = matrix.rows - first;
   const float* const bias = matrix.bias;
   const float scale = gemm.scale;
-  Words output_terms[kPanelVectors] = {};
   Floats output_scales[kPanelVectors] = {};
-  if constexpr (kIsInt8) {
-    std::memcpy(output_terms, matrix.output_terms + first, sizeof(output_terms));
-    std::memcpy(output_scales, matrix.scales + first, sizeof(output_scales));
-  }
+  if constexpr (kIsInt8) std::memcpy(output_scales, matrix.scales + first, sizeof(output_scales));
   const bool has_next = panel + 1 < gemm.end_panel;
   for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
     void* const output = gemm.outputs[row];
@@ -80,14 +76,14 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
         __builtin_prefetch(static_cast<float*>(output) + first + kPanelWidth + i, 1, 2);
     }
     const auto* header = reinterpret_cast<const RowHeader*>(gemm.inputs[row]);
-    const uint32_t row_term = kIsInt8 ? header->row_term : 0;
+    const uint32_t offset_term = kIsInt8 ? header->offset_term : 0;
     const float row_scale = kIsInt8 ? header->scale : 0;
     SLUICE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const int i = v * kLanes;
       Floats sum = load(sums + i);
       if constexpr (kIsInt8) {
-        const auto exact = bits_as<Ints>(bits_as<Words>(sum) - output_terms[v] - row_term);
+        const auto exact = bits_as<Ints>(bits_as<Words>(sum) - offset_term);
         sum = __builtin_convertvector(exact, Floats) * output_scales[v] * row_scale;
       }
       const Floats y = (bias != nullptr ? sum + load(bias + first + i) : sum) * scale;
@@ -154,6 +150,12 @@ void multiply(const Gemm& gemm) {
                                   : weights + walk.prefetch_distance,
              .scaling = matrix.scaling});
         if (is_last_chunk) {
+          if constexpr (requires { typename Format::Outlier; }) {
+            for (int row = 0; row < gemm.rows; ++row) {
+              Format::add_outliers(matrix.data[panel], gemm.inputs[row], matrix.cols,
+                                   sums + row * kPanelWidth);
+            }
+          }
           if constexpr (Scaled<Format>) rescale(gemm, panel, Format::kFactor, sums);
           write_panel<std::is_same_v<Format, Int8Format>>(gemm, panel, sums);
         }
@@ -185,17 +187,6 @@ void gemm(const Gemm& gemm) {
         multiply<Format>(gemm);
       });
   }
-}
-
-void find_output_terms(const PackedMatrix& matrix, int panel) {
-  constexpr std::byte kZeros[Int8Format::kInputBytes] = {};
-  const RowPointers<1> inputs = {kZeros};
-  Words sums[1][kPanelVectors] = {};
-  const std::byte* weights = matrix.data[panel];
-  for (size_t at = 0; at < matrix.panel_bytes; at += kPanelStepBytes<Int8Format>) {
-    Int8Format::k_step(sums, weights + at, inputs, 0);
-  }
-  std::memcpy(matrix.output_terms + panel * kPanelWidth, sums, sizeof(sums));
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

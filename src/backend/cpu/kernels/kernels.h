@@ -47,8 +47,7 @@ struct PackedMatrix {
   size_t panel_bytes = 0;
   std::byte** data = nullptr;  // [panels]; those of one NUMA node are adjacent
   // Per output, padded to whole panels.
-  float* scales = nullptr;           // only if quantised, with one scale for each row
-  uint32_t* output_terms = nullptr;  // INT8 only; from `Kernels::find_output_terms`
+  float* scales = nullptr;  // only if quantised, with one scale for each row
   float* bias = nullptr;
 };
 
@@ -151,8 +150,6 @@ struct Kernels {
   size_t (*encoded_bytes)(DType format, int cols);
   void (*encode)(DType format, const float* row, int cols, std::byte* encoded);
   void (*gemm)(const Gemm& gemm);
-  // Completes a panel of an INT8 matrix: what each output's sum holds for an input of zeros.
-  void (*find_output_terms)(const PackedMatrix& matrix, int panel);
 
   // Rounds a row to BF16 and then to `wire_row_bytes`, at any alignment. What is not finite stays
   // so.

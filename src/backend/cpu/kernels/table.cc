@@ -10,7 +10,6 @@ const Kernels kKernels = {
     .encoded_bytes = encoded_bytes,
     .encode = encode,
     .gemm = gemm,
-    .find_output_terms = find_output_terms,
     .to_wire = to_wire,
     .from_wire = from_wire,
     .encode_int8_wire = encode_int8_wire,

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/cpu/kernels/fp8_format.h"
+#include "backend/cpu/kernels/int8_format.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -81,7 +82,9 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
     }
   }
 
-  const std::byte* weights = product.weights + first_vector * Format::kWeightBytes;
+  // A K-step may be several units, each of which has all of the panel's vectors side by side.
+  const std::byte* weights =
+      product.weights + first_vector * std::min(Format::kWeightBytes, kVectorBytes);
   size_t at = 0;
   const auto advance = [&]() __attribute__((always_inline)) {
     Format::k_step(sums, weights, inputs, at);
