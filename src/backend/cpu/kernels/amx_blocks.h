@@ -34,7 +34,7 @@ __attribute__((noinline)) void multiply_run(const PanelProduct& product, const E
       add_across_panel<Weights::kSignedBytes>(
           inputs + index * sizeof(InputBlock), stride,
           reinterpret_cast<const std::byte*>(run.blocks[index].codes));
-      prefetch.advance<0, false>();
+      prefetch.advance();
       if (index > 0) scale_sums(index - 1);
       store_sums(sums);
     }

@@ -73,7 +73,7 @@ class Fp8Product {
       run.first_block = block;
       run.end_block = block + std::min({kRunBlocks, span_blocks_ - in_span, blocks_ - block});
       for (; block < run.end_block; ++block) {
-        prefetch_.advance<0, false>();
+        prefetch_.advance();
         Format::expand_block(weights_, expanded_[block - first]);
         weights_ += kBlockSteps * kPanelStepBytes<Format>;
       }
@@ -89,7 +89,7 @@ class Fp8Product {
       add_across_panel<Weights::kBf16>(
           inputs_at(row, block), stride,
           reinterpret_cast<const std::byte*>(expanded_[block - first_held]));
-      prefetch_.advance<0, false>();
+      prefetch_.advance();
     }
     scale_pending();
     store_sums(sums_);

@@ -79,7 +79,7 @@ SLUICE_INLINE void multiply_short(const Block block, Prefetch& prefetch) {
   for (int round = 0; round < block.rounds; ++round) {
     add_across_panel<kKind>(block.inputs_at(round, 0), block.input_stride,
                             block.weights_at(round, 0));
-    prefetch.advance<0, false>();
+    prefetch.advance();
   }
   block.store_sums<0>(0, 0);
   block.store_sums<1>(0, 1);
@@ -103,7 +103,7 @@ SLUICE_INLINE void multiply_tall(const Block block, int vector, Prefetch& prefet
     load_tile<kInputs + 1>(block.inputs_at(round, kTileRows), block.input_stride);
     add_product<kKind, 2, kInputs + 1, kWeights>();
     add_product<kKind, 3, kInputs + 1, kWeights + 1>();
-    prefetch.advance<0, false>();
+    prefetch.advance();
   }
   block.store_sums<0>(0, vector);
   block.store_sums<1>(0, vector + 1);

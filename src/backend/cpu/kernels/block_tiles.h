@@ -200,12 +200,13 @@ __attribute__((noinline)) void multiply_packed(const PanelProduct& product) {
   SpanReader<Format> reader(product);
   PartScales scales{};
   for (int block = 0; block < product.k_steps / kBlockSteps; ++block) {
-    prefetch.advance<kLines, true>();
     const std::byte* packed = reader.next_block();
     multiply_block<typename Format::Products, R, kPanelVectors>(
         rows, block, 0, has_offsets, product.sums,
-        [&](int quad, int vector)
-            __attribute__((always_inline)) { return codes.decode(opaque(packed), quad, vector); },
+        [&](int quad, int vector) __attribute__((always_inline)) {
+          if (vector == 0) prefetch.stream<kLines, kBlockQuads>(quad);
+          return codes.decode(opaque(packed), quad, vector);
+        },
         [&]([[maybe_unused]] int part) __attribute__((always_inline))->const PartScales& {
           reader.read_scales(scales);
           if constexpr (Format::Products::kIsAsymmetric)
@@ -240,7 +241,7 @@ __attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling&
   const typename Format::Codes codes(scaling);
   for (int index = 0; index < run.count; ++index) {
     auto& block = run.blocks[index];
-    prefetch.advance<0, false>();
+    prefetch.advance();
     const std::byte* packed = reader.next_block();
     for (int part = 0; part < Format::Products::kParts; ++part) {
       reader.read_scales(block.scales[part]);
@@ -277,7 +278,7 @@ __attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
   Prefetch ahead = prefetch;
   for (int index = 0, count = run.count; index < count; ++index) {
     const auto& block = run.blocks[index];
-    ahead.advance<0, false>();
+    ahead.advance();
 #pragma GCC unroll 1
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       multiply_block<Products, R, kVectors>(

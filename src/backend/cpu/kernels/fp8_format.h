@@ -3,7 +3,6 @@
 // The innermost K-steps for FP8 weights. A K-step is eight inputs, and a block is four K-steps.
 
 #include <algorithm>
-#include <utility>
 
 #include "backend/cpu/kernels/formats.h"
 
@@ -13,13 +12,16 @@ namespace sluice::cpu::SLUICE_ISA {
 struct Fp8Format {
   using Sum = Floats;
   static constexpr int kPairs = 4;
+  static constexpr int kBlockPairs = kBlockSteps * kPairs;
   static constexpr int kGroup = 2 * kPairs;
   static constexpr int kInputBytes = kPairs * Bf16Format::kInputBytes;
   static constexpr int kPairBytes = 2 * kLanes;
   static constexpr int kWeightBytes = kPairs * kPairBytes;
-  static constexpr int kMaxRows = std::min(kFloatTileRows, 5);
+  static constexpr int kMaxRows = kHas32Registers ? 5 : 4;
   static constexpr int kWideRows = std::min(kFloatWideRows, 5);
   static constexpr float kFactor = kHasBf16Dot ? 1 : 256;
+  // Zen 3 converts F16 twice as fast from memory as from a register, once the store has landed.
+  static constexpr int kPairsAhead = kLanes == 8 ? 4 : 0;
 
   // The dot product takes subnormals as zero, so FP8's are looked up in their normal form.
   static SLUICE_INLINE Words to_bf16_pairs(const std::byte* codes) {
@@ -53,51 +55,47 @@ struct Fp8Format {
   // A block of a whole panel as AMX takes it.
   static SLUICE_INLINE void expand_block(const std::byte* weights, Words* out) {
     SLUICE_UNROLL
-    for (int i = 0; i < kBlockSteps * kPairs * kPanelVectors; ++i)
+    for (int i = 0; i < kBlockPairs * kPanelVectors; ++i)
       out[i] = to_bf16_pairs(weights + i * kPairBytes);
   }
 
-  template <int kFirst, size_t... kLane>
-  static SLUICE_INLINE Halves lanes_from(UnsignedShorts both, std::index_sequence<kLane...>) {
-    return __builtin_shufflevector(both, both, (kFirst + kLane)...);
-  }
-
-  // The high bytes of two vectors of outputs. As F16, they keep their subnormals.
-  static SLUICE_INLINE void to_floats(UnsignedShorts pairs, Floats* two) {
-    const auto halves = bits_as<UnsignedShorts>(bits_as<Shorts>(pairs) >> 1) & 0xBF80;
-    two[0] = from_f16(lanes_from<0>(halves, std::make_index_sequence<kLanes>()));
-    two[1] = from_f16(lanes_from<kLanes>(halves, std::make_index_sequence<kLanes>()));
-  }
-
-  template <int R, int V>
-  static SLUICE_INLINE void add_pair(Sum (&sums)[R][V], const std::byte* weights,
-                                     const RowPointers<R>& inputs, size_t at) {
-    if constexpr (kHasBf16Dot) {
-      Words vectors[V];
-      SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) vectors[v] = to_bf16_pairs(weights + v * kPairBytes);
-      add_dot_products(sums, vectors, inputs, at, dot_bf16_pairs);
-    } else {
-      SLUICE_UNROLL
-      for (int second = 0; second < 2; ++second) {
-        Floats vectors[V];
-        SLUICE_UNROLL
-        for (int v = 0; v < V; v += 2) {
-          const auto pairs = load<UnsignedShorts>(opaque(weights) + v * kPairBytes);
-          to_floats(second != 0 ? pairs : pairs << 8, vectors + v);
-        }
-        add_outer_product(sums, inputs, at + 4 * second, [&](int v) { return vectors[v]; });
-      }
+  // A pair of inputs' weights as F16, in which they keep their subnormals.
+  template <int V>
+  static SLUICE_INLINE void expand_pair(const std::byte* weights, Halves (&halves)[2][V]) {
+    SLUICE_UNROLL
+    for (int v = 0; v < V; v += 2) {
+      const auto pairs = load<UnsignedShorts>(weights + v * kPairBytes);
+      store(bits_as<UnsignedShorts>(bits_as<Shorts>(pairs << 8) >> 1) & 0xBF80, &halves[0][v]);
+      store(bits_as<UnsignedShorts>(bits_as<Shorts>(pairs) >> 1) & 0xBF80, &halves[1][v]);
     }
+    if constexpr (kPairsAhead > 0) asm("" : "+m"(halves));
   }
 
-  template <int R, int V>
+  // Calls `on_pair(index)` as it goes.
+  template <int R, int V, typename OnPair>
   static SLUICE_INLINE void add_block(Sum (&sums)[R][V], const std::byte* weights,
-                                      const RowPointers<R>& inputs, size_t at) {
+                                      const RowPointers<R>& inputs, size_t at, OnPair on_pair) {
+    const auto pair_at = [&](int pair) { return weights + pair * kPanelVectors * kPairBytes; };
+    [[maybe_unused]] Halves halves[kBlockPairs][2][V];
+    SLUICE_UNROLL
+    for (int pair = 0; pair < kPairsAhead; ++pair) expand_pair(pair_at(pair), halves[pair]);
     SLUICE_UNROLL_IF_TUNED
-    for (int pair = 0; pair < kBlockSteps * kPairs; ++pair) {
-      add_pair(sums, weights + pair * kPanelVectors * kPairBytes, inputs,
-               at + pair * Bf16Format::kInputBytes);
+    for (int pair = 0; pair < kBlockPairs; ++pair, at += Bf16Format::kInputBytes) {
+      on_pair(pair);
+      if constexpr (kHasBf16Dot) {
+        Words vectors[V];
+        SLUICE_UNROLL
+        for (int v = 0; v < V; ++v) vectors[v] = to_bf16_pairs(pair_at(pair) + v * kPairBytes);
+        add_dot_products(sums, vectors, inputs, at, dot_bf16_pairs);
+      } else {
+        if (pair + kPairsAhead < kBlockPairs)
+          expand_pair(pair_at(pair + kPairsAhead), halves[pair + kPairsAhead]);
+        SLUICE_UNROLL
+        for (int second = 0; second < 2; ++second) {
+          add_outer_product(sums, inputs, at + 4 * second,
+                            [&](int v) { return from_f16(halves[pair][second][v]); });
+        }
+      }
     }
   }
 };

@@ -29,7 +29,7 @@ PanelWalk walk_for(int rows, size_t panel_bytes, size_t span_bytes) {
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};
-  if (rows <= kStreamingRows<Format>) return {whole_panel, 4 << 10};
+  if (rows <= kStreamingRows<Format>) return {whole_panel, kLanes == 16 ? 4 << 10 : 2 << 10};
   // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
   const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
   const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;

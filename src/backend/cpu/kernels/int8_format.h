@@ -37,7 +37,7 @@ struct Int8Format {
   static constexpr int kInputBytes = sizeof(Step);
   static constexpr int kWeightBytes = 2 * kVectorBytes;
   static constexpr int kMaxRows = 4;
-  static constexpr int kWideRows = 1;
+  static constexpr int kWideRows = 2;
   static constexpr size_t kBlockBytes = kScaleBlock / kGroup * (sizeof(Step) + 2 * sizeof(Outlier));
   static constexpr size_t kQuadBytes = size_t{kPanelVectors} * kVectorBytes;
 
@@ -78,33 +78,17 @@ struct Int8Format {
   template <int R, int V>
   static SLUICE_INLINE void k_step(Sum (&sums)[R][V], const std::byte* weights,
                                    const RowPointers<R>& inputs, size_t at) {
-    Words vectors[2][V];
     SLUICE_UNROLL
-    for (int i = 0; i < 2 * V; ++i)
-      vectors[i / V][i % V] = load<Words>(weights + i / V * kQuadBytes + i % V * kVectorBytes);
-    SLUICE_UNROLL
-    for (int r = 0; r < R; ++r) {
-      const auto* step = reinterpret_cast<const Step*>(inputs[r] + at);
-      UnsignedShorts pairs[V];
-      const auto for_each_vector = [&](const void* word, auto update)
-          __attribute__((always_inline)) {
-        const Words input = splat_word(word);
-        SLUICE_UNROLL
-        for (int v = 0; v < V; ++v) {
-          pairs[v] = update(v, input);
-          pin(pairs[v]);
-        }
-      };
-      for_each_vector(step->quads[0], [&](int v, Words x) { return multiply(vectors[0][v], x); });
-      for_each_vector(step->starts, [&](int v, Words start) {
-        return pairs[v] + bits_as<UnsignedShorts>(start);
-      });
-      for_each_vector(step->quads[1],
-                      [&](int v, Words x) { return pairs[v] + multiply(vectors[1][v], x); });
+    for (int first = 0; first < V; first += 2) {
+      Words vectors[2][2];  // [quads, vectors]: registers have no room for more
       SLUICE_UNROLL
-      for (int v = 0; v < V; ++v) {
-        sums[r][v] += add_halves(pairs[v]);
-        pin(sums[r][v]);
+      for (int i = 0; i < 4; ++i)
+        vectors[i / 2][i % 2] =
+            load<Words>(weights + i / 2 * kQuadBytes + (first + i % 2) * kVectorBytes);
+      SLUICE_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const std::byte* row = R > 1 && first > 0 ? opaque(inputs[r]) : inputs[r];
+        add_step(&sums[r][first], vectors, *reinterpret_cast<const Step*>(row + at));
       }
     }
   }
@@ -138,6 +122,26 @@ struct Int8Format {
   static SLUICE_INLINE Words add_halves(UnsignedShorts pairs) {
     return bits_as<Words>(_mm256_madd_epi16(bits_as<__m256i>(pairs), _mm256_set1_epi16(1)));
   }
+  static SLUICE_INLINE void add_step(Words* sums, const Words (&weights)[2][2], const Step& step) {
+    UnsignedShorts pairs[2];
+    const auto update = [&](const void* word, auto value) __attribute__((always_inline)) {
+      const Words input = splat_word(word);
+      SLUICE_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        pairs[v] = value(v, input);
+        pin(pairs[v]);
+      }
+    };
+    update(step.quads[0], [&](int v, Words x) { return multiply(weights[0][v], x); });
+    update(step.starts, [&](int v, Words x) { return pairs[v] + bits_as<UnsignedShorts>(x); });
+    update(step.quads[1], [&](int v, Words x) { return pairs[v] + multiply(weights[1][v], x); });
+    SLUICE_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      sums[v] += add_halves(pairs[v]);
+      pin(sums[v]);
+    }
+  }
+
   static SLUICE_INLINE Ints add_pairs(Ints x) {
     return x + swap_lanes<1>(x, std::make_integer_sequence<int, kLanes>());
   }

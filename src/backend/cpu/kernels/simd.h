@@ -21,7 +21,7 @@
 #define SLUICE_UNROLL _Pragma("GCC unroll 16")
 // Unrolls the outer loops of a tile only where it pays for the time to compile them.
 #if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
-#define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 8")
+#define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 16")
 #else
 #define SLUICE_UNROLL_IF_TUNED _Pragma("GCC unroll 1")
 #endif

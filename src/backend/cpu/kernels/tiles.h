@@ -33,17 +33,21 @@ struct Prefetch {
   const std::byte* next;
   size_t bytes_per_round;
 
-  // A tile that has the panel to itself knows its lines. Of several tiles, each has only a few.
-  template <int kLines, bool kIsStreaming>
+  // For one of several tiles, each of which has only a few lines.
   SLUICE_INLINE void advance() {
-    if constexpr (kIsStreaming) {
-#pragma GCC unroll 32
-      for (int line = 0; line < kLines; ++line) __builtin_prefetch(next + line * 64, 0, 3);
-    } else {
 #pragma GCC unroll 1
-      for (size_t at = 0; at < bytes_per_round; at += 64) __builtin_prefetch(next + at, 0, 2);
-    }
+    for (size_t at = 0; at < bytes_per_round; at += 64) __builtin_prefetch(next + at, 0, 2);
     next += bytes_per_round;
+  }
+
+  // For a tile that has the panel to itself: part `part` of a round of `kLines`. A burst of more
+  // lines would stall the core, and leave memory idle during the arithmetic after it.
+  template <int kLines, int kParts>
+  SLUICE_INLINE void stream(int part) {
+    SLUICE_UNROLL
+    for (int line = part * kLines / kParts; line < (part + 1) * kLines / kParts; ++line)
+      __builtin_prefetch(next + line * 64, 0, 3);
+    if (part == kParts - 1) next += bytes_per_round;
   }
 };
 
@@ -68,6 +72,7 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
                                              int first_vector, Prefetch prefetch) {
   using Sum = typename Format::Sum;
   constexpr int kRoundLines = ceil_div(kRoundSteps * V * Format::kWeightBytes, 64);
+  constexpr bool kIsStreaming = R <= kStreamingRows<Format>;
   const size_t sum_stride = product.sum_stride;
   float* const place = product.sums + first_row * sum_stride + first_vector * kLanes;
 
@@ -94,14 +99,18 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
   constexpr bool kHasRounds = requires { typename Format::Rounds; };
   if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
   for (int round = product.k_steps / kRoundSteps; round > 0; --round) {
-    prefetch.advance<kRoundLines, R <= kStreamingRows<Format>>();
+    if constexpr (!kIsStreaming) prefetch.advance();
     if constexpr (kHasRounds) {
+      if constexpr (kIsStreaming) prefetch.stream<kRoundLines, 1>(0);
       Format::Rounds::round(sums, weights, inputs, at);
       weights += kRoundSteps * kPanelStepBytes<Format>;
       at += kRoundSteps * Format::kInputBytes;
     } else {
       SLUICE_UNROLL
-      for (int k_step = 0; k_step < kRoundSteps; ++k_step) advance();
+      for (int k_step = 0; k_step < kRoundSteps; ++k_step) {
+        if constexpr (kIsStreaming) prefetch.stream<kRoundLines, kRoundSteps>(k_step);
+        advance();
+      }
     }
   }
   if constexpr (kHasRounds) Format::Rounds::rearrange(sums);
@@ -172,8 +181,13 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
     const size_t end = std::min(at + span_inputs, all_inputs);
     Floats sums[R][V] = {};
     do {
-      Format::add_block(sums, weights + first_vector * Format::kPairBytes, inputs, at);
-      prefetch.advance<kBlockLines, R <= kStreamingRows<Format>>();
+      if constexpr (R > kStreamingRows<Format>) prefetch.advance();
+      Format::add_block(
+          sums, weights + first_vector * Format::kPairBytes, inputs,
+          at, [&]([[maybe_unused]] int pair) __attribute__((always_inline)) {
+            if constexpr (R <= kStreamingRows<Format>)
+              prefetch.stream<kBlockLines, Format::kBlockPairs>(pair);
+          });
       weights += kBlockSteps * kPanelStepBytes<Format>;
       at += kBlockSteps * Format::kInputBytes;
     } while (at < end);
