@@ -96,9 +96,9 @@ TEST_P(Int8, CodesOfAnySpreadAreExact) {
   std::mt19937 random(7);
   std::vector<Codes> weights =
       repeated({{127}, {-128}, {127, -128}, {-128, -128, 127, 127}}, kCols);
-  std::vector<Codes> inputs =
-      repeated({{64}, {-64}, {63, 64}, {-65, -64, 0, 0}, {32}, {-16}}, kCols);
-  for (const int reach : {20, 33, 50, 66, 90, 127}) {
+  std::vector<Codes> inputs = repeated(
+      {{64}, {-64}, {32}, {-33, -32, 0, 0, -32, -32, 0, 0}, {-65, -64, 0, 0, 0, 0, 0, 0}}, kCols);
+  for (const int reach : {20, 34, 50, 66, 90, 127}) {
     for (const int least : {-reach, reach - 4}) {
       std::uniform_int_distribution code(least, reach);
       Codes& input = inputs.emplace_back(kCols);

@@ -2,8 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 namespace sluice::cpu {
+namespace {
+
+bool stays_in_its_slot(const Step& step, const StepSequence& sequence) {
+  return sequence.has_initial_state &&
+         sequence.read_slot == step.state_writes_of(sequence).back().slot;
+}
+
+}  // namespace
 
 CpuGatedDelta::CpuGatedDelta(Context& context, const DeltaSpec& spec, const DeltaWeights& weights,
                              CacheStore& cache)
@@ -41,11 +50,12 @@ float* CpuGatedDelta::state(int slot, int key_head) const {
 
 // The state evolves in the slot where it ends up, and is copied to the others on the way.
 void CpuGatedDelta::begin(const Step& step, const StepSequence& sequence, int head) const {
+  if (stays_in_its_slot(step, sequence)) return;
   float* working = state(step.state_writes_of(sequence).back().slot, head);
-  if (!sequence.has_initial_state) {
+  if (sequence.has_initial_state) {
+    std::copy_n(state(sequence.read_slot, head), state_floats_, working);
+  } else {
     std::fill_n(working, state_floats_, 0);
-  } else if (const float* initial = state(sequence.read_slot, head); initial != working) {
-    std::copy_n(initial, state_floats_, working);
   }
 }
 
@@ -66,7 +76,7 @@ DeltaRun CpuGatedDelta::segment_of(const Call& call, const StepSequence& sequenc
 
 void CpuGatedDelta::save(const DeltaRun& run, const StateWrite& write) const {
   if (float* saved = state(write.slot, run.key_head); saved != run.state)
-    std::copy_n(run.state, state_floats_, saved);
+    context_.kernels.copy_delta_state(run.state, state_floats_, saved);
 }
 
 void CpuGatedDelta::apply(const Step& step, const CpuBuffer& projected, CpuBuffer& out) {
@@ -91,11 +101,8 @@ void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {
   const auto sequence_of = [&](int head) -> const StepSequence& {
     return call.step.sequences[head / spec_.key_heads];
   };
-  const auto stays_in_its_slot = [&](const StepSequence& sequence) {
-    return sequence.has_initial_state &&
-           sequence.read_slot == call.step.state_writes_of(sequence).back().slot;
-  };
-  if (!std::ranges::all_of(call.step.sequences, stays_in_its_slot)) {
+  if (!std::ranges::all_of(call.step.sequences,
+                           std::bind_front(stays_in_its_slot, std::cref(call.step)))) {
     context_.pool.run(
         heads, [&](int head, int) { begin(call.step, sequence_of(head), head % spec_.key_heads); });
   }

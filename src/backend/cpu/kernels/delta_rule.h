@@ -57,7 +57,7 @@ struct Window {
 // sums[r] += the sum over i < count of factor(r, i) * row i of `tile`
 template <bool kPrefetches = false, int R, typename Factor>
 SLUICE_INLINE void add_rows(TileRow (&sums)[R], const float* tile, int count, Factor factor) {
-#pragma GCC unroll 1
+#pragma GCC unroll 2
   for (int i = 0; i < count; ++i, tile += kTileWidth) {
     if constexpr (kPrefetches) {
       for (int at = 0; at < kTileWidth; at += 16) __builtin_prefetch(tile + kPrefetchFloats + at);
@@ -112,7 +112,9 @@ class ValueHead {
       readers[2 * n + 1] = window_.queries[first + n];
     }
     TileRow reads[2 * kTokens] = {};
-    // A lone token, as in decode, is bound by memory.
+    // A lone token, as in decode, is bound by memory. The deltas lie between one tile and the next.
+    for (int at = 0; kTokens == 1 && at < kWindow * kTileWidth; at += 16)
+      __builtin_prefetch(deltas + kPrefetchFloats + at);
     add_rows<kTokens == 1>(reads, tile, window_.rows, [&](int r, int i) { return readers[r][i]; });
     SLUICE_UNROLL
     for (int n = 0; n < kTokens; ++n)

@@ -40,6 +40,7 @@ void score_blocks(const BlockScoring& scoring);
 void choose_blocks(const float* scores, int count, int wanted, int32_t* chosen);
 
 size_t delta_state_floats(const DeltaSpec& spec);
+void copy_delta_state(const float* from, size_t floats, float* to);
 int delta_channels(const DeltaSpec& spec);
 void gated_delta(const DeltaRun& run);
 int delta_strips(const DeltaSpec& spec);

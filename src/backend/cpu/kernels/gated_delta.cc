@@ -284,6 +284,16 @@ size_t delta_state_floats(const DeltaSpec& spec) {
   return layout.tile_offset(layout.tiles);
 }
 
+void copy_delta_state(const float* from, size_t floats, float* to) {
+#if defined(__AVX2__)
+  // Ordinary stores would first read what they replace.
+  for (size_t i = 0; i < floats; i += 8) _mm256_stream_ps(to + i, _mm256_load_ps(from + i));
+  _mm_sfence();
+#else
+  std::copy_n(from, floats, to);
+#endif
+}
+
 int delta_channels(const DeltaSpec& spec) { return Layout(spec).channels; }
 
 void gated_delta(const DeltaRun& run) { KeyHead(run).run(); }

@@ -194,6 +194,7 @@ struct Kernels {
   void (*choose_blocks)(const float* scores, int count, int wanted, int32_t* chosen);
 
   size_t (*delta_state_floats)(const DeltaSpec& spec);
+  void (*copy_delta_state)(const float* from, size_t floats, float* to);  // past the caches
   int (*delta_channels)(const DeltaSpec& spec);
   void (*gated_delta)(const DeltaRun& run);
   // The same in three stages, of blocks of tokens or strips of the state. `mixed` has every token.

@@ -34,6 +34,7 @@ const Kernels kKernels = {
     .score_blocks = score_blocks,
     .choose_blocks = choose_blocks,
     .delta_state_floats = delta_state_floats,
+    .copy_delta_state = copy_delta_state,
     .delta_channels = delta_channels,
     .gated_delta = gated_delta,
     .delta_strips = delta_strips,
