@@ -97,7 +97,8 @@ TEST_P(Int8, CodesOfAnySpreadAreExact) {
   std::vector<Codes> weights =
       repeated({{127}, {-128}, {127, -128}, {-128, -128, 127, 127}}, kCols);
   std::vector<Codes> inputs = repeated(
-      {{64}, {-64}, {32}, {-33, -32, 0, 0, -32, -32, 0, 0}, {-65, -64, 0, 0, 0, 0, 0, 0}}, kCols);
+      {{64}, {-64}, {63, 64}, {-64, -64, 0, 0, -64, -63, 0, 0}, {-65, -64, 0, 0, 0, 0, 0, 0}},
+      kCols);
   for (const int reach : {20, 34, 50, 66, 90, 127}) {
     for (const int least : {-reach, reach - 4}) {
       std::uniform_int_distribution code(least, reach);

@@ -14,18 +14,20 @@ struct PanelWalk {
   int ways = 1;  // panels, far apart, that take turns a chunk at a time
 };
 
-// Zen 3 reads a few interleaved runs of memory faster than one. No such gain is known on newer
+// Zen 3 reads two interleaved runs of memory faster than one. No such gain is known on newer
 // cores, or where a turn has to be a long span.
 #if defined(SLUICE_PLAIN_AVX2)
-constexpr int kMaxInterleavedRows = 2;
+constexpr bool kInterleavesPanels = true;
 #else
-constexpr int kMaxInterleavedRows = 0;
+constexpr bool kInterleavesPanels = false;
 #endif
 
 template <typename Format>
 PanelWalk walk_for(int rows, size_t panel_bytes, size_t span_bytes) {
-  if (rows <= kMaxInterleavedRows && span_bytes <= 2 << 10)
-    return {round_up(size_t{1} << 10, span_bytes), 1 << 10, 3};
+  if (kInterleavesPanels && rows <= kStreamingRows<Format> && span_bytes <= 2 << 10) {
+    const size_t turn_bytes = rows <= 2 ? 1 << 10 : 2 << 10;
+    return {round_up(turn_bytes, span_bytes), turn_bytes, 2};
+  }
   const size_t whole_panel = round_up(panel_bytes, span_bytes);
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};

@@ -3,6 +3,7 @@
 // INT8 weights times INT8 rows. Sums wrap round in 32 bits, and taking the row's `offset_term` off
 // leaves the exact dot product.
 
+#include <array>
 #include <span>
 
 #include "backend/cpu/kernels/formats.h"
@@ -15,45 +16,62 @@ namespace sluice::cpu::SLUICE_ISA {
 
 #if defined(SLUICE_PLAIN_AVX2)
 
-// AVX2's byte product gives a saturating 16-bit sum for each half of a quad of inputs. Most codes
-// are small enough that the sums of two quads can be added, whatever the weights. Where they are
-// not, part of a quad is taken out of the row, and multiplied afterwards.
+// AVX2's byte product gives 16-bit sums of pairs, and saturates. Nearly all of a row's codes are
+// small enough that, whatever the weights, no pair saturates and two such sums can be added. Where
+// they are not, they are clamped, and what that takes off is multiplied afterwards.
 struct Int8Format {
-  // A row has `RowHeader::outliers` of these after its codes.
+  // A K-step of a row. The first two codes of both quads share one sum, and the last two another.
+  struct Step {
+    int8_t quads[2][4];
+    int16_t starts[2];  // the sums that cancel the weights' offset
+  };
+
+  // A row has `RowHeader::outliers` of these after its K-steps.
   struct Outlier {
     uint32_t quad;
-    uint32_t codes;
+    int8_t excess[4];
   };
 
   using Sum = Words;
   static constexpr int kGroup = 8;
-  static constexpr int kInputBytes = kGroup;
+  static constexpr int kInputBytes = sizeof(Step);
   static constexpr int kWeightBytes = 2 * kVectorBytes;
   static constexpr int kMaxRows = 4;
   static constexpr int kWideRows = 2;
-  static constexpr int kMaxStepOutliers = 3;
-  static constexpr size_t kBlockBytes =
-      kScaleBlock + kScaleBlock / kGroup * kMaxStepOutliers * sizeof(Outlier);
+  static constexpr size_t kBlockBytes = kScaleBlock / kGroup * (sizeof(Step) + 2 * sizeof(Outlier));
+  static constexpr size_t kQuadBytes = size_t{kPanelVectors} * kVectorBytes;
 
+  static constexpr size_t outliers_offset(int cols) {
+    return sizeof(RowHeader) + ceil_div(cols, kGroup) * sizeof(Step);
+  }
+
+  // `codes_at(i)` gives a vector of codes from input i on, none of which is -128.
   template <typename CodesAt>
   static SLUICE_INLINE void store_row(int cols, std::byte* encoded, CodesAt codes_at) {
+    auto* step = reinterpret_cast<Step*>(encoded + sizeof(RowHeader));
     auto* outliers = reinterpret_cast<Outlier*>(encoded + outliers_offset(cols));
     uint32_t count = 0;
-    Words total{};
-    for (int i = 0; i < cols; i += kGroup) {
+    Ints all_excess{};
+    for (int i = 0; i < cols; i += kGroup, ++step) {
       Ints codes = codes_at(i);
-      total += bits_as<Words>(codes);
-      // Two turns empty the first quad, and one leaves the second small enough.
-      for (int turn = 0; may_overflow(codes); ++turn) {
-        const Ints part = -max(-max(codes, Ints{} - kLimit / 2), Ints{} - kLimit / 2);
-        const uint32_t quad = turn % 2;
-        outliers[count++] = {i / 4 + quad, static_cast<uint32_t>(narrow(part) >> 32 * quad)};
-        codes -= part & (quad == 0 ? first_lanes(4) : ~first_lanes(4));
+      if (may_overflow(codes)) {
+        const Ints clamped = -max(-max(codes, Ints{} - kSafeCode), Ints{} - kSafeCode);
+        const auto quads = bits_as<std::array<uint32_t, 2>>(narrow(codes - clamped));
+        for (uint32_t quad = 0; quad < 2; ++quad) {
+          outliers[count].quad = i / 4 + quad;
+          store(quads[quad], outliers[count].excess);
+          count += quads[quad] != 0 ? 1 : 0;
+        }
+        all_excess += codes - clamped;
+        codes = clamped;
       }
-      store(narrow(codes), encoded + sizeof(RowHeader) + i);
+      store(narrow(codes), step->quads);
+      const Ints starts = add_quads(add_pairs(codes)) * -kInt8Offset;
+      step->starts[0] = static_cast<int16_t>(starts[0]);
+      step->starts[1] = static_cast<int16_t>(starts[2]);
     }
     auto* header = reinterpret_cast<RowHeader*>(encoded);
-    header->offset_term = sum_lanes(total) * kInt8Offset;
+    header->offset_term = sum_lanes(all_excess) * kInt8Offset;
     header->outliers = count;
   }
 
@@ -64,25 +82,13 @@ struct Int8Format {
     for (int first = 0; first < V; first += 2) {
       Words vectors[2][2];  // [quads, vectors]: registers have no room for more
       SLUICE_UNROLL
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4; ++i)
         vectors[i / 2][i % 2] =
             load<Words>(weights + i / 2 * kQuadBytes + (first + i % 2) * kVectorBytes);
-      }
       SLUICE_UNROLL
       for (int r = 0; r < R; ++r) {
         const std::byte* row = R > 1 && first > 0 ? opaque(inputs[r]) : inputs[r];
-        Shorts halves[2];
-        SLUICE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const Shorts product = multiply(vectors[i / 2][i % 2], splat_word(row + at + i / 2 * 4));
-          halves[i % 2] = i < 2 ? product : halves[i % 2] + product;
-          pin(halves[i % 2]);
-        }
-        SLUICE_UNROLL
-        for (int v = 0; v < 2; ++v) {
-          sums[r][first + v] += add_halves(halves[v]);
-          pin(sums[r][first + v]);
-        }
+        add_step(&sums[r][first], vectors, *reinterpret_cast<const Step*>(row + at));
       }
     }
   }
@@ -97,51 +103,70 @@ struct Int8Format {
     for (const Outlier& outlier :
          std::span(outliers, reinterpret_cast<const RowHeader*>(row)->outliers)) {
       const std::byte* weights = panel + outlier.quad * kQuadBytes;
-      const Words codes = splat_word(&outlier.codes);
+      const Words excess = splat_word(outlier.excess);
       SLUICE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v)
-        sums[v] += add_halves(multiply(load<Words>(weights + v * kVectorBytes), codes));
+        sums[v] += add_halves(multiply(load<Words>(weights + v * kVectorBytes), excess));
     }
     SLUICE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) store(sums[v], place + v * kLanes);
   }
 
  private:
-  static constexpr size_t kQuadBytes = size_t{kPanelVectors} * kVectorBytes;
-  // For the codes of one sign in a 16-bit sum, together. They meet weights of up to 255.
-  static constexpr int kLimit = INT16_MAX / UINT8_MAX;
+  static constexpr int kSafeCode = 63;  // and the excess, at most 64, is safe in pairs
 
-  static constexpr size_t outliers_offset(int cols) {
-    return sizeof(RowHeader) + round_up(cols, kGroup);
-  }
-
-  static SLUICE_INLINE Shorts multiply(Words weights, Words inputs) {
-    return bits_as<Shorts>(
+  static SLUICE_INLINE UnsignedShorts multiply(Words weights, Words inputs) {
+    return bits_as<UnsignedShorts>(
         _mm256_maddubs_epi16(bits_as<__m256i>(weights), bits_as<__m256i>(inputs)));
   }
 
   // The ones stay in memory, where the compiler would give them a register that the tile needs.
-  static SLUICE_INLINE Words add_halves(Shorts halves) {
+  static SLUICE_INLINE Words add_halves(UnsignedShorts halves) {
     static constexpr Words kOnes = Words{} + 0x00010001;
     Words sums;
     asm("vpmaddwd %2, %1, %0" : "=x"(sums) : "x"(halves), "m"(kOnes));
     return sums;
   }
 
-  static SLUICE_INLINE uint64_t narrow(Ints codes) {
+  static SLUICE_INLINE void add_step(Words* sums, const Words (&weights)[2][2], const Step& step) {
+    UnsignedShorts pairs[2];
+    const auto update = [&](const void* word, auto value) __attribute__((always_inline)) {
+      const Words input = splat_word(word);
+      SLUICE_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        pairs[v] = value(v, input);
+        pin(pairs[v]);
+      }
+    };
+    update(step.quads[0], [&](int v, Words x) { return multiply(weights[0][v], x); });
+    update(step.starts, [&](int v, Words x) { return pairs[v] + bits_as<UnsignedShorts>(x); });
+    update(step.quads[1], [&](int v, Words x) { return pairs[v] + multiply(weights[1][v], x); });
+    SLUICE_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      sums[v] += add_halves(pairs[v]);
+      pin(sums[v]);
+    }
+  }
+
+  static SLUICE_INLINE Ints add_pairs(Ints x) {
+    return x + swap_lanes<1>(x, std::make_integer_sequence<int, kLanes>());
+  }
+  static SLUICE_INLINE Ints add_quads(Ints x) {
+    return x + swap_lanes<4>(x, std::make_integer_sequence<int, kLanes>());
+  }
+  static SLUICE_INLINE Bytes narrow(Ints codes) {
     const auto wide = bits_as<__m256i>(codes);
     const __m128i shorts =
         _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
-    return _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
+    return bits_as<Bytes>(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
   }
 
+  // A pair meets weights of up to 255, and the four codes of a sum weights of -128 to 127.
   static SLUICE_INLINE bool may_overflow(Ints codes) {
-    const auto sums_of = [](Ints x) __attribute__((always_inline)) {
-      x += swap_lanes<1>(x, std::make_integer_sequence<int, kLanes>());
-      return x + swap_lanes<4>(x, std::make_integer_sequence<int, kLanes>());
-    };
-    const Ints largest = max(sums_of(max(codes, Ints{})), sums_of(max(-codes, Ints{})));
-    return _mm256_movemask_epi8(bits_as<__m256i>(largest > kLimit)) != 0;
+    const Ints pairs = add_pairs(codes);
+    const Ints too_large = (max(pairs, -pairs) > INT16_MAX / 255) |
+                           (add_quads(add_pairs(max(codes, -codes))) > INT16_MAX / 128);
+    return _mm256_movemask_epi8(bits_as<__m256i>(too_large)) != 0;
   }
 };
 

@@ -66,6 +66,10 @@ size_t block_bytes(const Scaling& scaling) {
 // more rows take several passes over a chunk while the next chunk comes into L2.
 template <typename Format>
 inline constexpr int kStreamingRows = std::min(Format::kWideRows, Format::kMaxRows / 2);
+#if defined(SLUICE_PLAIN_AVX2)
+template <>
+inline constexpr int kStreamingRows<Int8Format> = Int8Format::kMaxRows;
+#endif
 
 template <typename Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
