@@ -17,10 +17,11 @@ int gemm_block_rows(const Kernels& kernels, const PackedMatrix& matrix) {
   return std::clamp(fitting / kTileMultiple * kTileMultiple, kMinRows, kMaxGemmRows);
 }
 
-CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts)
+CpuLinear::CpuLinear(Context& context, std::span<const Weight> parts, int splits)
     : context_(context),
       parts_(pack(context, parts)),
-      inputs_(context.kernels, parts.front().cols, context.limits.max_batched_tokens) {
+      splits_(splits),
+      inputs_(context.kernels, parts.front().cols, context.limits.max_batched_tokens * splits) {
   for (const PackedMatrix& part : parts_) {
     inputs_.add_reader(part);
     outputs_ += part.rows;
@@ -36,8 +37,10 @@ void CpuLinear::apply(const float* in, int rows, Epilogue epilogue, float scale,
   if (rows == 0) return;
   std::byte* encoded = context_.encoded_inputs.data();
   context_.for_each_row(rows, [&](int row, int thread) {
-    inputs_.encode(in + static_cast<size_t>(row) * first_part().cols,
-                   context_.scratch<float>(thread), encoded, row);
+    for (int run = row * splits_; run < (row + 1) * splits_; ++run) {
+      inputs_.encode(in + static_cast<size_t>(run) * first_part().cols,
+                     context_.scratch<float>(thread), encoded, run);
+    }
     float* values = out + static_cast<size_t>(row) * outputs_;
     std::fill(values, values + std::min(wanted.first, outputs_), kForbidden);
     std::fill(values + std::min(wanted.end(), outputs_), values + outputs_, kForbidden);
@@ -66,8 +69,9 @@ void CpuLinear::apply(const float* in, int rows, Epilogue epilogue, float scale,
       const int end_panel = std::min(share.begin + std::min(strip.end, share.size()),
                                      (wanted.end() - first_output - 1) / width + 1);
       if (first_panel < end_panel) {
+        const auto split = static_cast<int>((&part - parts_.data()) * splits_ / std::ssize(parts_));
         for (int row = block.begin; row < block.end; ++row) {
-          inputs[row - block.begin] = inputs_.row(encoded, part, row);
+          inputs[row - block.begin] = inputs_.row(encoded, part, row * splits_ + split);
           outputs[row - block.begin] = out + first_output + static_cast<size_t>(row) * outputs_;
         }
         context_.kernels.gemm({.matrix = &part,

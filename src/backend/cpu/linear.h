@@ -15,20 +15,22 @@ class CpuLinear : public Linear {
  public:
   static constexpr Range kAll = {0, INT32_MAX};
 
-  CpuLinear(Context& context, std::span<const Weight> parts);
+  // With `splits`, an input is cut into that many equal runs, and each meets its share of `parts`.
+  CpuLinear(Context& context, std::span<const Weight> parts, int splits = 1);
 
   int outputs() const { return outputs_; }
   const PackedMatrix& first_part() const { return parts_.front(); }
 
-  // `in` is [rows, the parts' columns], and `out` is [rows, outputs()]. Outputs that are not
-  // `wanted` may become kForbidden.
+  // `in` is [rows, splits x the parts' columns], and `out` is [rows, outputs()]. Outputs that are
+  // not `wanted` may become kForbidden.
   void apply(const float* in, int rows, Epilogue epilogue, float scale, float* out,
              Range wanted = kAll) const;
 
  private:
   Context& context_;
   std::vector<PackedMatrix> parts_;
-  EncodedRows inputs_;
+  int splits_;
+  EncodedRows inputs_;  // [rows, splits]
   int outputs_ = 0;
   int node_panels_ = 0;  // the most that a node holds
   int block_rows_ = kMaxGemmRows;

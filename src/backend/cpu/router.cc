@@ -5,12 +5,36 @@
 #include <numeric>
 
 namespace sluice::cpu {
+namespace {
+
+// A router has too few outputs for many threads, so its sums are cut up too. They are cut alike for
+// any number of threads, which keeps their bits.
+int splits_for(std::span<const Weight> gates) {
+  constexpr int kSplits = 16;
+  const bool are_plain = std::ranges::all_of(gates, [](const Weight& gate) {
+    return !is_quantized(gate.stored) && gate.format == gate.stored && !gate.bias;
+  });
+  return are_plain ? std::gcd(kSplits, gates.front().cols) : 1;
+}
+
+std::vector<Weight> split_columns(const std::vector<Weight>& gates, int splits) {
+  if (splits == 1) return gates;
+  const int cols = gates.front().cols / splits;
+  std::vector<Weight> parts;
+  for (int split = 0; split < splits; ++split) {
+    for (const Weight& gate : gates) parts.push_back(gate.slice_cols(split * cols, cols));
+  }
+  return parts;
+}
+
+}  // namespace
 
 CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& weights,
                      Block& scores)
     : context_(context),
       spec_(spec),
-      gates_(context, weights.gates()),
+      splits_(splits_for(weights.gates())),
+      gates_(context, split_columns(weights.gates(), splits_), splits_),
       scores_(scores),
       load_(spec.experts) {
   scores.reserve(sizeof(float) * context.limits.max_batched_tokens * gates_.outputs());
@@ -30,7 +54,10 @@ void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
 }
 
 void CpuRouter::choose(float* scores, int32_t* experts, float* weights) const {
-  if (std::isnan(context_.kernels.finite_max(scores, gates_.outputs()))) {
+  const int outputs = gates_.outputs() / splits_;
+  for (int split = 1; split < splits_; ++split)
+    context_.kernels.add_scaled(scores + split * outputs, 1, outputs, scores);
+  if (std::isnan(context_.kernels.finite_max(scores, outputs))) {
     std::fill_n(experts, spec_.active_experts(), -1);
     std::fill_n(weights, spec_.active_experts(), NAN);
     return;
