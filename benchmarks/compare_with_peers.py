@@ -26,8 +26,10 @@ from sluice.options import core_options, fill
 
 STEPS = 24
 PEER_FORMATS = {"gguf": "the same file", "w8a8": "Q8_0", "bf16": "BF16", "w4a8": "Q4_0"}
-# A peer's fastest: weights in memory, fused attention and MoE, one batch.
-PEER_SETTINGS = "--no-mmap -fa on -b 2048 -ub 2048"
+# A peer's fastest: repacked weights in memory, fused attention and MoE, one batch.
+PEER_SETTINGS = "-fa on -b 2048 -ub 2048"
+IK_SETTINGS = "--no-mmap -rtr"
+LLAMA_CPP_SETTINGS = "--load-mode none --kv-unified"
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/internals/results"
 
@@ -198,7 +200,9 @@ def main() -> None:
     args = parse_arguments()
     workloads = [workload for workload in WORKLOADS if not args.only or workload.name in args.only]
     revision = committed_revision() if args.write_docs else ""
-    peers = [[args.peer, "-rtr"], *([[args.llama_cpp]] if args.llama_cpp else [])]  # -rtr repacks
+    peers = [[args.peer, *IK_SETTINGS.split()]]
+    if args.llama_cpp:
+        peers.append([args.llama_cpp, *LLAMA_CPP_SETTINGS.split()])
     results: Results = defaultdict(list)
     for form in PEER_FORMATS:
         gguf = getattr(args, form)
