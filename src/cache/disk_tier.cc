@@ -15,9 +15,9 @@ namespace {
 constexpr int kMinDiskTokens = 256;
 constexpr int kMaxRestores = 3;  // for one sequence
 constexpr size_t kMaxWaitingSaves = 64;
-// Between two steps.
-constexpr int64_t kRestoreBytes = 64 << 20;
-constexpr int64_t kSaveBytes = 8 << 20;
+// What is saved at a time.
+constexpr int64_t kBytesAlone = 64 << 20;
+constexpr int64_t kBytesBesideSteps = 8 << 20;
 
 // Half of its bits are plenty.
 std::string hex_name(const Digest& digest) {
@@ -116,24 +116,47 @@ bool DiskTier::is_fetching(SequenceCache& sequence, int limit, const PrefixCache
   return true;
 }
 
-void DiskTier::restore_some(Restore& restore, int64_t budget) {
-  auto& [prefix, holder, next] = restore;
-  for (; next < prefix.names.size(); ++next) {
-    if (budget <= 0) return;
-    const DiskStore::Contents contents(entry_bytes(prefix.length, next));
-    if (!shared_.store.read(prefix.names[next], contents.bytes())) {
+std::future<DiskTier::Entries> DiskTier::read_ahead(const Prefix& prefix, size_t first) const {
+  std::vector<std::pair<std::string, size_t>> wanted;
+  for (size_t entry = first, bytes = 0; entry < prefix.names.size() && bytes < kDiskReadBytes;
+       ++entry)
+    bytes += wanted.emplace_back(prefix.names[entry], entry_bytes(prefix.length, entry)).second;
+  return std::async(std::launch::async, [&store = shared_.store, wanted] {
+    Entries entries;
+    for (const auto& [name, bytes] : wanted) {
+      DiskStore::Contents contents(bytes);
+      if (!store.read(name, contents.bytes())) break;
+      entries.push_back(std::move(contents));
+    }
+    return entries;
+  });
+}
+
+void DiskTier::restore_some(Restore& restore, bool waits) {
+  auto& [prefix, holder, next, reading] = restore;
+  if (reading.valid()) {
+    if (reading.wait_for(std::chrono::milliseconds(waits ? 5 : 0)) != std::future_status::ready)
+      return;
+    const Entries entries = reading.get();
+    if (entries.empty()) {
       // What follows may be damaged too, and is written anew once it has been computed.
       shared_.store.remove(std::span(prefix.names).subspan(next));
       cache_.discard(holder);
       return restore_.reset();
     }
-    std::span<const std::byte> bytes = contents.bytes();
-    budget -= std::ssize(bytes);
-    if (std::cmp_equal(next, prefix.length / limits_.page_tokens)) {
-      shared_.memory.write(group_, CacheKind::kStateSlot, holder.slot, bytes.first(slot_bytes_));
-      bytes = bytes.subspan(slot_bytes_);
+    for (const DiskStore::Contents& contents : entries) {
+      std::span<const std::byte> bytes = contents.bytes();
+      if (std::cmp_equal(next, prefix.length / limits_.page_tokens)) {
+        shared_.memory.write(group_, CacheKind::kStateSlot, holder.slot, bytes.first(slot_bytes_));
+        bytes = bytes.subspan(slot_bytes_);
+      }
+      if (!bytes.empty()) shared_.memory.write(group_, CacheKind::kPage, holder.pages[next], bytes);
+      ++next;
     }
-    if (!bytes.empty()) shared_.memory.write(group_, CacheKind::kPage, holder.pages[next], bytes);
+  }
+  if (next < prefix.names.size()) {
+    reading = read_ahead(prefix, next);
+    return;
   }
   restored_tokens_ += prefix.length;
   cache_.advance(holder, prefix.length - holder.computed);
@@ -189,9 +212,10 @@ bool DiskTier::save_some(Save& save, int64_t budget, bool waits) {
 
 bool DiskTier::work(bool is_beside_steps) {
   if (!restore_ && saves_.empty()) return false;
-  if (restore_) restore_some(*restore_, kRestoreBytes);
+  if (restore_) restore_some(*restore_, !is_beside_steps);
   const bool is_alone = !is_beside_steps && !restore_;
-  if (!saves_.empty() && save_some(saves_.front(), is_alone ? kRestoreBytes : kSaveBytes, is_alone))
+  if (!saves_.empty() &&
+      save_some(saves_.front(), is_alone ? kBytesAlone : kBytesBesideSteps, is_alone))
     saves_.pop_front();
   return true;
 }

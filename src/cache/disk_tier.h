@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
@@ -51,10 +52,12 @@ class DiskTier {
     int length = 0;
     std::vector<std::string> names;  // its full pages, and then any snapshot
   };
+  using Entries = std::vector<DiskStore::Contents>;
   struct Restore {
     Prefix prefix;
     SequenceCache holder;  // of the pages and the slot, until they join the cache
     size_t next = 0;
+    std::future<Entries> reading = {};  // from `next` on
   };
   struct Save {
     SequenceCache source;  // only its tokens and salt
@@ -69,7 +72,9 @@ class DiskTier {
   Prefix prefix_of(CacheKey key, std::span<const Digest> chain, int length) const;
   Prefix longest_stored(CacheKey key, int limit) const;
   size_t entry_bytes(int length, size_t entry) const;
-  void restore_some(Restore& restore, int64_t budget);
+  // On another thread. It stops before a damaged entry, and so may give none.
+  std::future<Entries> read_ahead(const Prefix& prefix, size_t first) const;
+  void restore_some(Restore& restore, bool waits);
   // False if it is not worth saving.
   bool begin_save(Save& save);
   // Returns whether it has ended.

@@ -106,9 +106,9 @@ class Sizer {
     if (plan_.offload.cached_experts > 0 && !plan_.offload.on_cpu)
       plan_.memory.activation_bytes += ReadAhead::kRingBytes;
     if (plan_.disk_cache_bytes > 0 && plan_.device.profile.uses_host_memory) {
-      plan_.memory.activation_bytes +=
-          (kDiskQueueBytes + 2 * (slot_bytes_ + page_bytes_) * plan_.tp_size) /
-          plan_.memory.sharing_ranks;
+      plan_.memory.activation_bytes += (kDiskQueueBytes + kDiskReadBytes * plan_.groups() +
+                                        2 * (slot_bytes_ + page_bytes_) * plan_.tp_size) /
+                                       plan_.memory.sharing_ranks;
     }
     plan_.memory.vision_bytes =
         stored_vision_bytes(checkpoint_, plan_) / plan_.memory.sharing_ranks;
