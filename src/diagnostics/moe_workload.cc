@@ -45,12 +45,11 @@ RandomTokens::RandomTokens(const MoeSpec& spec, int hidden_size, int tokens, dou
       hidden_size_(hidden_size),
       hidden_(static_cast<size_t>(tokens) * hidden_size),
       weights_(static_cast<size_t>(tokens) * spec.top_k, 1.0F / static_cast<float>(spec.top_k)) {
-  std::vector<float> unused_scales(tokens);
-  random_weight("tokens", Role::kEmbedding, tokens, hidden_size, DType::kBf16, 1)
-      .read(0, tokens, hidden_.data(), unused_scales.data());
+  std::mt19937 random(tokens);
+  std::normal_distribution<float> activation;
+  std::ranges::generate(hidden_, [&] { return float_to_bf16(activation(random)); });
 
   // Adding Gumbel noise to log-probabilities and taking the best samples without replacement.
-  std::mt19937 random(tokens);
   std::extreme_value_distribution<double> noise;
   std::vector<std::pair<double, int32_t>> scores(spec.experts);
   for (int token = 0; token < tokens; ++token) {
