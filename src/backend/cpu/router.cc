@@ -7,6 +7,8 @@
 namespace sluice::cpu {
 namespace {
 
+constexpr int kRowsAtOnce = 128;  // their scores stay in cache
+
 // A router has too few outputs for many threads, so its sums are cut up too. They are cut alike for
 // any number of threads, which keeps their bits.
 int splits_for(std::span<const Weight> gates) {
@@ -37,16 +39,20 @@ CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& we
       gates_(context, split_columns(weights.gates(), splits_), splits_),
       scores_(scores),
       load_(spec.experts) {
-  scores.reserve(sizeof(float) * context.limits.max_batched_tokens * gates_.outputs());
+  scores.reserve(sizeof(float) * kRowsAtOnce * gates_.outputs());
 }
 
 void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
-  gates_.apply(in.row(0), rows, Epilogue::kStore, 1, scores_.data<float>());
   const size_t active_experts = spec_.active_experts();
-  context_.for_each_row(rows, [&](size_t row, int) {
-    choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[row * active_experts],
-           &routing.weights[row * active_experts]);
-  });
+  for (int first = 0; first < rows; first += kRowsAtOnce) {
+    const int count = std::min(kRowsAtOnce, rows - first);
+    gates_.apply(in.row(first), count, Epilogue::kStore, 1, scores_.data<float>());
+    context_.for_each_row(count, [&](size_t row, int) {
+      const size_t pair = (first + row) * active_experts;
+      choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[pair],
+             &routing.weights[pair]);
+    });
+  }
   for (size_t pair = 0; pair < rows * active_experts; ++pair) {
     const int32_t expert = routing.experts[pair];
     if (expert >= 0 && expert < spec_.experts) ++load_[expert];
