@@ -7,7 +7,7 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr int kRowsAtOnce = 128;  // their scores stay in cache
+constexpr int kMaxScoredRows = 128;  // at once, so that their scores stay in cache
 
 // A router has too few outputs for many threads, so its sums are cut up too. They are cut alike for
 // any number of threads, which keeps their bits.
@@ -39,13 +39,13 @@ CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& we
       gates_(context, split_columns(weights.gates(), splits_), splits_),
       scores_(scores),
       load_(spec.experts) {
-  scores.reserve(sizeof(float) * kRowsAtOnce * gates_.outputs());
+  scores.reserve(sizeof(float) * kMaxScoredRows * gates_.outputs());
 }
 
 void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
   const size_t active_experts = spec_.active_experts();
-  for (int first = 0; first < rows; first += kRowsAtOnce) {
-    const int count = std::min(kRowsAtOnce, rows - first);
+  for (int first = 0; first < rows; first += kMaxScoredRows) {
+    const int count = std::min(kMaxScoredRows, rows - first);
     gates_.apply(in.row(first), count, Epilogue::kStore, 1, scores_.data<float>());
     context_.for_each_row(count, [&](size_t row, int) {
       const size_t pair = (first + row) * active_experts;
