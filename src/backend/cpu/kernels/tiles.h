@@ -44,8 +44,9 @@ struct Prefetch {
   // lines would stall the core, and leave memory idle during the arithmetic after it.
   template <int kLines, int kParts>
   SLUICE_INLINE void stream(int part) {
+    const int end = (part + 1) * kLines / kParts;
     SLUICE_UNROLL
-    for (int line = part * kLines / kParts; line < (part + 1) * kLines / kParts; ++line)
+    for (int line = part * kLines / kParts; line < end; ++line)
       __builtin_prefetch(next + line * 64, 0, 3);
     if (part == kParts - 1) next += bytes_per_round;
   }
