@@ -111,15 +111,22 @@ def test_idle_ranks_sleep(model):
             time.sleep(0.01)
 
 
+def shared_files(pid):
+    """What the process has mapped so that its writes reach the file."""
+    mappings = [line.split(maxsplit=5) for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    return {fields[-1] for fields in mappings if fields[1] == "rw-s"}
+
+
 def test_killing_the_front_leaves_nothing(model):
-    files = set(os.listdir("/dev/shm"))
     program = "import sluice, sys; llm = sluice.LLM(sys.argv[1], ep_size=3); print(); input()"
     command = [sys.executable, "-uc", program, model]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as front:
         front.stdout.readline()
         workers = children(front.pid)
         assert len(workers) == 2
-        assert set(os.listdir("/dev/shm")) <= files
+        for files in map(shared_files, (front.pid, *workers)):
+            assert "/memfd:sluice (deleted)" in files
+            assert all(name.endswith(" (deleted)") for name in files)
         os.kill(min(workers), signal.SIGSTOP)
         front.kill()
     deadline = time.monotonic() + PATIENCE_S
