@@ -92,6 +92,8 @@ struct Weight {
   Weight slice_cols(int first, int count) const;
   // Each `count` rows of floats become one.
   Weight join_rows(int count) const;
+  // Reads all of it now, as it is stored.
+  Weight in_memory() const;
 };
 
 }  // namespace sluice

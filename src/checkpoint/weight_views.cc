@@ -1,7 +1,8 @@
-// The methods of Weight that rearrange its rows or columns as they are read.
+// The methods of Weight that give it another source: its rows or columns rearranged, or a copy.
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -60,6 +61,34 @@ Weight with_rows(const Weight& whole, int rows, RunAt run_at) {
   part.source = std::make_shared<GatheredRows<RunAt>>(whole, std::move(run_at));
   return part;
 }
+
+class RowsInMemory : public RowSource {
+ public:
+  explicit RowsInMemory(const Weight& weight)
+      : stride_(row_bytes(weight.stored, weight.cols)),
+        row_scales_(is_quantized(weight.stored) ? weight.stored_scaling.per_row(weight.cols) : 0),
+        values_(weight.rows * stride_),
+        scales_(weight.rows * row_scales_) {
+    constexpr int64_t kRowsAtOnce = 1 << 14;
+    for (int64_t first = 0; first < weight.rows; first += kRowsAtOnce) {
+      std::vector<float> scales(kRowsAtOnce * weight.stored_scaling.per_row(weight.cols));
+      const int64_t count = std::min(kRowsAtOnce, weight.rows - first);
+      weight.source->read(first, static_cast<int>(count), &values_[first * stride_], scales.data());
+      std::copy_n(scales.begin(), count * row_scales_, scales_.begin() + first * row_scales_);
+    }
+  }
+
+  void read(int64_t first_row, int count, void* values, float* scales) const override {
+    std::memcpy(values, &values_[first_row * stride_], count * stride_);
+    std::copy_n(scales_.begin() + first_row * row_scales_, count * row_scales_, scales);
+  }
+
+ private:
+  int64_t stride_;
+  int64_t row_scales_;
+  std::vector<std::byte> values_;
+  std::vector<float> scales_;
+};
 
 class JoinedRows : public RowSource {
  public:
@@ -164,6 +193,12 @@ Weight Weight::gather_cols(const std::vector<int>& order, int run) const {
   std::vector<int> starts = order;
   for (int& start : starts) start *= run;
   return with_cols(*this, std::move(starts), run, run % kScaleBlock == 0 && stored_rotation == 0);
+}
+
+Weight Weight::in_memory() const {
+  Weight copy = *this;
+  copy.source = std::make_shared<RowsInMemory>(*this);
+  return copy;
 }
 
 Weight Weight::join_rows(int count) const {

@@ -2,47 +2,15 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 namespace sluice {
-namespace {
-
-class RowsInMemory : public RowSource {
- public:
-  explicit RowsInMemory(const Weight& weight)
-      : stride_(row_bytes(weight.stored, weight.cols)),
-        row_scales_(is_quantized(weight.stored) ? weight.stored_scaling.per_row(weight.cols) : 0),
-        values_(weight.rows * stride_),
-        scales_(weight.rows * row_scales_) {
-    constexpr int64_t kRowsAtOnce = 1 << 14;
-    for (int64_t first = 0; first < weight.rows; first += kRowsAtOnce) {
-      std::vector<float> scales(kRowsAtOnce * weight.stored_scaling.per_row(weight.cols));
-      const int64_t count = std::min(kRowsAtOnce, weight.rows - first);
-      weight.source->read(first, static_cast<int>(count), &values_[first * stride_], scales.data());
-      std::copy_n(scales.begin(), count * row_scales_, scales_.begin() + first * row_scales_);
-    }
-  }
-
-  void read(int64_t first_row, int count, void* values, float* scales) const override {
-    std::memcpy(values, &values_[first_row * stride_], count * stride_);
-    std::copy_n(scales_.begin() + first_row * row_scales_, count * row_scales_, scales);
-  }
-
- private:
-  int64_t stride_;
-  int64_t row_scales_;
-  std::vector<std::byte> values_;
-  std::vector<float> scales_;
-};
-
-}  // namespace
 
 NgramEmbedding::NgramEmbedding(const PleSpec& spec, const PleWeights& weights, bool in_memory,
                                int max_rows)
     : spec_(spec), hash_(weights.hash), shards_(weights.table), codes_(spec.head_dim()) {
   for (Weight& shard : shards_) {
     scales_.resize(std::max<size_t>(scales_.size(), shard.stored_scaling.per_row(shard.cols)));
-    if (in_memory) shard.source = std::make_shared<RowsInMemory>(shard);
+    if (in_memory) shard = shard.in_memory();
   }
   table_rows_.reserve(static_cast<size_t>(max_rows) * spec.heads());
   embeddings_.reserve(static_cast<size_t>(max_rows) * spec.embed_dim);

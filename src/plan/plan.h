@@ -121,6 +121,7 @@ struct OffloadPlan {
 
 // What may wait in memory to be written to `cache_dir`, besides one more entry.
 inline constexpr int64_t kDiskQueueBytes = 128 << 20;
+// What a restore reads ahead from it, besides one more entry.
 inline constexpr int64_t kDiskReadBytes = 32 << 20;
 
 // Of the rank that needs the most.

@@ -113,7 +113,9 @@ def test_idle_ranks_sleep(model):
 
 def shared_files(pid):
     """What the process has mapped so that its writes reach the file."""
-    mappings = [line.split(maxsplit=5) for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    mappings = [
+        line.split(maxsplit=5) for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
+    ]
     return {fields[-1] for fields in mappings if fields[1] == "rw-s"}
 
 

@@ -19,8 +19,9 @@ int splits_for(std::span<const Weight> gates) {
   return are_plain ? std::gcd(kSplits, gates.front().cols) : 1;
 }
 
-std::vector<Weight> split_columns(const std::vector<Weight>& gates, int splits) {
+std::vector<Weight> split_columns(std::vector<Weight> gates, int splits) {
   if (splits == 1) return gates;
+  for (Weight& gate : gates) gate = gate.in_memory();  // each slice reads whole rows
   const int cols = gates.front().cols / splits;
   std::vector<Weight> parts;
   for (int split = 0; split < splits; ++split) {
