@@ -23,33 +23,30 @@ struct Fp8Format {
   // Zen 3 converts F16 twice as fast from memory as from a register, once the store has landed.
   static constexpr int kPairsAhead = kLanes == 8 ? 4 : 0;
 
-  // The dot product takes subnormals as zero, so FP8's are looked up in their normal form.
+  // Moves the fields to BF16's places and adds the difference of the biases. The dot product takes
+  // subnormals as zero, so FP8's get what makes them normal instead.
   static SLUICE_INLINE Words to_bf16_pairs(const std::byte* codes) {
-    static constexpr int16_t kSubnormals[32] = {0,      0x3B00, 0x3B80, 0x3BC0,
-                                                0x3C00, 0x3C20, 0x3C40, 0x3C60};
+    constexpr int16_t kRebias = (127 - 7) << 7;
+    constexpr int16_t kExponentBits = 0x78;
+    static constexpr int16_t kToNormal[32] = {0,      0x3AF0, 0x3B60, 0x3B90,
+                                              0x3BC0, 0x3BD0, 0x3BE0, 0x3BF0};
 #if defined(__AVX512BW__)
-    const auto wide = bits_as<Shorts>(_mm512_cvtepi8_epi16(load<__m256i>(codes)));
-    const auto small = bits_as<Shorts>(
-        _mm512_permutexvar_epi16(bits_as<__m512i>(wide), load<__m512i>(kSubnormals)));
+    const __m512i lanes = _mm512_cvtepi8_epi16(load<__m256i>(codes));
+    const __mmask32 is_small = _mm512_testn_epi16_mask(lanes, _mm512_set1_epi16(kExponentBits));
+    const auto wide = bits_as<UnsignedShorts>(lanes);
+    const auto added = bits_as<UnsignedShorts>(_mm512_mask_permutexvar_epi16(
+        _mm512_set1_epi16(kRebias), is_small, lanes, load<__m512i>(kToNormal)));
 #else
     int16_t lanes[2][2 * kLanes];
 #pragma GCC unroll 1
     for (int i = 0; i < 2 * kLanes; ++i) {
       lanes[0][i] = static_cast<int16_t>((std::to_integer<int>(codes[i]) ^ 0x80) - 0x80);
-      lanes[1][i] = kSubnormals[lanes[0][i] & 31];
+      lanes[1][i] = (lanes[0][i] & kExponentBits) == 0 ? kToNormal[lanes[0][i] & 31] : kRebias;
     }
-    const auto wide = load<Shorts>(lanes[0]);
-    const auto small = load<Shorts>(lanes[1]);
+    const auto wide = load<UnsignedShorts>(lanes[0]);
+    const auto added = load<UnsignedShorts>(lanes[1]);
 #endif
-    const Shorts magnitude = wide & 0x7F;
-    const Shorts normal = (magnitude << 4) + ((127 - 7) << 7);
-#if defined(__AVX512BW__)
-    const Shorts bits = magnitude < 8 ? small : normal;
-#else
-    const Shorts is_small = (magnitude - 8) >> 15;
-    const Shorts bits = (small & is_small) | (normal & ~is_small);
-#endif
-    return bits_as<Words>(bits | (wide & int16_t{-0x8000}));
+    return bits_as<Words>((wide << 4 & 0x87F0) + added);
   }
 
   // A block of a whole panel as AMX takes it.

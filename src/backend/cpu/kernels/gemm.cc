@@ -32,11 +32,17 @@ PanelWalk walk_for(int rows, size_t panel_bytes, size_t span_bytes) {
   // One of AMX's tiles of rows takes a single pass, with its weights prefetched into L2.
   if (runs_on_amx<Format>(rows) && rows <= kAmxTileRows) return {whole_panel, 16 << 10};
   if (rows <= kStreamingRows<Format>) return {whole_panel, kLanes == 16 ? 4 << 10 : 2 << 10};
+  // Blocks are expanded a few at a time, so a longer chunk would gain nothing.
+  if (kPrefetchesIntoL1 && TakesBlocks<Format>) {
+    const size_t chunk_bytes = round_up<size_t>(8 << 10, span_bytes);
+    return {chunk_bytes, chunk_bytes};
+  }
   // L2 feeds the tiles well enough, and once arithmetic is the limit they gain from long loops.
   const size_t longest = kLanes == 16 ? 128 << 10 : 64 << 10;
   const size_t shortest = kLanes == 16 ? 32 << 10 : 16 << 10;
-  // A core of the Xeons that lack BF16 reads memory slowly, so stays bound by it for more tiles.
-  const int waiting_rows = (kLanes == 16 && !kHasBf16Dot ? 4 : 2) * Format::kMaxRows;
+  // Zen 5 multiplies fast, and the Xeons that lack BF16 read slowly, so memory binds for longer.
+  const int waiting_tiles = kPrefetchesIntoL1 ? 12 : kLanes == 16 && !kHasBf16Dot ? 4 : 2;
+  const int waiting_rows = waiting_tiles * Format::kMaxRows;
   const size_t wanted = std::min(rows > waiting_rows ? longest : shortest, panel_bytes);
   const size_t chunk_bytes = round_up(wanted, span_bytes);
   return {chunk_bytes, chunk_bytes};
@@ -62,6 +68,7 @@ void rescale(const Gemm& gemm, int panel, float factor, float* sums) {
 // `sums` are floats or, with `kIsInt8`, wrapped integers.
 template <bool kIsInt8, Epilogue kEpilogue>
 void write_panel(const Gemm& gemm, int panel, const float* sums) {
+  using Value = std::conditional_t<kEpilogue == Epilogue::kStoreBf16, uint16_t, float>;
   const PackedMatrix& matrix = *gemm.matrix;
   const int first = panel * kPanelWidth;
   const int width = matrix.rows - first;
@@ -71,11 +78,11 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
   if constexpr (kIsInt8) std::memcpy(output_scales, matrix.scales + first, sizeof(output_scales));
   const bool has_next = panel + 1 < gemm.end_panel;
   for (int row = 0; row < gemm.rows; ++row, sums += kPanelWidth) {
-    void* const output = gemm.outputs[row];
+    auto* const output = static_cast<Value*>(gemm.outputs[row]);
     // A wide matrix's rows of output are too many and too far apart for the core to foresee.
-    if (kEpilogue != Epilogue::kStoreBf16 && has_next) {
-      for (int i = 0; i < kPanelWidth; i += 16)
-        __builtin_prefetch(static_cast<float*>(output) + first + kPanelWidth + i, 1, 2);
+    if (has_next && (kEpilogue != Epilogue::kStoreBf16 || kLanes == 16)) {
+      for (size_t i = 0; i < kPanelWidth; i += 64 / sizeof(Value))
+        __builtin_prefetch(output + first + kPanelWidth + i, 1, 2);
     }
     const auto* header = reinterpret_cast<const RowHeader*>(gemm.inputs[row]);
     const uint32_t offset_term = kIsInt8 ? header->offset_term : 0;
@@ -91,9 +98,9 @@ void write_panel(const Gemm& gemm, int panel, const float* sums) {
       const Floats y = (bias != nullptr ? sum + load(bias + first + i) : sum) * scale;
       const int count = width - i;
       if constexpr (kEpilogue == Epilogue::kStoreBf16) {
-        store(to_bf16_quickly(y), static_cast<uint16_t*>(output) + first + i, count);
+        store(to_bf16_quickly(y), output + first + i, count);
       } else {
-        float* out = static_cast<float*>(output) + first + i;
+        float* out = output + first + i;
         if constexpr (kEpilogue == Epilogue::kStore) store(y, out, count);
         if constexpr (kEpilogue == Epilogue::kAdd) store(load(out, count) + y, out, count);
         if constexpr (kEpilogue == Epilogue::kSwiglu) store(silu(load(out, count)) * y, out, count);

@@ -28,6 +28,10 @@ struct PanelProduct {
   Scaling scaling{};  // of a Scaled format, whose K-steps start at a span and are whole blocks
 };
 
+// Zen 5 overlaps memory and arithmetic best if every tile prefetches into L1, and a little at each
+// K-step. Nearly all CPUs that have BF16 and no AMX are Zen 4 or 5.
+inline constexpr bool kPrefetchesIntoL1 = kHasBf16Dot && !kHasAmx;
+
 // Walks the upcoming weights at the pace of the tile that it is given to.
 struct Prefetch {
   const std::byte* next;
@@ -36,12 +40,13 @@ struct Prefetch {
   // For one of several tiles, each of which has only a few lines.
   SLUICE_INLINE void advance() {
 #pragma GCC unroll 1
-    for (size_t at = 0; at < bytes_per_round; at += 64) __builtin_prefetch(next + at, 0, 2);
+    for (size_t at = 0; at < bytes_per_round; at += 64)
+      __builtin_prefetch(next + at, 0, kPrefetchesIntoL1 ? 3 : 2);
     next += bytes_per_round;
   }
 
-  // For a tile that has the panel to itself: part `part` of a round of `kLines`. A burst of more
-  // lines would stall the core, and leave memory idle during the arithmetic after it.
+  // Part `part` of a round of `kLines`. A burst of more lines would stall the core, and leave
+  // memory idle during the arithmetic after it. Tiles that share a panel repeat some lines.
   template <int kLines, int kParts>
   SLUICE_INLINE void stream(int part) {
     const int end = (part + 1) * kLines / kParts;
@@ -64,7 +69,7 @@ size_t block_bytes(const Scaling& scaling) {
 }
 
 // So few rows are bound by memory. They take one pass over a panel, prefetching just ahead into L1;
-// more rows take several passes over a chunk while the next chunk comes into L2.
+// more rows take several passes over a chunk while the next chunk is fetched.
 template <typename Format>
 inline constexpr int kStreamingRows = std::min(Format::kWideRows, Format::kMaxRows / 2);
 #if defined(SLUICE_PLAIN_AVX2)
@@ -72,12 +77,15 @@ template <>
 inline constexpr int kStreamingRows<Int8Format> = Int8Format::kMaxRows;
 #endif
 
+template <typename Format, int R>
+inline constexpr bool kTileStreams = kPrefetchesIntoL1 || R <= kStreamingRows<Format>;
+
 template <typename Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
                                              int first_vector, Prefetch prefetch) {
   using Sum = typename Format::Sum;
   constexpr int kRoundLines = ceil_div(kRoundSteps * V * Format::kWeightBytes, 64);
-  constexpr bool kIsStreaming = R <= kStreamingRows<Format>;
+  constexpr bool kIsStreaming = kTileStreams<Format, R>;
   const size_t sum_stride = product.sum_stride;
   float* const place = product.sums + first_row * sum_stride + first_vector * kLanes;
 
@@ -186,11 +194,11 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int fi
     const size_t end = std::min(at + span_inputs, all_inputs);
     Floats sums[R][V] = {};
     do {
-      if constexpr (R > kStreamingRows<Format>) prefetch.advance();
+      if constexpr (!kTileStreams<Format, R>) prefetch.advance();
       Format::add_block(
           sums, weights + first_vector * Format::kPairBytes, inputs,
           at, [&]([[maybe_unused]] int pair) __attribute__((always_inline)) {
-            if constexpr (R <= kStreamingRows<Format>)
+            if constexpr (kTileStreams<Format, R>)
               prefetch.stream<kBlockLines, Format::kBlockPairs>(pair);
           });
       weights += kBlockSteps * kPanelStepBytes<Format>;
