@@ -42,7 +42,7 @@ EngineOptions TinyModel::options() {
   options.threads = 1;
   options.max_num_seqs = 256;  // so that a step can score a whole prompt
   options.max_num_batched_tokens = 256;
-  options.cache_memory = "16MiB";
+  options.cache_memory = "48MiB";  // with AVX-512, the padded state slots alone take 29
   return options;
 }
 
