@@ -25,12 +25,15 @@ PUBLISHED = Layout(stacked=True, nested=True, shards=3)
 PROMPTS = [random_tokens(length) for length in (1, 2, 67, 381)]
 PROMPTS[2][3::4] = [EOS] * 16
 PROMPTS[3][5::7] = [EOS] * 54
+# Rounding swaps near-tied blocks in the indexer, which is most of the error. Settings that do not
+# concern it are compared where it keeps every block.
+DENSE = {"indexer_budget": 512}
 SETTINGS = {
-    "silu gate": {"output_gate_type": "silu"},
-    "longer n-grams": {"ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 2},
-    "seed": {"seed": 7},
+    "silu gate": DENSE | {"output_gate_type": "silu"},
+    "longer n-grams": DENSE | {"ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 2},
+    "seed": DENSE | {"seed": 7},
+    "no table": DENSE | {"ple_layer_ids": []},
     "pairs": {"indexer_compress_ratio": 2, "indexer_n_heads": 6},
-    "no table": {"ple_layer_ids": []},
 }
 
 
