@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ CONFIG = tiny_config(num_hidden_layers=2, layer_types=["linear_attention", "full
 PROMPTS = [random_tokens(length) for length in (61, 2, 35)]
 # A random head is right often enough only if there are few tokens to choose from.
 NARROW = {"logit_bias": {1: 30, 2: 30}, "max_tokens": 40, "logprobs": 2}
+PATIENCE_S = 120
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +46,10 @@ def two_turns(llm):
 
 
 def turns_until_drafted(llm):
-    """The engine drafts only as far as its clock shows a gain, so one run may have few drafts."""
+    """Drafts that lose time stop for a hundred times as long, however many runs that is."""
     runs = []
-    for _ in range(50):
+    deadline = time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline:
         runs.append(two_turns(llm))
         stats = llm._engine.stats()
         if 0 < stats.accepted_tokens < stats.drafted_tokens:
