@@ -16,7 +16,7 @@ from synthetic.configs import EOS, QWEN4_TYPES, tiny_config
 from synthetic.storage import COMPRESSED_TENSORS, Layout, dequantized, edit_json, write_json
 from synthetic.vision import write_vision_model
 from synthetic.weights import draft_head_tensors, ngram_heads, random_tensors
-from test_speculation import NARROW, draft_logits
+from test_speculation import NARROW, draft_logits, runs_until_drafted
 from test_vision import Reference, distance_from
 
 CONFIG = tiny_config("qwen4_exp")
@@ -300,13 +300,9 @@ def test_same_bits_after_preemption_and_rejected_drafts(with_head, plain):
     page = plan["memory"]["kv_cache_bytes"] // plan["limits"]["kv_pages"]
     slot = plan["memory"]["state_bytes"] // (3 + 3 * 4)
     with LLM(with_head, cache_memory=str(7 * slot + 7 * page), **options) as llm:
-        for _ in range(50):
-            assert two_turns(llm)[0] == plain
-            stats = llm._engine.stats()
-            if 0 < stats.accepted_tokens < stats.drafted_tokens:
-                break
-        assert stats.preemptions > 0
-        assert 0 < stats.accepted_tokens < stats.drafted_tokens
+        for outputs, _ in runs_until_drafted(llm, two_turns):
+            assert outputs == plain
+        assert llm._engine.stats().preemptions > 0
 
 
 def test_a_dense_model_has_the_same_bits_on_several_ranks(stored):

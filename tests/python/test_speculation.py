@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ CONFIG = tiny_config(num_hidden_layers=2, layer_types=["linear_attention", "full
 PROMPTS = [random_tokens(length) for length in (61, 2, 35)]
 # A random head is right often enough only if there are few tokens to choose from.
 NARROW = {"logit_bias": {1: 30, 2: 30}, "max_tokens": 40, "logprobs": 2}
-PATIENCE_S = 120
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +43,17 @@ def two_turns(llm):
     return first + second
 
 
-def turns_until_drafted(llm):
-    """Drafts that lose time stop for a hundred times as long, however many runs that is."""
+def runs_until_drafted(llm, run=two_turns):
+    """Until drafts were both kept and rejected. Those that lose time stop for a while."""
     runs = []
-    deadline = time.monotonic() + PATIENCE_S
-    while time.monotonic() < deadline:
-        runs.append(two_turns(llm))
+
+    def has_drafted():
+        runs.append(run(llm))
         stats = llm._engine.stats()
-        if 0 < stats.accepted_tokens < stats.drafted_tokens:
-            return runs
-    pytest.fail(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts were kept")
+        return 0 < stats.accepted_tokens < stats.drafted_tokens
+
+    eventually(has_drafted)
+    return runs
 
 
 def draft_logits(folder, device, tokens):
@@ -83,7 +82,7 @@ def test_the_output_is_that_of_plain_decoding(with_head, without_head, method, o
         expected = [turn.outputs for turn in two_turns(plain)]
     with LLM(folder, num_speculative_tokens=3, **options) as llm:
         assert llm.plan["speculation"] == {"method": method, "num_speculative_tokens": 3}
-        for turns in turns_until_drafted(llm):
+        for turns in runs_until_drafted(llm):
             assert [turn.outputs for turn in turns] == expected
 
 
@@ -190,7 +189,7 @@ def test_on_ascend(monkeypatch, tmp_path, with_head, chip, options):
     machine = Machine(monkeypatch, tmp_path)
     machine.install(chip, kernels=chip == "a2")
     with machine.load(with_head, num_speculative_tokens=3, **options) as llm:
-        turns = [turn for run in turns_until_drafted(llm) for turn in run]
+        turns = [turn for run in runs_until_drafted(llm) for turn in run]
     errors = []
     with LLM(with_head) as cpu:
         for turn in turns:
