@@ -11,27 +11,23 @@ def import_transformers():
     return pytest.importorskip("transformers", reason=reason)
 
 
-def assert_all_loaded(loading):
-    """But for an n-gram table's hash, which is derived if it is not stored."""
-    derived = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
-    missing = [key for key in loading["missing_keys"] if not key.endswith(derived)]
-    assert not any((loading | {"missing_keys": missing}).values()), loading
-
-
-def load_reference(folder):
+def load_reference(folder, auto_class="AutoModelForCausalLM"):
     """In float32. transformers reads the files itself, and must find just what it expects."""
     transformers = import_transformers()
     import torch
 
     torch.set_num_threads(1)  # on a busy machine, its threads spend minutes waiting for each other
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    model, loading = getattr(transformers, auto_class).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert_all_loaded(loading)
+    # An n-gram table's hash is derived if it is not stored.
+    derived = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+    missing = [key for key in loading["missing_keys"] if not key.endswith(derived)]
+    assert not any((loading | {"missing_keys": missing}).values()), loading
     return model
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import llama_cpp
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, random_tokens, relative_l2
+from cache_sizes import cache_memory
 from reference import import_transformers, load_reference, reference_model
 from sluice import LLM, CheckpointError, PlanError, SamplingParams
 from sluice.locate import plan_model
@@ -296,10 +297,8 @@ def test_same_bits_with_drafts_cached_prefixes_chunks_and_ranks(with_head, plain
 
 def test_same_bits_after_preemption_and_rejected_drafts(with_head, plain):
     options = {"max_num_seqs": 3, "max_model_len": 384, "enable_prefix_caching": False}
-    plan = plan_model(with_head, options)
-    page = plan["memory"]["kv_cache_bytes"] // plan["limits"]["kv_pages"]
-    slot = plan["memory"]["state_bytes"] // (3 + 3 * 4)
-    with LLM(with_head, cache_memory=str(7 * slot + 7 * page), **options) as llm:
+    scarce = cache_memory(with_head, options, slots=7, pages=7)
+    with LLM(with_head, cache_memory=scarce, **options) as llm:
         for outputs, _ in runs_until_drafted(llm, two_turns):
             assert outputs == plain
         assert llm._engine.stats().preemptions > 0

@@ -8,7 +8,7 @@ import pytest
 
 import llama_cpp
 from accuracy import BF16_LIMIT, W8A8_LIMIT, distance, relative_l2
-from reference import assert_all_loaded, import_transformers
+from reference import import_transformers, load_reference
 from sluice import LLM, PlanError, RequestError, SamplingParams, _core
 from sluice.locate import plan_model
 from stand_in import Machine
@@ -55,20 +55,9 @@ def llm(vision_model):
 
 class Reference:
     def __init__(self, folder):
-        transformers = import_transformers()
-        import torch
-
-        torch.set_num_threads(1)
-        self.model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-        )
-        assert_all_loaded(loading)
+        self.model = load_reference(folder, "AutoModelForImageTextToText")
         self.tower = self.model.model.visual
-        self.processor = transformers.Qwen2VLImageProcessorPil(**PROCESSOR)
+        self.processor = import_transformers().Qwen2VLImageProcessorPil(**PROCESSOR)
 
     def logits(self, chat, tokens, **inputs):
         import torch

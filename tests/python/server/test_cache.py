@@ -6,8 +6,8 @@ from itertools import takewhile
 
 import pytest
 
+from cache_sizes import cache_memory
 from server.harness import eventually, serve
-from sluice.locate import plan_model
 
 CHAT = "/v1/chat/completions"
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -175,19 +175,10 @@ def cold_choices(model):
     return [reply["choices"] for reply in replies[: len(probes())]]
 
 
-def scarce_cache_memory(model, sequences):
-    """For their states and a few snapshots and pages, whose sizes depend on the instruction set."""
-    plan = plan_model(model, {"max_num_seqs": sequences})
-    slots = sequences + plan["limits"]["state_snapshots"]
-    slot_bytes = plan["memory"]["state_bytes"] // slots
-    page_bytes = plan["memory"]["kv_cache_bytes"] // plan["limits"]["kv_pages"]
-    return (sequences + 3) * slot_bytes + 7 * page_bytes
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_replies_are_the_same_cold_cached_preempted_and_in_a_crowd(model, cold_choices, ranks):
     limits = ["--max-num-batched-tokens", 37, "--max-num-seqs", 6]
-    limits += ["--cache-memory", scarce_cache_memory(model, 6)]
+    limits += ["--cache-memory", cache_memory(model, {"max_num_seqs": 6}, slots=9, pages=7)]
     with serve(model, "--threads", 1, "--ep-size", ranks, *limits) as server:
         for body, expected in zip(probes(), cold_choices, strict=True):
             first, again = chat(server, **body), chat(server, **body)
