@@ -217,10 +217,12 @@ class TileAttention {
       segment.peak = peak;
     }
     SLUICE_UNROLL
+    for (Floats& score : scores) score -= peak;
+    exp_in_place(scores);
+    SLUICE_UNROLL
     for (int v = 0; v < kPageVectors; ++v) {
-      const Floats probabilities = exp(scores[v] - peak);
-      totals += probabilities;
-      Bf16Format::store_inputs(probabilities, page.probabilities, v * kLanes);
+      totals += scores[v];
+      Bf16Format::store_inputs(scores[v], page.probabilities, v * kLanes);
     }
     store(totals, page.totals);
   }

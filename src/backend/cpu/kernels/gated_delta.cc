@@ -166,9 +166,10 @@ class KeyHead {
         };
         // A whole tile's loads need no checks.
         count - first >= kTileWidth ? add_taps(kTileWidth) : add_taps(count - first);
+        silu_in_place(sums);
         SLUICE_UNROLL
         for (int v = 0; v < delta::kTileVectors; ++v)
-          store(silu(sums[v]), mixed + local + first + v * kLanes);
+          store(sums[v], mixed + local + first + v * kLanes);
       }
     });
     l2_normalize(mixed, spec_.key_dim, 1 / std::sqrt(static_cast<float>(spec_.key_dim)));

@@ -38,7 +38,16 @@ void gelu_tanh(const float* row, int cols, float* out) {
 }
 
 void swiglu(const float* gate, const float* up, int cols, float* out) {
-  for (int i = 0; i < cols; i += kLanes) {
+  int i = 0;
+  for (; i + 4 * kLanes <= cols; i += 4 * kLanes) {
+    Floats gates[4];
+    SLUICE_UNROLL
+    for (int v = 0; v < 4; ++v) gates[v] = load(gate + i + v * kLanes);
+    silu_in_place(gates);
+    SLUICE_UNROLL
+    for (int v = 0; v < 4; ++v) store(gates[v] * load(up + i + v * kLanes), out + i + v * kLanes);
+  }
+  for (; i < cols; i += kLanes) {
     store(silu(load(gate + i, cols - i)) * load(up + i, cols - i), out + i, cols - i);
   }
 }

@@ -153,27 +153,64 @@ SLUICE_INLINE auto max_lane(Vector vector) {
   return fold_lanes(vector, [](auto a, auto b) { return max(a, b); });
 }
 
-// Within two units in the last place. Zero below -87, so never subnormal; e^88 above 88.
-SLUICE_INLINE Floats exp(Floats x) {
+// Within two units in the last place. Zero below -87, so never subnormal; e^88 above 88. Each step
+// waits for the one before, so `N` vectors take every step together.
+template <int N>
+SLUICE_INLINE void exp_together(Floats* x) {
   constexpr float kLog2E = 1.44269504F;
   constexpr float kLn2High = 0.693359375F;
   constexpr float kLn2Low = -2.12194440e-4F;
-  const Floats capped = x > 88.0F ? splat(88) : x;
-  const Floats shifted = mul_add(capped, splat(kLog2E), splat(kRoundingShift));
-  const Floats power = shifted - kRoundingShift;
-  const Floats r = mul_add(power, splat(-kLn2Low), mul_add(power, splat(-kLn2High), capped));
-
-  Floats series = splat(1.0F / 5040);
+  Floats shifted[N];
+  Floats r[N];
+  Floats series[N];
+  SLUICE_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const Floats capped = x[n] > 88.0F ? splat(88) : x[n];
+    shifted[n] = mul_add(capped, splat(kLog2E), splat(kRoundingShift));
+    const Floats power = shifted[n] - kRoundingShift;
+    r[n] = mul_add(power, splat(-kLn2Low), mul_add(power, splat(-kLn2High), capped));
+    series[n] = splat(1.0F / 5040);
+  }
   SLUICE_UNROLL
   for (const float coefficient : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = mul_add(series, r, splat(coefficient));
+    SLUICE_UNROLL
+    for (int n = 0; n < N; ++n) {
+      series[n] = mul_add(series[n], r[n], splat(coefficient));
+      if constexpr (N > 1) pin(series[n]);
+    }
   }
-  const auto two_to_power = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
-  return x < -87.0F ? Floats{} : series * two_to_power;
+  SLUICE_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const auto two_to_power = bits_as<Floats>((bits_as<Words>(shifted[n]) + 127) << 23);
+    x[n] = x[n] < -87.0F ? Floats{} : series[n] * two_to_power;
+  }
+}
+
+SLUICE_INLINE Floats exp(Floats x) {
+  exp_together<1>(&x);
+  return x;
+}
+
+template <int N>
+SLUICE_INLINE void exp_in_place(Floats (&x)[N]) {
+  constexpr int kTogether = kHas32Registers ? 4 : 2;
+  static_assert(N % kTogether == 0);
+  SLUICE_UNROLL
+  for (int first = 0; first < N; first += kTogether) exp_together<kTogether>(x + first);
 }
 
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 SLUICE_INLINE Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
+
+template <int N>
+SLUICE_INLINE void silu_in_place(Floats (&x)[N]) {
+  Floats powers[N];
+  SLUICE_UNROLL
+  for (int n = 0; n < N; ++n) powers[n] = -x[n];
+  exp_in_place(powers);
+  SLUICE_UNROLL
+  for (int n = 0; n < N; ++n) x[n] /= 1.0F + powers[n];
+}
 
 // log(1 + e^x), as max(x, 0) + 2 atanh(r), where r is at most a third.
 SLUICE_INLINE Floats softplus(Floats x) {
