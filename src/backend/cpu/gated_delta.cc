@@ -84,16 +84,27 @@ void CpuGatedDelta::apply(const Step& step, const CpuBuffer& projected, CpuBuffe
   const Call call = {step, projected, out};
   const int heads = static_cast<int>(step.sequences.size()) * spec_.key_heads;
   if (heads < context_.pool.size()) return apply_in_stages(call, heads);
-  context_.pool.run(heads, [&](int task, int thread) {
-    const StepSequence& sequence = step.sequences[task / spec_.key_heads];
-    begin(step, sequence, task % spec_.key_heads);
-    for (size_t segment = 0; segment < sequence.state_writes.size; ++segment) {
-      DeltaRun run = segment_of(call, sequence, task % spec_.key_heads, segment);
-      run.mixed = context_.scratch<float>(thread);
-      context_.kernels.gated_delta(run);
-      save(run, step.state_writes_of(sequence)[segment]);
-    }
+  // Decoding is bound by memory, and one head's prefetches run on into the state of the next.
+  const bool decodes = std::ranges::all_of(step.sequences, [](const StepSequence& sequence) {
+    return sequence.rows <= kDeltaWindowTokens;
   });
+  const int tasks = decodes ? std::min(heads, ceil_div(context_.balanced_tasks(), 2)) : heads;
+  context_.pool.run(tasks, [&](int task, int thread) {
+    const Range share = Range::part_of(heads, tasks, task);
+    for (int head = share.first; head < share.end(); ++head)
+      apply_head(call, step.sequences[head / spec_.key_heads], head % spec_.key_heads, thread);
+  });
+}
+
+void CpuGatedDelta::apply_head(const Call& call, const StepSequence& sequence, int head,
+                               int thread) const {
+  begin(call.step, sequence, head);
+  for (size_t segment = 0; segment < sequence.state_writes.size; ++segment) {
+    DeltaRun run = segment_of(call, sequence, head, segment);
+    run.mixed = context_.scratch<float>(thread);
+    context_.kernels.gated_delta(run);
+    save(run, call.step.state_writes_of(sequence)[segment]);
+  }
 }
 
 void CpuGatedDelta::apply_in_stages(const Call& call, int heads) const {

@@ -24,6 +24,7 @@ class CpuGatedDelta : public GatedDelta {
     CpuBuffer& out;
   };
 
+  void apply_head(const Call& call, const StepSequence& sequence, int head, int thread) const;
   // For more threads than there are key heads in the step.
   void apply_in_stages(const Call& call, int heads) const;
   void begin(const Step& step, const StepSequence& sequence, int head) const;
