@@ -194,10 +194,10 @@ void CpuAttention::attend(const Step& step, bool only_outputs, const CpuBuffer& 
     const int parts = ceil_div(context_.balanced_tasks(), tiles);
     pool.run(tiles * parts, [&](int task, int thread) {
       const Tile& tile = tiles_[task / parts];
-      const Span segments(tile.segments, parts, task % parts);
-      if (segments.size() == 0) return;
+      const Range segments = Range::part_of(tile.segments, parts, task % parts);
+      if (segments.size == 0) return;
       with_tile(step, tile, projected, out, thread, [&](const AttentionTile& ready) {
-        kernels.attend_segments(ready, segments.begin, segments.end);
+        kernels.attend_segments(ready, segments.first, segments.end());
       });
     });
   }

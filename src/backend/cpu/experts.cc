@@ -223,10 +223,10 @@ void CpuExperts::gate_and_up(const ExpertBatch& batch, int part, int parts, floa
     const PackedMatrix& weights = matrix(batch.expert, index);
     if (index == kGate || !EncodedRows::are_shared(gate, weights))
       find_inputs(batch, weights, scratch, inputs);
-    const Span panels(weights.panels, parts, part);
+    const Range panels = Range::part_of(weights.panels, parts, part);
     context_.kernels.gemm({.matrix = &weights,
-                           .first_panel = panels.begin,
-                           .end_panel = panels.end,
+                           .first_panel = panels.first,
+                           .end_panel = panels.end(),
                            .rows = rows,
                            .inputs = inputs,
                            .outputs = outputs,
@@ -251,10 +251,10 @@ void CpuExperts::down(const ExpertBatch& batch, int part, int parts, const float
     inputs[row] = encoded;
     outputs[row] = batch.rows[row].result;
   }
-  const Span panels(weights.panels, parts, part);
+  const Range panels = Range::part_of(weights.panels, parts, part);
   context_.kernels.gemm({.matrix = &weights,
-                         .first_panel = panels.begin,
-                         .end_panel = panels.end,
+                         .first_panel = panels.first,
+                         .end_panel = panels.end(),
                          .rows = rows,
                          .inputs = inputs,
                          .outputs = outputs,

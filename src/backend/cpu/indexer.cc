@@ -131,15 +131,16 @@ void CpuIndexer::choose_together(const Step& step, std::span<const int> rows,
   const int parts = context_.balanced_tasks();
   context_.pool.run(parts * count, [&](int task, int) {
     const int row = rows[task % count];
-    const Span pages(ceil_div(whole_blocks(row), page_blocks(spec_)), parts, task / count);
+    const Range pages =
+        Range::part_of(ceil_div(whole_blocks(row), page_blocks(spec_)), parts, task / count);
     context_.kernels.score_blocks(
         {.spec = &spec_,
          .first_page = block_pages_,
          .page_stride = block_page_bytes(spec_),
-         .pages = step.pages_of(step.sequence_of(row)).data() + pages.begin,
-         .page_count = pages.size(),
+         .pages = step.pages_of(step.sequence_of(row)).data() + pages.first,
+         .page_count = pages.size,
          .queries = projected.row(row) + attention_.indexer_offset(),
-         .scores = scores_of(task % count) + pages.begin * page_blocks(spec_)});
+         .scores = scores_of(task % count) + pages.first * page_blocks(spec_)});
   });
   context_.pool.run(count, [&](int index, int) {
     const int blocks = whole_blocks(rows[index]);

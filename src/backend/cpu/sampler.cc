@@ -7,8 +7,8 @@
 #include <limits>
 #include <numeric>
 
-#include "backend/cpu/context.h"
 #include "base/numbers.h"
+#include "spec/partition.h"
 
 namespace sluice::cpu {
 namespace {
@@ -45,8 +45,8 @@ class RowBlocks {
   void map(Result* results, Work work) const {
     const int tasks = pool_ != nullptr ? std::min(pool_->size(), count()) : 1;
     const auto run = [&](int task, int) {
-      const Span blocks(count(), tasks, task);
-      for (int block = blocks.begin; block < blocks.end; ++block) results[block] = work(block);
+      const Range blocks = Range::part_of(count(), tasks, task);
+      for (int block = blocks.first; block < blocks.end(); ++block) results[block] = work(block);
     };
     tasks > 1 ? pool_->run(tasks, run) : run(0, 0);
   }
