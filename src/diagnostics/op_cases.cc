@@ -13,8 +13,6 @@ namespace {
 
 // One rounding to BF16 moves a value by at most 2^-8 of itself, and a row by under half that.
 constexpr double kBf16Rounding = 0x1p-8;
-// FP32 sums of some thousand terms, in another order.
-constexpr double kFp32Rounding = 2e-5;
 // A last-bit difference before a requantisation can move a few codes by one step of peak / 127.
 constexpr double kRequantization = 3 * kBf16Rounding;
 // Where the values are first rounded to 16 bits, the two sides' quantisation errors are at worst

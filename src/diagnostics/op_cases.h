@@ -14,6 +14,9 @@ struct OpResult {
   std::vector<float> values;  // [rows, cols]
 };
 
+// FP32 sums of some thousand terms, in another order.
+inline constexpr double kFp32Rounding = 2e-5;
+
 // A few calls that every back end must answer alike.
 struct OpCase {
   std::string name;

@@ -116,6 +116,8 @@ std::atomic<int> calls = 0;
 TEST(BigMachine, OneStreamOfThe35bHasWorkFor64Cores) {
   cpu::Kernels counting = best_kernels();
   counting.gemm = [](const cpu::Gemm&) { ++calls; };
+  counting.sum_splits = [](const cpu::Gemm&, int, int) { ++calls; };
+  counting.merge_splits = [](const cpu::Gemm&) {};
   counting.attend_segments = [](const cpu::AttentionTile&, int, int) { ++calls; };
   counting.merge_segments = [](const cpu::AttentionTile&) {};
   counting.delta_recur = [](const cpu::DeltaRun&, int) { ++calls; };
@@ -131,7 +133,8 @@ TEST(BigMachine, OneStreamOfThe35bHasWorkFor64Cores) {
   const auto attention =
       backend.ops->load_attention(spec.attention, layers[3].attention, *backend.cache);
   const auto delta = backend.ops->load_gated_delta(spec.delta, layers[0].delta, *backend.cache);
-  const auto linear = backend.ops->load_linear(std::array{layers[0].delta.z});
+  const auto router = backend.ops->load_router(spec.moe, layers[0].moe);
+  const auto routing = backend.ops->make_routing(spec.moe);
   const auto in = backend.ops->make_buffer(BufferKind::kProjection, spec.widest_projection());
   const auto out = backend.ops->make_buffer(BufferKind::kProjection, spec.widest_projection());
   in->write(spec.widest_projection(), std::vector<float>(spec.widest_projection()));
@@ -155,9 +158,16 @@ TEST(BigMachine, OneStreamOfThe35bHasWorkFor64Cores) {
             }),
             64);
   EXPECT_GE(calls_of([&](const ForwardBatch& batch) {
-              backend.ops->linear(batch, *linear, *in, 1, *out);
+              backend.ops->route(batch, *router, *in, *routing);
             }),
             64);
+  for (const Weight& matrix : {layers[0].delta.z, layers[0].delta.out, layers[3].attention.out}) {
+    const auto linear = backend.ops->load_linear(std::array{matrix});
+    EXPECT_GE(calls_of([&](const ForwardBatch& batch) {
+                backend.ops->linear(batch, *linear, *in, 1, *out);
+              }),
+              64);
+  }
 }
 
 }  // namespace

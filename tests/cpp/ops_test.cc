@@ -3,8 +3,11 @@
 #include <limits>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/packing.h"
 #include "backend/reference/reference_backend.h"
+#include "checkpoint/gguf/ggml_types.h"
 #include "checkpoint/random_tensors.h"
+#include "diagnostics/op_calls.h"
 #include "diagnostics/op_cases.h"
 #include "support/kernel_sets.h"
 #include "support/tiny_model.h"
@@ -23,6 +26,25 @@ TEST_P(CpuOps, MatchTheReference) {
     EXPECT_LE(worst_row_error(actual, op.run(reference::make_backend(kOpCaseLimits))), op.limit)
         << op.name;
     EXPECT_EQ(worst_row_error(op.run(backend(3)), actual), 0) << op.name << " on three threads";
+  }
+}
+
+// Nine threads share the sums of a few rows, and cut many rows into small blocks.
+TEST_P(CpuOps, LongSumsMatchTheReferenceWithTheSameBitsOnAnyThreads) {
+  const gguf::GgmlType& q4_k = gguf::ggml_type_named("Q4_K");
+  const std::vector<MatrixKind> kinds = {{DType::kInt8},
+                                         {DType::kBf16},
+                                         {DType::kFp8, {96, ScaleType::kF32}},
+                                         {DType::kW4a8},
+                                         {q4_k.dtype, q4_k.scaling}};
+  for (const std::vector<MatrixKind>& parts : {kinds, {kinds[0]}, {kinds[1]}}) {
+    const int outputs = parts.size() > 1 ? 3 : 131;
+    const auto run = [&](Backend device) {
+      return linear_case(device, parts, outputs, 2 * cpu::kSplitCols + 100, true, DType::kBf16);
+    };
+    const OpResult alone = run(backend());
+    EXPECT_LE(worst_row_error(alone, run(reference::make_backend(kOpCaseLimits))), kFp32Rounding);
+    EXPECT_EQ(worst_row_error(run(backend(9)), alone), 0);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "base/numbers.h"
 #include "base/thread_pool.h"
 #include "plan/plan.h"
+#include "spec/partition.h"
 
 namespace sluice::cpu {
 
@@ -39,11 +40,12 @@ class Context {
   // Enough tasks that threads finish together, though some run slower than others.
   int balanced_tasks() const { return pool.size() == 1 ? 1 : 8 * pool.size(); }
 
-  // Calls work(row, thread) for each row. A few rows are not worth waking other threads for.
+  static constexpr int kMinTaskRows = 4;  // so few are not worth waking other threads for
+
+  // Calls work(row, thread) for each row.
   template <typename Work>
   void for_each_row(int rows, Work work) {
-    constexpr int kMinRows = 4;
-    const int per_task = std::max(kMinRows, ceil_div(rows, balanced_tasks()));
+    const int per_task = std::max(kMinTaskRows, ceil_div(rows, balanced_tasks()));
     pool.run(ceil_div(rows, per_task), [&](int task, int thread) {
       const int end = std::min(rows, (task + 1) * per_task);
       for (int row = task * per_task; row < end; ++row) work(row, thread);
@@ -56,25 +58,13 @@ class Context {
   const Limits limits;
   ThreadPool pool;
   Block encoded_inputs;  // of the matrix op that is running
-  Block between_stages;  // of a mixer whose threads share heads
+  Block between_stages;  // of an op whose threads share heads or sums
   Block indexer_workspace;
   ByOp<double> op_seconds = {};
 
  private:
   std::vector<Arena> arenas_;
   std::vector<Block> scratch_;
-};
-
-// Part `index` of `parts` near-equal parts of 0 to `total`.
-struct Span {
-  Span(int total, int parts, int index)
-      : begin(static_cast<int>(int64_t{total} * index / parts)),
-        end(static_cast<int>(int64_t{total} * (index + 1) / parts)) {}
-
-  int size() const { return end - begin; }
-
-  int begin;
-  int end;
 };
 
 // FP32 rows, with no gap between them.

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/context.h"
 #include "backend/cpu/encoded_rows.h"
+#include "backend/cpu/packing.h"
 
 namespace sluice::cpu {
 
@@ -15,25 +16,39 @@ class CpuLinear : public Linear {
  public:
   static constexpr Range kAll = {0, INT32_MAX};
 
-  // With `splits`, an input is cut into that many equal runs, and each meets its share of `parts`.
-  CpuLinear(Context& context, std::span<const Weight> parts, int splits = 1);
+  CpuLinear(Context& context, std::span<const Weight> parts, int split_cols = kSplitCols);
 
   int outputs() const { return outputs_; }
   const PackedMatrix& first_part() const { return parts_.front(); }
 
-  // `in` is [rows, splits x the parts' columns], and `out` is [rows, outputs()]. Outputs that are
+  // `in` is [rows, the parts' columns], and `out` is [rows, outputs()]. Outputs that are
   // not `wanted` may become kForbidden.
   void apply(const float* in, int rows, Epilogue epilogue, float scale, float* out,
              Range wanted = kAll) const;
 
  private:
+  struct Call {
+    int rows;
+    Epilogue epilogue;
+    float scale;
+    float* out;
+    Range wanted;
+  };
+
+  bool shares_splits(const Call& call) const;
+  void multiply_whole(const Call& call) const;
+  void multiply_in_splits(const Call& call) const;
+  // Calls `use` with each product of some rows and one of `strips` strips of a node's panels.
+  void for_each_product(const Call& call, Range rows, int node, int strips, int strip,
+                        FunctionRef<void(const Gemm&)> use) const;
+
   Context& context_;
   std::vector<PackedMatrix> parts_;
-  int splits_;
-  EncodedRows inputs_;  // [rows, splits]
+  EncodedRows inputs_;
   int outputs_ = 0;
   int node_panels_ = 0;  // the most that a node holds
   int block_rows_ = kMaxGemmRows;
+  int shared_splits_ = 1;  // more if there are too few panels for the threads
 };
 
 inline const CpuLinear& own(const Linear& linear) { return static_cast<const CpuLinear&>(linear); }

@@ -39,6 +39,7 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   matrix.rows = weight.rows;
   matrix.cols = weight.cols;
   matrix.panels = ceil_div(weight.rows, width);
+  split_sums(matrix, kSplitCols);
   const int granule = format == DType::kInt8 ? 8 : 1;  // AVX2 takes two units at a time
   const int padded = round_up(weight.cols, has_spans(format) ? kScaleBlock : granule);
   const auto code_bytes = round_up<int64_t>(row_bytes(format, padded), unit_bytes(format));
@@ -55,9 +56,9 @@ PackedMatrix allocate(Context& context, const Weight& weight) {
   }
   matrix.data = allocate_zeros<std::byte*>(context.tables(), matrix.panels);
   for (int node = 0; node < context.pool.nodes(); ++node) {
-    const Span share(matrix.panels, context.pool.nodes(), node);
-    std::byte* next = context.weights_of(node).allocate(share.size() * matrix.panel_bytes);
-    for (int panel = share.begin; panel < share.end; ++panel, next += matrix.panel_bytes)
+    const Range share = Range::part_of(matrix.panels, context.pool.nodes(), node);
+    std::byte* next = context.weights_of(node).allocate(share.size * matrix.panel_bytes);
+    for (int panel = share.first; panel < share.end(); ++panel, next += matrix.panel_bytes)
       matrix.data[panel] = next;
   }
   return matrix;
@@ -169,13 +170,13 @@ struct Strip {
   int panels;
 };
 
-void add_strips(Context& context, const Weight& weight, const PackedMatrix& matrix, Span share,
+void add_strips(Context& context, const Weight& weight, const PackedMatrix& matrix, Range share,
                 std::vector<Strip>& strips) {
   const int64_t stored_panel = context.kernels.panel_width * row_bytes(weight.stored, weight.cols);
   const int64_t wanted = weight.is_transposed ? kTransposedReadBytes / stored_panel : 1;
   const auto limit = static_cast<int>(std::clamp<int64_t>(wanted, 1, matrix.panels));
-  for (int first = share.begin; first < share.end; first += limit) {
-    const Strip strip = {&weight, &matrix, first, std::min(limit, share.end - first)};
+  for (int first = share.first; first < share.end(); first += limit) {
+    const Strip strip = {&weight, &matrix, first, std::min(limit, share.end() - first)};
     context.reserve_scratch(strip.rows(context.kernels) *
                             (strip.stride() + strip.row_scales() * sizeof(float)));
     strips.push_back(strip);
@@ -217,6 +218,12 @@ void gather(const Kernels& kernels, DType format, const std::byte* span, int lan
 
 }  // namespace
 
+void split_sums(PackedMatrix& matrix, int cols) {
+  matrix.split_cols =
+      round_up(cols, has_spans(matrix.format) ? span_cols(matrix.scaling) : kScaleBlock);
+  matrix.splits = ceil_div(matrix.cols, matrix.split_cols);
+}
+
 std::vector<PackedMatrix> allocate_matrices(Context& context, std::span<const Weight> weights) {
   std::vector<PackedMatrix> matrices;
   matrices.reserve(weights.size());
@@ -239,14 +246,15 @@ void pack_into(Context& context, std::span<const Packing> packings) {
   std::vector<std::vector<Strip>> strips(nodes);
   for (const auto [weight, matrix] : packings) {
     for (int node = 0; node < nodes; ++node)
-      add_strips(context, *weight, *matrix, Span(matrix->panels, nodes, node), strips[node]);
+      add_strips(context, *weight, *matrix, Range::part_of(matrix->panels, nodes, node),
+                 strips[node]);
   }
   // Threads take long runs of strips, so that they do not wait on each other's page faults.
   const int runs = ceil_div(context.balanced_tasks(), nodes);
   context.pool.run_on_own_nodes(nodes * runs, [&](int task, int thread) {
     const std::vector<Strip>& own = strips[task / runs];
-    const Span run(static_cast<int>(own.size()), runs, task % runs);
-    for (int index = run.begin; index < run.end; ++index)
+    const Range run = Range::part_of(static_cast<int>(own.size()), runs, task % runs);
+    for (int index = run.first; index < run.end(); ++index)
       pack_strip(context.kernels, own[index], context.scratch<float>(thread));
   });
 }

@@ -7,6 +7,12 @@
 
 namespace sluice::cpu {
 
+// The inputs in a split, unless a matrix is given another number. It must not depend on the
+// threads, nor on the outputs, which ranks divide.
+inline constexpr int kSplitCols = 2048;
+// Gives a matrix splits of at least `cols` inputs.
+void split_sums(PackedMatrix& matrix, int cols);
+
 // Reads the weights, a few panels at a time on every thread, into matrices that lie one after
 // another.
 std::vector<PackedMatrix> pack(Context& context, std::span<const Weight> weights);

@@ -7,28 +7,8 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr int kMaxScoredRows = 128;  // at once, so that their scores stay in cache
-
-// A router has too few outputs for many threads, so its sums are cut up too. They are cut alike for
-// any number of threads, which keeps their bits.
-int splits_for(std::span<const Weight> gates) {
-  constexpr int kSplits = 16;
-  const bool are_plain = std::ranges::all_of(gates, [](const Weight& gate) {
-    return !is_quantized(gate.stored) && gate.format == gate.stored && !gate.bias;
-  });
-  return are_plain ? std::gcd(kSplits, gates.front().cols) : 1;
-}
-
-std::vector<Weight> split_columns(std::vector<Weight> gates, int splits) {
-  if (splits == 1) return gates;
-  for (Weight& gate : gates) gate = gate.in_memory();  // each slice reads whole rows
-  const int cols = gates.front().cols / splits;
-  std::vector<Weight> parts;
-  for (int split = 0; split < splits; ++split) {
-    for (const Weight& gate : gates) parts.push_back(gate.slice_cols(split * cols, cols));
-  }
-  return parts;
-}
+// A router has too few outputs for many threads, so they share its sums.
+constexpr int kRouterSplits = 16;
 
 }  // namespace
 
@@ -36,24 +16,19 @@ CpuRouter::CpuRouter(Context& context, const MoeSpec& spec, const MoeWeights& we
                      Block& scores)
     : context_(context),
       spec_(spec),
-      splits_(splits_for(weights.gates())),
-      gates_(context, split_columns(weights.gates(), splits_), splits_),
+      gates_(context, weights.gates(), ceil_div(weights.router.cols, kRouterSplits)),
       scores_(scores),
       load_(spec.experts) {
-  scores.reserve(sizeof(float) * kMaxScoredRows * gates_.outputs());
+  scores.reserve(sizeof(float) * context.limits.max_batched_tokens * gates_.outputs());
 }
 
 void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
   const size_t active_experts = spec_.active_experts();
-  for (int first = 0; first < rows; first += kMaxScoredRows) {
-    const int count = std::min(kMaxScoredRows, rows - first);
-    gates_.apply(in.row(first), count, Epilogue::kStore, 1, scores_.data<float>());
-    context_.for_each_row(count, [&](size_t row, int) {
-      const size_t pair = (first + row) * active_experts;
-      choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[pair],
-             &routing.weights[pair]);
-    });
-  }
+  gates_.apply(in.row(0), rows, Epilogue::kStore, 1, scores_.data<float>());
+  context_.for_each_row(rows, [&](size_t row, int) {
+    choose(scores_.data<float>() + row * gates_.outputs(), &routing.experts[row * active_experts],
+           &routing.weights[row * active_experts]);
+  });
   for (size_t pair = 0; pair < rows * active_experts; ++pair) {
     const int32_t expert = routing.experts[pair];
     if (expert >= 0 && expert < spec_.experts) ++load_[expert];
@@ -61,10 +36,7 @@ void CpuRouter::route(const CpuBuffer& in, int rows, CpuRouting& routing) {
 }
 
 void CpuRouter::choose(float* scores, int32_t* experts, float* weights) const {
-  const int outputs = gates_.outputs() / splits_;
-  for (int split = 1; split < splits_; ++split)
-    context_.kernels.add_scaled(scores + split * outputs, 1, outputs, scores);
-  if (std::isnan(context_.kernels.finite_max(scores, outputs))) {
+  if (std::isnan(context_.kernels.finite_max(scores, gates_.outputs()))) {
     std::fill_n(experts, spec_.active_experts(), -1);
     std::fill_n(weights, spec_.active_experts(), NAN);
     return;

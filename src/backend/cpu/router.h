@@ -29,8 +29,7 @@ class CpuRouter : public Router {
 
   Context& context_;
   MoeSpec spec_;
-  int splits_;
-  CpuLinear gates_;  // for each split: an output per expert, then the shared expert's gate
+  CpuLinear gates_;  // an output per expert, then the shared expert's gate
   Block& scores_;
   std::vector<int64_t> load_;
 };

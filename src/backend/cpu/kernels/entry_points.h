@@ -9,6 +9,8 @@ namespace sluice::cpu::SLUICE_ISA {
 size_t encoded_bytes(DType format, int cols);
 void encode(DType format, const float* row, int cols, std::byte* encoded);
 void gemm(const Gemm& gemm);
+void sum_splits(const Gemm& gemm, int first, int end);
+void merge_splits(const Gemm& gemm);
 
 void to_wire(WireFormat format, const float* row, int cols, std::byte* wire);
 void from_wire(WireFormat format, const std::byte* wire, int cols, float* row);

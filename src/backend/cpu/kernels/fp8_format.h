@@ -3,6 +3,7 @@
 // The innermost K-steps for FP8 weights. A K-step is eight inputs, and a block is four K-steps.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "backend/cpu/kernels/formats.h"
 
@@ -11,6 +12,7 @@ namespace sluice::cpu::SLUICE_ISA {
 // A panel is [pairs of inputs, outputs, 2]. Inputs are encoded as for BF16.
 struct Fp8Format {
   using Sum = Floats;
+  using Expanded = std::conditional_t<kHasBf16Dot, Bf16Format, F32Format>;
   static constexpr int kPairs = 4;
   static constexpr int kBlockPairs = kBlockSteps * kPairs;
   static constexpr int kGroup = 2 * kPairs;
@@ -19,22 +21,24 @@ struct Fp8Format {
   static constexpr int kWeightBytes = kPairs * kPairBytes;
   static constexpr int kMaxRows = kHas32Registers ? 5 : 4;
   static constexpr int kWideRows = std::min(kFloatWideRows, 5);
-  static constexpr float kFactor = kHasBf16Dot ? 1 : 256;
+  // For more rows it pays to expand the weights once.
+  static constexpr int kMaxPackedRows = (kHasBf16Dot ? 1 : 2) * kMaxRows;
+  static constexpr float kFactor = 256;
   // Zen 3 converts F16 twice as fast from memory as from a register, once the store has landed.
   static constexpr int kPairsAhead = kLanes == 8 ? 4 : 0;
 
-  // Moves the fields to BF16's places and adds the difference of the biases. The dot product takes
-  // subnormals as zero, so FP8's get what makes them normal instead.
+  // Moves the fields to BF16's places, and sets the exponent's upper bits. The dot product takes
+  // subnormals as zero, so FP8's have the bits flipped that make them normal instead.
   static SLUICE_INLINE Words to_bf16_pairs(const std::byte* codes) {
-    constexpr int16_t kRebias = (127 - 7) << 7;
+    constexpr int16_t kRebias = (127 - 15) << 7;
     constexpr int16_t kExponentBits = 0x78;
-    static constexpr int16_t kToNormal[32] = {0,      0x3AF0, 0x3B60, 0x3B90,
-                                              0x3BC0, 0x3BD0, 0x3BE0, 0x3BF0};
+    static constexpr int16_t kToNormal[32] = {0,      0x3710, 0x37A0, 0x37F0,
+                                              0x3840, 0x3870, 0x3820, 0x3810};
 #if defined(__AVX512BW__)
     const __m512i lanes = _mm512_cvtepi8_epi16(load<__m256i>(codes));
     const __mmask32 is_small = _mm512_testn_epi16_mask(lanes, _mm512_set1_epi16(kExponentBits));
     const auto wide = bits_as<UnsignedShorts>(lanes);
-    const auto added = bits_as<UnsignedShorts>(_mm512_mask_permutexvar_epi16(
+    const auto flips = bits_as<UnsignedShorts>(_mm512_mask_permutexvar_epi16(
         _mm512_set1_epi16(kRebias), is_small, lanes, load<__m512i>(kToNormal)));
 #else
     int16_t lanes[2][2 * kLanes];
@@ -44,16 +48,9 @@ struct Fp8Format {
       lanes[1][i] = (lanes[0][i] & kExponentBits) == 0 ? kToNormal[lanes[0][i] & 31] : kRebias;
     }
     const auto wide = load<UnsignedShorts>(lanes[0]);
-    const auto added = load<UnsignedShorts>(lanes[1]);
+    const auto flips = load<UnsignedShorts>(lanes[1]);
 #endif
-    return bits_as<Words>((wide << 4 & 0x87F0) + added);
-  }
-
-  // A block of a whole panel as AMX takes it.
-  static SLUICE_INLINE void expand_block(const std::byte* weights, Words* out) {
-    SLUICE_UNROLL
-    for (int i = 0; i < kBlockPairs * kPanelVectors; ++i)
-      out[i] = to_bf16_pairs(weights + i * kPairBytes);
+    return bits_as<Words>((wide << 4 & 0x87F0) ^ flips);
   }
 
   // A pair of inputs' weights as F16, in which they keep their subnormals.
@@ -66,6 +63,25 @@ struct Fp8Format {
       store(bits_as<UnsignedShorts>(bits_as<Shorts>(pairs) >> 1) & 0xBF80, &halves[1][v]);
     }
     if constexpr (kPairsAhead > 0) asm("" : "+m"(halves));
+  }
+
+  // A block of a whole panel as weights of the format `Expanded`.
+  static SLUICE_INLINE void expand_block(const std::byte* weights, Words* out) {
+    if constexpr (kHasBf16Dot) {
+      SLUICE_UNROLL
+      for (int i = 0; i < kBlockPairs * kPanelVectors; ++i)
+        out[i] = to_bf16_pairs(weights + i * kPairBytes);
+    } else {
+      Halves halves[kBlockPairs][2][kPanelVectors];
+      for (int pair = 0; pair < kBlockPairs; ++pair)
+        expand_pair(weights + pair * kPanelVectors * kPairBytes, halves[pair]);
+      for (const auto& pair : halves) {
+        for (const auto& input : pair) {
+          SLUICE_UNROLL
+          for (const Halves& vector : input) *out++ = bits_as<Words>(from_f16(vector));
+        }
+      }
+    }
   }
 
   // Calls `on_pair(index)` as it goes.

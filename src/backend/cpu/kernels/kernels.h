@@ -44,6 +44,10 @@ struct PackedMatrix {
   int rows = 0;      // outputs
   int cols = 0;      // inputs
   int panels = 0;
+  // Each split of the inputs is summed by itself, and they are added in order. So any thread can
+  // compute any of them, to the same bits. A split is whole spans, and a multiple of kScaleBlock.
+  int split_cols = 0;
+  int splits = 0;
   size_t panel_bytes = 0;
   std::byte** data = nullptr;  // [panels]; those of one NUMA node are adjacent
   // Per output, padded to whole panels.
@@ -72,6 +76,7 @@ struct Gemm {
   Epilogue epilogue = Epilogue::kStore;
   float scale = 1;
   const void* next = nullptr;  // what the caller will read next, if not what follows in memory
+  float* partials = nullptr;   // [panels, splits, rows, `Kernels::panel_width`]
 };
 
 inline constexpr int kMaxAttentionRows = 96;
@@ -150,6 +155,9 @@ struct Kernels {
   size_t (*encoded_bytes)(DType format, int cols);
   void (*encode)(DType format, const float* row, int cols, std::byte* encoded);
   void (*gemm)(const Gemm& gemm);
+  // The same in two stages, through `partials`.
+  void (*sum_splits)(const Gemm& gemm, int first, int end);
+  void (*merge_splits)(const Gemm& gemm);
 
   // Rounds a row to BF16 and then to `wire_row_bytes`, at any alignment. What is not finite stays
   // so.

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "backend/cpu/kernels/block_tiles.h"
+#include "backend/cpu/kernels/fp8_tiles.h"
 
 #if defined(__AMX_TILE__)
 #include "backend/cpu/kernels/amx_blocks.h"
@@ -34,7 +35,12 @@ void multiply_panel(const PanelProduct& product) {
     if (runs_on_amx<Format>(product.rows)) return amx::multiply_panel<Format>(product);
   }
 #endif
-  if constexpr (!runs_on_amx<Format>(1)) multiply_in_vectors<Format>(product);
+  if constexpr (!runs_on_amx<Format>(1)) {
+    if constexpr (std::is_same_v<Format, Fp8Format>) {
+      if (product.rows > Format::kMaxPackedRows) return multiply_expanded_fp8(product);
+    }
+    multiply_in_vectors<Format>(product, block_bytes<Format>(product.scaling));
+  }
 }
 
 template <TakesBlocks Format>

@@ -6,6 +6,7 @@
 
 #include "backend/cpu/kernels/fp8_format.h"
 #include "backend/cpu/kernels/int8_format.h"
+#include "backend/cpu/kernels/tuning.h"
 
 namespace sluice::cpu::SLUICE_ISA {
 
@@ -28,10 +29,6 @@ struct PanelProduct {
   Scaling scaling{};  // of a Scaled format, whose K-steps start at a span and are whole blocks
 };
 
-// Zen 5 overlaps memory and arithmetic best if every tile prefetches into L1, and a little at each
-// K-step. Nearly all CPUs that have BF16 and no AMX are Zen 4 or 5.
-inline constexpr bool kPrefetchesIntoL1 = kHasBf16Dot && !kHasAmx;
-
 // Walks the upcoming weights at the pace of the tile that it is given to.
 struct Prefetch {
   const std::byte* next;
@@ -41,7 +38,7 @@ struct Prefetch {
   SLUICE_INLINE void advance() {
 #pragma GCC unroll 1
     for (size_t at = 0; at < bytes_per_round; at += 64)
-      __builtin_prefetch(next + at, 0, kPrefetchesIntoL1 ? 3 : 2);
+      __builtin_prefetch(next + at, 0, kTuning.prefetches_into_l1 ? 3 : 2);
     next += bytes_per_round;
   }
 
@@ -78,7 +75,7 @@ inline constexpr int kStreamingRows<Int8Format> = Int8Format::kMaxRows;
 #endif
 
 template <typename Format, int R>
-inline constexpr bool kTileStreams = kPrefetchesIntoL1 || R <= kStreamingRows<Format>;
+inline constexpr bool kTileStreams = kTuning.prefetches_into_l1 || R <= kStreamingRows<Format>;
 
 template <typename Format, int R, int V>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
@@ -165,59 +162,6 @@ __attribute__((noinline)) inline const std::byte* load_scales(ScaleType type, co
   }
 }
 
-// FP8: registers hold the sums of a span, which are then scaled into the totals.
-template <Scaled Format, int R, int V>
-__attribute__((noinline)) void multiply_tile(const PanelProduct& product, int first_row,
-                                             int first_vector, Prefetch prefetch) {
-  // Enough for 16-bit scales with every block.
-  constexpr int kBlockLines = ceil_div(V * (kBlockSteps * Format::kWeightBytes + 2 * kLanes), 64);
-  float* const place = product.sums + first_row * kPanelWidth + first_vector * kLanes;
-  const Scaling& scaling = product.scaling;
-  const size_t span_inputs = span_cols(scaling) / Format::kGroup * Format::kInputBytes;
-  const size_t all_inputs = static_cast<size_t>(product.k_steps) * Format::kInputBytes;
-
-  Floats totals[R][V];
-  RowPointers<R> inputs;
-  SLUICE_UNROLL
-  for (int r = 0; r < R; ++r) {
-    inputs[r] = product.inputs[first_row + r] + product.input_offset;
-    SLUICE_UNROLL
-    for (int v = 0; v < V; ++v)
-      totals[r][v] = product.accumulate ? load(place + r * kPanelWidth + v * kLanes) : Floats{};
-  }
-
-  Floats scales[kPanelVectors];
-  std::ranges::fill(scales, splat(1));
-  const std::byte* weights = product.weights;
-  for (size_t at = 0; at < all_inputs;) {
-    if (scaling.group > 0) weights = load_scales(scaling.type, weights, scales);
-    const size_t end = std::min(at + span_inputs, all_inputs);
-    Floats sums[R][V] = {};
-    do {
-      if constexpr (!kTileStreams<Format, R>) prefetch.advance();
-      Format::add_block(
-          sums, weights + first_vector * Format::kPairBytes, inputs,
-          at, [&]([[maybe_unused]] int pair) __attribute__((always_inline)) {
-            if constexpr (kTileStreams<Format, R>)
-              prefetch.stream<kBlockLines, Format::kBlockPairs>(pair);
-          });
-      weights += kBlockSteps * kPanelStepBytes<Format>;
-      at += kBlockSteps * Format::kInputBytes;
-    } while (at < end);
-    SLUICE_UNROLL
-    for (int r = 0; r < R; ++r) {
-      SLUICE_UNROLL
-      for (int v = 0; v < V; ++v)
-        totals[r][v] = mul_add(sums[r][v], scales[first_vector + v], totals[r][v]);
-    }
-  }
-  SLUICE_UNROLL
-  for (int r = 0; r < R; ++r) {
-    SLUICE_UNROLL
-    for (int v = 0; v < V; ++v) store(totals[r][v], place + r * kPanelWidth + v * kLanes);
-  }
-}
-
 // `rows` rows across the whole panel, which takes one tile or two.
 template <typename Format, int R = Format::kMaxRows>
 SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int rows,
@@ -238,13 +182,13 @@ SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int
 }
 
 // Rows are shared evenly between the tiles: a last, short tile would run at a fraction of the
-// speed.
+// speed. A round has `upcoming_round_bytes` to prefetch.
 template <typename Format>
-void multiply_in_vectors(const PanelProduct& product) {
+void multiply_in_vectors(const PanelProduct& product, size_t upcoming_round_bytes) {
   const int tiles = ceil_div(product.rows, Format::kMaxRows);
   const int short_rows = product.rows / tiles;
   const int tall_tiles = product.rows % tiles;
-  Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling) / tiles};
+  Prefetch prefetch = {product.upcoming, upcoming_round_bytes / tiles};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
     multiply_rows<Format>(product, row, rows, prefetch);
