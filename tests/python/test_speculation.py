@@ -52,7 +52,11 @@ def runs_until_drafted(llm, run=two_turns):
         stats = llm._engine.stats()
         return 0 < stats.accepted_tokens < stats.drafted_tokens
 
-    eventually(has_drafted)
+    def counts():
+        stats = llm._engine.stats()
+        return f"{len(runs)} runs kept {stats.accepted_tokens} of {stats.drafted_tokens} drafts"
+
+    eventually(has_drafted, counts)
     return runs
 
 

@@ -19,11 +19,11 @@ MODEL = "tiny"
 PATIENCE_S = 60  # only a hang takes this long
 
 
-def eventually(condition):
+def eventually(condition, explain=lambda: "it never happened"):
     """Waits for `condition()` to give a true value, and returns it."""
     deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, explain()
         time.sleep(0.01)
     return value
 
