@@ -1,8 +1,8 @@
 #pragma once
 
-// Tiles for the formats of block_formats.h. One or two rows decode the weights as they go. More
-// have a run of blocks expanded to bytes in L1 first, so that their tiles need not know the format.
-// The arithmetic is the same either way.
+// Tiles for the formats of block_formats.h. A few rows decode the weights as they go. More have a
+// run of blocks expanded to bytes in L1 first, so that their tiles need not know the format. The
+// arithmetic is the same either way.
 
 #include <algorithm>
 
@@ -187,33 +187,57 @@ SLUICE_INLINE void multiply_block(const InputBlock* const (&rows)[R], int block,
   }
 }
 
+// Calls `add(totals)` with the totals of R rows. If `kInRegisters`, those are a copy that the
+// compiler keeps there, since to store them after every block can take as long as its products.
+template <int R, bool kInRegisters, typename Add>
+SLUICE_INLINE void with_totals(const PanelProduct& product, int first_row, Add add) {
+  float* const place = product.sums + first_row * kPanelWidth;
+  if constexpr (kInRegisters) {
+    Floats copy[R * kPanelVectors];
+    SLUICE_UNROLL
+    for (int i = 0; i < R * kPanelVectors; ++i) copy[i] = load(place + i * kLanes);
+    add(reinterpret_cast<float*>(copy));
+    SLUICE_UNROLL
+    for (int i = 0; i < R * kPanelVectors; ++i) store(copy[i], place + i * kLanes);
+  } else {
+    add(place);
+  }
+}
+
+// `rows` rows, up to R, across the whole panel.
 template <typename Format, int R>
-__attribute__((noinline)) void multiply_packed(const PanelProduct& product) {
+__attribute__((noinline)) void multiply_packed(const PanelProduct& product, int first_row, int rows,
+                                               Prefetch prefetch) {
+  if constexpr (R > 1) {
+    if (rows < R) return multiply_packed<Format, R - 1>(product, first_row, rows, prefetch);
+  }
   // Enough for four bytes of scales with every block.
   constexpr int kLines = ceil_div(kPanelWidth * 4 * (Format::Codes::kBits + 1), 64);
-  Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling)};
   const typename Format::Codes codes(product.scaling);
-  const InputBlock* rows[R];
+  const InputBlock* inputs[R];
   SLUICE_UNROLL
-  for (int r = 0; r < R; ++r) rows[r] = input_blocks(product, r);
+  for (int r = 0; r < R; ++r) inputs[r] = input_blocks(product, first_row + r);
   const bool has_offsets = product.scaling.offsets != Offsets::kNone;
   SpanReader<Format> reader(product);
   PartScales scales{};
-  for (int block = 0; block < product.k_steps / kBlockSteps; ++block) {
-    const std::byte* packed = reader.next_block();
-    multiply_block<typename Format::Products, R, kPanelVectors>(
-        rows, block, 0, has_offsets, product.sums,
-        [&](int quad, int vector) __attribute__((always_inline)) {
-          if (vector == 0) prefetch.stream<kLines, kBlockQuads>(quad);
-          return codes.decode(opaque(packed), quad, vector);
-        },
-        [&]([[maybe_unused]] int part) __attribute__((always_inline))->const PartScales& {
-          reader.read_scales(scales);
-          if constexpr (Format::Products::kIsAsymmetric)
-            sum_codes<Format>(opaque(packed), part, scales);
-          return scales;
-        });
-  }
+  const auto add_blocks = [&](float* totals) __attribute__((always_inline)) {
+    for (int block = 0; block < product.k_steps / kBlockSteps; ++block) {
+      const std::byte* packed = reader.next_block();
+      multiply_block<typename Format::Products, R, kPanelVectors>(
+          inputs, block, 0, has_offsets, totals,
+          [&](int quad, int vector) __attribute__((always_inline)) {
+            if (vector == 0) prefetch.stream<kLines, kBlockQuads>(quad);
+            return codes.decode(opaque(packed), quad, vector);
+          },
+          [&]([[maybe_unused]] int part) __attribute__((always_inline))->const PartScales& {
+            reader.read_scales(scales);
+            if constexpr (Format::Products::kIsAsymmetric)
+              sum_codes<Format>(opaque(packed), part, scales);
+            return scales;
+          });
+    }
+  };
+  with_totals<R, (kHas32Registers && R <= 2)>(product, first_row, add_blocks);
 }
 
 // Consecutive blocks of a panel, few enough to stay in L1.
@@ -260,12 +284,16 @@ __attribute__((noinline)) void expand(SpanReader<Format>& reader, const Scaling&
   }
 }
 
-// `rows` rows, from three to R, across the whole panel.
-template <typename Products, int R>
+// With 32 registers, a tile spans the panel and holds its totals beside its sums. With 16, it takes
+// half of the panel at a time, and its totals stay in memory.
+inline constexpr int kExpandedTileRows = kHas32Registers ? 3 : 6;
+
+// `rows` rows, from half of kExpandedTileRows to R, across the whole panel.
+template <typename Products, int R = kExpandedTileRows>
 __attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
                                                  const ExpandedRun<Products::kParts>& run,
                                                  int first_row, int rows, Prefetch& prefetch) {
-  if constexpr (R > 3) {
+  if constexpr (R > ceil_div(kExpandedTileRows, 2)) {
     if (rows < R)
       return multiply_expanded<Products, R - 1>(product, run, first_row, rows, prefetch);
   }
@@ -274,22 +302,24 @@ __attribute__((noinline)) void multiply_expanded(const PanelProduct& product,
   SLUICE_UNROLL
   for (int r = 0; r < R; ++r) inputs[r] = input_blocks(product, first_row + r) + run.first;
   const bool has_offsets = product.scaling.offsets != Offsets::kNone;
-  float* const totals = product.sums + first_row * kPanelWidth;
   Prefetch ahead = prefetch;
-  for (int index = 0, count = run.count; index < count; ++index) {
-    const auto& block = run.blocks[index];
-    ahead.advance();
+  const auto add_blocks = [&](float* totals) __attribute__((always_inline)) {
+    for (int index = 0, count = run.count; index < count; ++index) {
+      const auto& block = run.blocks[index];
+      ahead.advance();
 #pragma GCC unroll 1
-    for (int first = 0; first < kPanelVectors; first += kVectors) {
-      multiply_block<Products, R, kVectors>(
-          inputs, index, first, has_offsets, opaque(totals),
-          [&](int quad, int vector)
-              __attribute__((always_inline)) { return block.codes[quad][vector]; },
-          [&](int part) __attribute__((always_inline))->const PartScales& {
-            return block.scales[part];
-          });
+      for (int first = 0; first < kPanelVectors; first += kVectors) {
+        multiply_block<Products, R, kVectors>(
+            inputs, index, first, has_offsets, kHas32Registers ? totals : opaque(totals),
+            [&](int quad, int vector)
+                __attribute__((always_inline)) { return block.codes[quad][vector]; },
+            [&](int part) __attribute__((always_inline))->const PartScales& {
+              return block.scales[part];
+            });
+      }
     }
-  }
+  };
+  with_totals<R, kHas32Registers>(product, first_row, add_blocks);
   prefetch = ahead;
 }
 
@@ -311,18 +341,23 @@ SLUICE_INLINE void for_each_run(const PanelProduct& product, int passes, Multipl
 // Adds to the product's sums.
 template <typename Format>
 void multiply_blocks(const PanelProduct& product) {
-  if (product.rows == 1) return multiply_packed<Format, 1>(product);
-  if (product.rows == 2) return multiply_packed<Format, 2>(product);
-  const int tiles = ceil_div(product.rows, Format::kMaxRows);
-  const int short_rows = product.rows / tiles;
-  const int tall_tiles = product.rows % tiles;
-  for_each_run<Format, false>(product, tiles, [&](const auto& run, Prefetch& prefetch) {
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
-      multiply_expanded<typename Format::Products, Format::kMaxRows>(product, run, row, rows,
-                                                                     prefetch);
-      row += rows;
-    }
+  using Products = typename Format::Products;
+  constexpr bool kIsCheapToDecode = Format::Codes::kBits <= 5 && Products::kParts == 1;
+  constexpr int kMaxPackedRows = kIsCheapToDecode ? kTuning.packed_block_rows : 2;
+  if (product.rows <= kMaxPackedRows) {
+    constexpr int kTileRows = std::min(kMaxPackedRows, 5);
+    const RowTiles tiles(product.rows, kTileRows);
+    Prefetch prefetch = {product.upcoming, block_bytes<Format>(product.scaling) / tiles.count};
+    return tiles.for_each([&](int first_row, int rows) {
+      multiply_packed<Format, kTileRows>(product, first_row, rows, prefetch);
+      prefetch.next += prefetch.bytes_per_round * (product.k_steps / kRoundSteps);
+    });
+  }
+  const RowTiles tiles(product.rows, kExpandedTileRows);
+  for_each_run<Format, false>(product, tiles.count, [&](const auto& run, Prefetch& prefetch) {
+    tiles.for_each([&](int first_row, int rows) {
+      multiply_expanded<Products>(product, run, first_row, rows, prefetch);
+    });
   });
 }
 

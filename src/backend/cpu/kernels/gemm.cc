@@ -28,8 +28,8 @@ PanelWalk walk_for(int rows, size_t panel_bytes, size_t span_bytes) {
   if (rows <= kStreamingRows<Format>) return {whole_panel, kTuning.streaming_distance};
   const bool is_short = rows <= kTuning.memory_bound_tiles * Format::kMaxRows;
   const size_t wanted =
-      TakesBlocks<Format> && kTuning.block_chunk > 0
-          ? kTuning.block_chunk
+      TakesBlocks<Format> && kTuning.chunk_blocks > 0
+          ? kPanelStepBytes<Format> * kBlockSteps * kTuning.chunk_blocks
           : std::min(is_short ? kTuning.short_chunk : kTuning.long_chunk, panel_bytes);
   const size_t chunk_bytes = round_up(wanted, span_bytes);
   return {chunk_bytes, chunk_bytes};

@@ -182,19 +182,35 @@ SLUICE_INLINE void multiply_rows(const PanelProduct& product, int first_row, int
 }
 
 // Rows are shared evenly between the tiles: a last, short tile would run at a fraction of the
-// speed. A round has `upcoming_round_bytes` to prefetch.
+// speed.
+struct RowTiles {
+  SLUICE_INLINE RowTiles(int rows, int max_rows)
+      : count(ceil_div(rows, max_rows)), short_rows(rows / count), tall_tiles(rows % count) {}
+
+  // Calls `use(first_row, rows)` for each.
+  template <typename Use>
+  SLUICE_INLINE void for_each(Use use) const {
+    for (int tile = 0, row = 0; tile < count; ++tile) {
+      const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
+      use(row, rows);
+      row += rows;
+    }
+  }
+
+  int count;
+  int short_rows;
+  int tall_tiles;  // these come first, and have one row more
+};
+
+// A round has `upcoming_round_bytes` to prefetch.
 template <typename Format>
 void multiply_in_vectors(const PanelProduct& product, size_t upcoming_round_bytes) {
-  const int tiles = ceil_div(product.rows, Format::kMaxRows);
-  const int short_rows = product.rows / tiles;
-  const int tall_tiles = product.rows % tiles;
-  Prefetch prefetch = {product.upcoming, upcoming_round_bytes / tiles};
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
-    const int rows = short_rows + (tile < tall_tiles ? 1 : 0);
-    multiply_rows<Format>(product, row, rows, prefetch);
+  const RowTiles tiles(product.rows, Format::kMaxRows);
+  Prefetch prefetch = {product.upcoming, upcoming_round_bytes / tiles.count};
+  tiles.for_each([&](int first_row, int rows) __attribute__((always_inline)) {
+    multiply_rows<Format>(product, first_row, rows, prefetch);
     prefetch.next += prefetch.bytes_per_round * (product.k_steps / kRoundSteps);
-    row += rows;
-  }
+  });
 }
 
 }  // namespace sluice::cpu::SLUICE_ISA

@@ -15,7 +15,9 @@ struct Tuning {
   size_t short_chunk = 16 << 10;
   size_t long_chunk = 64 << 10;
   int memory_bound_tiles = 2;
-  size_t block_chunk = 0;  // unless 0, the chunk of block formats for any number of tiles
+  int chunk_blocks = 0;  // unless 0, the chunk of block formats for any number of tiles
+  // Up to so many rows decode codes of 4 or 5 bits anew in every tile. More expand them once.
+  int packed_block_rows = 2;
   // Whether every tile prefetches into L1, a little at each K-step, and not into L2 once a round.
   bool prefetches_into_l1 = false;
 };
@@ -31,8 +33,11 @@ constexpr Tuning tuning_of_this_set() {
     wide.memory_bound_tiles = 4;  // the Xeons that lack BF16 read slowly
   } else if (!kHasAmx) {
     // Tuned on Zen 5. Nearly all CPUs that have BF16 and no AMX are Zen 4 or 5.
-    wide.memory_bound_tiles = 12;
-    wide.block_chunk = 8 << 10;
+    wide.streaming_distance = 8 << 10;
+    wide.short_chunk = 16 << 10;  // two must fit in L1
+    wide.memory_bound_tiles = 3;
+    wide.chunk_blocks = 8;
+    wide.packed_block_rows = 16;
     wide.prefetches_into_l1 = true;
   }
   return wide;
